@@ -1,0 +1,36 @@
+"""Onward runs a training job to its end."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onward.errors import CheckpointError as CheckpointError
+    from onward.errors import OnwardError as OnwardError
+    from onward.errors import UsageError as UsageError
+    from onward.loop.load import load as load
+    from onward.loop.result import Result as Result
+    from onward.loop.run import Run as Run
+    from onward.loop.start import start as start
+
+# Imported on first use, so that the supervisor and `import onward` stay free of torch.
+_HOMES = {
+    "CheckpointError": "onward.errors",
+    "OnwardError": "onward.errors",
+    "Result": "onward.loop.result",
+    "Run": "onward.loop.run",
+    "UsageError": "onward.errors",
+    "load": "onward.loop.load",
+    "start": "onward.loop.start",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onward' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `onward` command: one file per subcommand, which parses and prints."""

@@ -1,0 +1,47 @@
+"""The entry point: finds a subcommand, and turns Onward's errors into a line and an exit code."""
+
+import importlib
+import sys
+
+import click
+
+from onward.errors import INTERRUPTED, OnwardError
+
+# Each name is a module of this package that defines `command`.
+COMMANDS = [
+    "run",
+    "resume",
+    "demo",
+]
+
+
+class _LazyGroup(click.Group):
+    """Imports only the subcommand that runs, so that none pays for another's imports."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"onward.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="onward")
+def onward() -> None:
+    """Run a training job to its end."""
+
+
+def main() -> None:
+    try:
+        sys.exit(onward(prog_name="onward", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except OnwardError as error:
+        click.echo(f"onward: {error}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(INTERRUPTED)

@@ -1,0 +1,1 @@
+"""Config files, overrides, settings and the registry."""

@@ -1,0 +1,1 @@
+"""Sample order and batches, as functions of the seed and the position."""

@@ -1,0 +1,1 @@
+"""What depends on the framework: state, devices and random generators."""

@@ -1,0 +1,1 @@
+"""What to launch next, for commands that are made of several launches."""

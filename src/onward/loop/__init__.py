@@ -1,0 +1,1 @@
+"""The training loop's side: `Run` and the parts behind it."""

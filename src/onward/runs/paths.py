@@ -1,0 +1,76 @@
+"""Every name inside a run folder."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+MANIFEST = "manifest.json"
+STATE_FILE = "state.safetensors"
+BEST = "best"
+
+# A checkpoint folder carries one of these prefixes while it is not to be read.
+INCOMING = ".incoming-"
+REPLACED = ".replaced-"
+PRUNED = ".pruned-"
+DAMAGED = "damaged-"
+
+_STEP = re.compile(r"step-([0-9]+)")
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+def step_of(name: str) -> int | None:
+    """The step in a checkpoint folder's name, or None for any other name."""
+    match = _STEP.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
+class RunPaths:
+    root: Path
+
+    @property
+    def record(self) -> Path:
+        return self.root / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.yml"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "journal.jsonl"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / ".lock"
+
+    @property
+    def holder(self) -> Path:
+        """Says who holds the lock."""
+        return self.root / ".holder"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def source(self) -> Path:
+        return self.root / "source"
+
+    @property
+    def vis(self) -> Path:
+        return self.root / "vis"
+
+    def log(self, attempt: int) -> Path:
+        return self.logs / f"attempt-{attempt:03d}.log"
