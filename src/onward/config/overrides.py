@@ -1,0 +1,156 @@
+"""`KEY=VALUE` and `+KEY=VALUE` from the command line."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onward.config.limits import check_depth
+from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION, Layer
+from onward.config.nodes import unpack
+from onward.config.scalars import parse_key, parse_scalar, typed_like
+from onward.config.tree import KeyPath, Tree, children, dotted, plain, value_at, walk
+from onward.errors import UsageError, suggestion
+
+# These steer Onward and say nothing about which keys the script reads.
+_OWN_KEYS = {SETTINGS_SECTION, RUNS_ROOT_KEY}
+
+
+@dataclass(frozen=True)
+class Override:
+    names: tuple[str, ...]
+    value: Any
+    adds: bool
+    """Whether the key may be new."""
+
+
+def parse_override(text: str) -> Override:
+    key, equals, value = text.partition("=")
+    key = key.strip()
+    # `layers[0].size` is another spelling of `layers.0.size`.
+    names = tuple(key.removeprefix("+").replace("[", ".").replace("]", "").split("."))
+    if not equals or not all(names):
+        raise UsageError(
+            f"The override {text!r} is not KEY=VALUE. "
+            "Write, say, optimizer.lr=1e-4, or +KEY=VALUE for a new key."
+        )
+    check_depth(len(names), f"The override of {key}")
+    return Override(names, _parse_value(value.strip(), key), adds=key.startswith("+"))
+
+
+def _parse_value(text: str, key: str) -> Any:
+    # Only brackets and quotes call for YAML, so `*.ply`, `#3` and `a: b` need no quoting.
+    if not text.startswith(("[", "{", "'", '"')):
+        return parse_scalar(text) if text else ""
+    from onward.config.yaml_text import parse_yaml
+
+    return unpack(parse_yaml(text, lambda line: f"The override of {key}"), {})
+
+
+def section_overrides(arguments: Sequence[str]) -> list[str]:
+    """Open3D-ML's `--section.key value` arguments, as overrides that may add keys."""
+    overrides = []
+    rest = iter(arguments)
+    for argument in rest:
+        flag, equals, value = argument.partition("=")
+        if not flag.startswith("--") or "." not in flag:
+            raise UsageError(
+                f"Found the argument {argument!r}; expected --SECTION.KEY VALUE, "
+                "such as --pipeline.batch_size 4."
+            )
+        if not equals and (value := next(rest, "--")).startswith("--"):
+            raise UsageError(f"{flag} has no value. Write {flag} VALUE.")
+        overrides.append(f"+{flag.removeprefix('--')}={value}")
+    return overrides
+
+
+def apply_overrides(layer: Layer, overrides: Sequence[str]) -> Layer:
+    tree, origins = plain(layer.tree), dict(layer.origins)
+    has_keys_to_misspell = bool(tree.keys() - _OWN_KEYS)
+    for text in overrides:
+        override = parse_override(text)
+        adds = override.adds or override.names[0] in _OWN_KEYS or not has_keys_to_misspell
+        # A section that was empty has nothing to misspell, whatever earlier overrides put in it.
+        adds = adds or _leads_into_empty_section(layer.tree, override.names)
+        for path in _assign(tree, (), override.names, override.value, adds):
+            touched = [path[:length] for length in range(1, len(path) + 1)]
+            touched += [inner for inner, _ in walk(value_at(tree, path), path)]
+            origins |= dict.fromkeys(touched, "command line")
+    return Layer(tree, origins)
+
+
+def _leads_into_empty_section(value: Any, names: tuple[str, ...]) -> bool:
+    while names and (match := _existing(value, names)):
+        key, names = match
+        value = value[key]
+    return value is None or value == {}
+
+
+def _assign(tree: Tree, at: KeyPath, names: tuple[str, ...], new: Any, adds: bool) -> list[KeyPath]:
+    """Set the key that `names` spell below `at`, and return the paths that were set."""
+    parent = value_at(tree, at)
+    key, rest = _existing(parent, names) or _add(tree, at, names, adds)
+    path, old = (*at, key), parent[key]
+    if rest:
+        if old is None:
+            parent[key] = {}
+        return _assign(tree, path, rest, new, adds)
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [
+            assigned
+            for name, value in new.items()
+            for assigned in _assign(tree, path, (str(name),), value, adds)
+        ]
+    if isinstance(old, dict) and new is not None and not adds:
+        raise UsageError(
+            f"{dotted(path)} is a section, but the override gives it one value. Set a key in it "
+            f"({_listed(old)}), or replace the section with +{dotted(path)}=VALUE."
+        )
+    parent[key] = typed_like(old, new)
+    return [path]
+
+
+def _existing(parent: Any, names: tuple[str, ...]) -> tuple[Any, tuple[str, ...]] | None:
+    """The key that the first names spell, and the other names. A key may itself hold dots."""
+    keys = {str(key): key for key, _ in children(parent)}
+    for length in range(len(names), 0, -1):
+        if (spelling := dotted(names[:length])) in keys:
+            return keys[spelling], names[length:]
+    return None
+
+
+def _add(
+    tree: Tree, at: KeyPath, names: tuple[str, ...], adds: bool
+) -> tuple[Any, tuple[str, ...]]:
+    parent, wanted = value_at(tree, at), dotted((*at, *names))
+    if isinstance(parent, list):
+        raise UsageError(
+            f"Cannot set {wanted}: {dotted(at)} is a list of {len(parent)}, counted from 0. "
+            f"Give one of its indices, or the whole list as {dotted(at)}=[...]."
+        )
+    if not isinstance(parent, dict):
+        raise UsageError(
+            f"Cannot set {wanted}: {dotted(at)} is {parent!r}, not a section. "
+            f"Set {dotted(at)} as a whole."
+        )
+    if not adds:
+        hint = _nearest(tree, wanted) or f" {dotted(at) or 'It'} has {_listed(parent)}."
+        raise UsageError(
+            f"The config has no key {wanted!r}.{hint} To add a new key, write +{wanted}=VALUE."
+        )
+    key = parse_key(names[0])
+    parent.setdefault(key, None)
+    return key, names[1:]
+
+
+def _nearest(tree: Tree, wanted: str) -> str:
+    known = [dotted(path) for path, _ in walk(tree) if not isinstance(path[-1], int)]
+    # A forgotten section is as common as a slip of the finger: `lr` for `optimizer.lr`.
+    for key in known:
+        if key.endswith(f".{wanted}"):
+            return f" Did you mean {key!r}?"
+    return suggestion(wanted, known)
+
+
+def _listed(section: Tree, most: int = 12) -> str:
+    names = [str(key) for key in section]
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")

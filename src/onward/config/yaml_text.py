@@ -1,0 +1,216 @@
+"""YAML to nodes, and values back to YAML.
+
+PyYAML does the syntax. The values are built here from its events, because its own loaders lose
+line numbers, read `1e-4` as text and `010` as 8, and put no bound on depth or aliases.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from onward.config.limits import Size, check_depth, check_size
+from onward.config.nodes import Node, put
+from onward.config.scalars import SWITCH_WORDS, parse_key, parse_scalar
+from onward.errors import UsageError
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_STANDARD = "tag:yaml.org,2002:"
+_MERGE_KEY = "<<"
+_TAGGED: dict[str, Callable[[str], Any]] = {
+    "!": str,
+    "!!str": str,
+    "!!timestamp": str,
+    "!!int": int,
+    "!!float": lambda text: float(parse_scalar(text)),
+    "!!bool": lambda text: SWITCH_WORDS[text.lower()],
+    "!!null": lambda text: None,
+}
+_TAGS = {*_TAGGED, "!!map", "!!seq"}
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def parse_yaml(text: str, place_of: Callable[[int], str]) -> Node:
+    """The one document in `text`. `place_of` names a line, counted from 1."""
+    if found := _UNPRINTABLE.search(text):
+        place = place_of(text.count("\n", 0, found.start()) + 1)
+        raise UsageError(f"{place}: found the control character {found[0]!r}. Remove it.")
+    try:
+        return _Composer(text, place_of).document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text.split("\n"), place_of) from None
+
+
+def _syntax_error(
+    error: yaml.MarkedYAMLError, lines: list[str], place_of: Callable[[int], str]
+) -> UsageError:
+    line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    place = place_of(line + 1)
+    if re.match(r" *\t", lines[line]):
+        return UsageError(f"{place}: the line is indented with a tab. YAML needs spaces.")
+    context = ""
+    if error.context and error.context_mark:
+        context = f" {error.context} from line {error.context_mark.line + 1}"
+    return UsageError(
+        f"{place}: not valid YAML: {error.problem}{context}. Check the indentation and the "
+        "brackets, and put text that holds punctuation in single quotes."
+    )
+
+
+class _Composer:
+    def __init__(self, text: str, place_of: Callable[[int], str]) -> None:
+        self._events = yaml.parse(text, Loader=_LOADER)
+        self._place_of = place_of
+        self._anchors: dict[str, tuple[Node, Size]] = {}
+        self._size = Size()
+
+    def document(self) -> Node:
+        found = Node(None, self._place_of(1))
+        for event in self._events:
+            if not isinstance(event, yaml.NodeEvent):
+                continue
+            node = self._node(event, depth=0)
+            if node.content is None:
+                continue
+            if found.content is not None:
+                raise UsageError(
+                    f"{node.place}: a second document begins here, but a config is one. "
+                    "Remove the `---` above, or make two files."
+                )
+            found = node
+        return found
+
+    def _node(self, event: Any, depth: int) -> Node:
+        place = self._place(event)
+        check_depth(depth, place)
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(str(event.anchor), place)
+        tag = _checked_tag(event.tag, place)
+        size_before = self._size
+        self._grow(Size(1, len(getattr(event, "value", ""))), place)
+        if isinstance(event, yaml.MappingStartEvent):
+            node = Node(self._mapping(depth + 1), place)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node(self._sequence(depth + 1), place)
+        else:
+            node = Node(_scalar(event, tag, place), place)
+        if event.anchor:
+            self._anchors[event.anchor] = node, self._size - size_before
+        return node
+
+    def _alias(self, anchor: str, place: str) -> Node:
+        if anchor not in self._anchors:
+            raise UsageError(
+                f"{place}: the alias *{anchor} needs an anchor &{anchor} that ends above it. "
+                "If this is text, put it in quotes."
+            )
+        node, size = self._anchors[anchor]
+        self._grow(size, place)
+        return node
+
+    def _sequence(self, depth: int) -> list[Node]:
+        items = []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.append(self._node(event, depth))
+        return items
+
+    def _mapping(self, depth: int) -> dict[Any, Node]:
+        inherited: dict[Any, Node] = {}
+        own: dict[Any, Node] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key = self._key(event, depth)
+            value = self._node(next(self._events), depth)
+            if key == _MERGE_KEY and _is_bare(event):
+                inherited |= _merged(value)
+            else:
+                put(own, key, Node(value.content, self._place(event)))
+        return inherited | own
+
+    def _key(self, event: Any, depth: int) -> Any:
+        key = self._node(event, depth)
+        if isinstance(key.content, dict | list):
+            raise UsageError(
+                f"{key.place}: a list or a section stands where a key was expected. "
+                "If this is text, put it in quotes."
+            )
+        return parse_key(event.value) if _is_bare(event) else key.content
+
+    def _grow(self, size: Size, place: str) -> None:
+        self._size += size
+        check_size(self._size, place)
+
+    def _place(self, event: Any) -> str:
+        return self._place_of(event.start_mark.line + 1)
+
+
+def _is_bare(event: Any) -> bool:
+    return isinstance(event, yaml.ScalarEvent) and not event.style and not event.tag
+
+
+def _checked_tag(tag: str | None, place: str) -> str:
+    short = (tag or "").replace(_STANDARD, "!!")
+    if short and short not in _TAGS:
+        raise UsageError(
+            f"{place}: found the tag {short}, but a config holds plain values and runs no code. "
+            "Remove the tag; to build an object, give its `name` or `type`."
+        )
+    return short
+
+
+def _scalar(event: yaml.ScalarEvent, tag: str, place: str) -> Any:
+    if not tag:
+        return event.value if event.style else parse_scalar(event.value)
+    try:
+        return _TAGGED[tag](event.value)
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(f"{place}: {event.value!r} is no {tag}. Remove the tag.") from None
+
+
+def _merged(value: Node) -> dict[Any, Node]:
+    """The keys that `<<` brings in. Of several sections the first wins, as YAML has it."""
+    merged: dict[Any, Node] = {}
+    for source in reversed(value.content if isinstance(value.content, list) else [value]):
+        if not isinstance(source.content, dict):
+            raise UsageError(f"{source.place}: `<<` takes a section's alias, or a list of them.")
+        merged |= source.content
+    return merged
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, value: Any) -> yaml.Node:
+    text = str(value)
+    style = None
+    if not text.isprintable():
+        # Escaped, so that no tidying of line ends or spaces can reach it.
+        style = '"'
+    elif type(parse_scalar(text)) is not str:
+        style = "'"
+    return dumper.represent_scalar(_STANDARD + "str", text, style)
+
+
+def _represent_list(dumper: _Dumper, items: Any) -> yaml.Node:
+    on_one_line = not any(isinstance(item, Mapping | list | tuple) for item in items)
+    return dumper.represent_sequence(_STANDARD + "seq", items, flow_style=on_one_line)
+
+
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(list, _represent_list)
+_Dumper.add_representer(tuple, _represent_list)
+_Dumper.add_multi_representer(PurePath, _represent_text)
+_Dumper.add_multi_representer(dict, _Dumper.represent_dict)
+
+
+def format_yaml(tree: Mapping[Any, Any]) -> str:
+    try:
+        return yaml.dump(dict(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+    except yaml.representer.RepresenterError as error:
+        raise UsageError(
+            f"The config value {error.args[-1]!r} cannot be saved. "
+            "Use numbers, text, booleans, None, lists and dicts."
+        ) from None
