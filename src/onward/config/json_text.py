@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from onward.config.limits import MAX_DEPTH, Size, check_depth, check_size
+from onward.config.limits import Size, check_depth, check_size, too_deep
 from onward.config.nodes import Node, put
 from onward.errors import UsageError
 
@@ -32,7 +32,7 @@ def parse_json(text: str, place_of: Callable[[int], str]) -> Node:
             "Check the commas, the brackets and the double quotes."
         ) from None
     except RecursionError:
-        check_depth(MAX_DEPTH + 1, place_of(1))
+        raise too_deep(place_of(1)) from None
     tokens = _tokens(text, place_of)
     return _node(*next(tokens), tokens, depth=0)
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onward.config.limits import check_file_size
 from onward.config.merging import Layer
 from onward.config.overrides import apply_overrides
 from onward.config.reading import read_file
 from onward.config.references import resolve
-from onward.config.switches import settle_words
 from onward.config.tree import Config
+from onward.config.words import settle_words
 from onward.errors import UsageError
 
 __all__ = ["Layer", "dump", "load_config", "load_layers", "load_saved", "resolve"]
@@ -68,7 +69,10 @@ def dump(tree: Mapping[Any, Any]) -> str:
         return "{}\n"
     from onward.config.yaml_text import format_yaml
 
-    return format_yaml(tree)
+    text = format_yaml(tree)
+    # Better refused at the launch than when a resume reads it back.
+    check_file_size(len(text.encode()), "With all its layers merged")
+    return text
 
 
 def _usual_files(script: Path | None, cwd: Path) -> list[Path]:

@@ -1,23 +1,29 @@
 """One config file, as editors save it, to a layer."""
 
 import codecs
+import contextlib
+import logging
 import os
 import re
 from pathlib import Path
 
 from onward.config.json_text import parse_json
-from onward.config.limits import MAX_FILE_BYTES
+from onward.config.limits import MAX_FILE_BYTES, check_file_size
 from onward.config.merging import Layer
 from onward.config.nodes import Node, unpack
 from onward.config.tree import KeyPath
 from onward.errors import UsageError, suggestion
+
+_log = logging.getLogger(__name__)
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 ]
-_INDENTATION = re.compile("^[ \xa0]+", re.MULTILINE)
+# A line's indentation, dashes and key, with the spaces after the key.
+_LINE_START = re.compile(r"^[- \xa0]*+(?:[\w.-]++:[ \xa0]+)?", re.MULTILINE)
+_MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 
 
 def read_file(path: Path, shown_as: str | None = None) -> Layer:
@@ -41,11 +47,7 @@ def _content(path: Path, name: str) -> bytes:
         raise missing_file(path, name) from None
     except OSError as error:
         raise UsageError(f"{name}: cannot read the config file: {error.strerror}.") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise UsageError(
-            f"{name}: the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. "
-            "Keep bulk data in a file of its own, and its path in the config."
-        )
+    check_file_size(len(content), name)
     return content
 
 
@@ -63,10 +65,14 @@ def _decoded(content: bytes, name: str) -> str:
         return content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{name}:{line}: the byte {content[error.start]:#04x} is not {encoding.upper()}. "
-            "Save the file as UTF-8."
-        ) from None
+        problem = f"{name}:{line}: the byte {content[error.start]:#04x} is not {encoding.upper()}"
+    if encoding == "utf-8" and b"\0" not in content:
+        # What Windows editors call ANSI. Other code pages look the same, hence the warning.
+        with contextlib.suppress(UnicodeDecodeError):
+            text = content.decode("cp1252")
+            _log.warning("%s, so the file is read as Windows-1252. Save it as UTF-8.", problem)
+            return text
+    raise UsageError(f"{problem}. Save the file as UTF-8 text.")
 
 
 def _encoding(content: bytes) -> str:
@@ -82,11 +88,12 @@ def _encoding(content: bytes) -> str:
 
 
 def _tidied(text: str) -> str:
-    """The text without what an editor or a web page leaves in it unseen."""
+    """The text without what an editor or a web page leaves in it."""
     lines = re.split(r"\r\n|\r|\n", text.lstrip("\ufeff"))
     text = "\n".join(_without_trailing_tabs(line) for line in lines)
     # To YAML a no-break space is part of the key, which would move the key out of its section.
-    return _INDENTATION.sub(lambda match: " " * len(match[0]), text)
+    text = _LINE_START.sub(lambda match: match[0].replace("\xa0", " "), text)
+    return _MARKDOWN_FENCE.sub("", text)
 
 
 def _without_trailing_tabs(line: str) -> str:

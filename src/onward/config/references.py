@@ -72,7 +72,7 @@ class _Expansion:
         size = Size(1, len(value) if isinstance(value, str) else 0)
         for part in self._parts(path, value):
             size += self.size(part, (*trail, path))
-            check_size(size, place)
+            check_size(size, _place(path or part, self._origins))
         self._sizes[path] = size
         return size
 

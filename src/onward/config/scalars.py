@@ -15,18 +15,16 @@ _NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 
 
 class Word(str):
-    """An unquoted yes, no, on or off: a switch or text, which only its key can tell."""
+    """An unquoted `no`, `on` or `010`: a switch, a number or text, as only its key can tell."""
 
 
 def parse_scalar(text: str) -> Any:
-    """YAML 1.2's reading, except that `010` stays text and `no` stays open."""
+    """YAML 1.2's reading, except that `no` and `010` stay open."""
     lower = text.lower()
     if lower in _CONSTANTS:
         return _CONSTANTS[lower]
-    if lower in SWITCH_WORDS:
+    if lower in SWITCH_WORDS or _PADDED.fullmatch(text):
         return Word(text)
-    if _PADDED.fullmatch(text):
-        return text
     if _INTEGER.fullmatch(text):
         return int(text, 0)
     if _FLOAT.fullmatch(text):
@@ -48,7 +46,7 @@ def typed_like(old: Any, new: Any) -> Any:
         return new
     if isinstance(old, bool):
         return SWITCH_WORDS.get(new.lower(), new)
-    if isinstance(old, int | float) and _PADDED.fullmatch(new):
+    if isinstance(old, int | float) and isinstance(new, Word) and _PADDED.fullmatch(new):
         return int(new)
     if is_text(old):
         return str(new)

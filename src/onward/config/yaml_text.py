@@ -5,13 +5,14 @@ line numbers, read `1e-4` as text and `010` as 8, and put no bound on depth or a
 """
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 import yaml
 
-from onward.config.limits import Size, check_depth, check_size
+from onward.config.limits import Size, check_depth, check_size, too_deep
 from onward.config.nodes import Node, put
 from onward.config.scalars import SWITCH_WORDS, parse_key, parse_scalar
 from onward.errors import UsageError
@@ -50,6 +51,9 @@ def _syntax_error(
     place = place_of(line + 1)
     if re.match(r" *\t", lines[line]):
         return UsageError(f"{place}: the line is indented with a tab. YAML needs spaces.")
+    if "nesting depth" in str(error.problem):
+        # The parser looks ahead, and can meet its own limit before ours is checked.
+        return too_deep(place)
     context = ""
     if error.context and error.context_mark:
         context = f" {error.context} from line {error.context_mark.line + 1}"
@@ -187,7 +191,7 @@ def _represent_text(dumper: _Dumper, value: Any) -> yaml.Node:
     text = str(value)
     style = None
     if not text.isprintable():
-        # Escaped, so that no tidying of line ends or spaces can reach it.
+        # In double quotes tabs and line ends are escaped, so reading cannot tidy them away.
         style = '"'
     elif type(parse_scalar(text)) is not str:
         style = "'"
@@ -208,7 +212,10 @@ _Dumper.add_multi_representer(dict, _Dumper.represent_dict)
 
 def format_yaml(tree: Mapping[Any, Any]) -> str:
     try:
-        return yaml.dump(dict(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+        # Never folded: a no-break space that began a line would be read back as indentation.
+        return yaml.dump(
+            dict(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize
+        )
     except yaml.representer.RepresenterError as error:
         raise UsageError(
             f"The config value {error.args[-1]!r} cannot be saved. "

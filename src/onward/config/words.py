@@ -1,4 +1,4 @@
-"""The last say on a `yes`, `no`, `on` or `off` that replaced no switch and no text."""
+"""The last say on a `no`, `on` or `010` that replaced no value to take its type from."""
 
 import logging
 from typing import Any
@@ -14,7 +14,7 @@ _TEXT_KEYS = {"name", "type"}
 
 
 def settle_words(layer: Layer) -> Layer:
-    """A word is a switch, as in YAML 1.1, unless its key or its neighbours show that it is text."""
+    """`010` is text. `no` is a switch, unless its key or its neighbours show that it is text."""
     tree = plain(layer.tree)
     for path, value in walk(layer.tree):
         if isinstance(value, Word):
@@ -23,7 +23,9 @@ def settle_words(layer: Layer) -> Layer:
 
 
 def _settled(word: Word, path: KeyPath, layer: Layer) -> Any:
-    switch = SWITCH_WORDS[word.lower()]
+    switch = SWITCH_WORDS.get(word.lower())
+    if switch is None:
+        return str(word)
     if path[:-1] == (SETTINGS_SECTION,):
         return switch if _is_switch_setting(path[-1]) else str(word)
     parent = value_at(layer.tree, path[:-1])
