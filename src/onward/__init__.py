@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onward.config.registry import register as register
     from onward.errors import CheckpointError as CheckpointError
     from onward.errors import OnwardError as OnwardError
     from onward.errors import UsageError as UsageError
@@ -20,6 +21,7 @@ _HOMES = {
     "Run": "onward.loop.run",
     "UsageError": "onward.errors",
     "load": "onward.loop.load",
+    "register": "onward.config.registry",
     "start": "onward.loop.start",
 }
 
