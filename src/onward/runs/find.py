@@ -68,10 +68,10 @@ def find_run(spec: str, root: Path | None = None) -> Path:
     if scope and _is_run(root / spec):
         return root / spec
     runs = all_runs(root)
-    # The scope is a family or a model, or else the path of one, as in `runs/unet/7`.
-    candidates = [run for run in runs if _lies_in(run, scope, root)] or [
-        run for run in runs if run.is_relative_to(path.parent)
-    ]
+    candidates = [run for run in runs if _lies_in(run, scope, root)]
+    if not candidates and path.parent.is_relative_to(root):
+        # The family or model is given by its path, as in `runs/unet/7`.
+        candidates = [run for run in runs if run.is_relative_to(path.parent)]
     matches = _matches(word, candidates, root)
     if len(matches) == 1:
         return matches[0]
