@@ -11,6 +11,7 @@ from onward.errors import INTERRUPTED, OnwardError
 COMMANDS = [
     "run",
     "resume",
+    "config",
     "demo",
 ]
 
