@@ -1,6 +1,10 @@
 """The errors that Onward explains in words instead of a traceback, and the exit codes."""
 
+import contextlib
 import difflib
+import os
+import sys
+import traceback
 from collections.abc import Iterable
 
 FINISHED = 0
@@ -31,3 +35,27 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+
+
+def announce(text: str) -> None:
+    """Tell the user something, in Onward's name."""
+    with contextlib.suppress(OSError):  # A closed terminal must not end the training.
+        print(f"onward: {text}", file=sys.stderr, flush=True)
+
+
+def script_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """An exception's frames, without Onward's own."""
+    ours = os.path.dirname(__file__) + os.sep
+    frames = traceback.extract_tb(error.__traceback__)
+    return [f for f in frames if not f.filename.startswith(ours)]
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line, with the innermost place in the script's own code."""
+    lines = str(error).strip().splitlines()
+    # Torch puts a loader worker's whole traceback into the message, the cause last.
+    text = lines[-1 if "Original Traceback" in str(error) else 0][:300] if lines else ""
+    libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib", "<")
+    frames = [frame for frame in script_frames(error) if not frame.filename.startswith(libraries)]
+    place = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}{': ' if text else ''}{text}{place}"

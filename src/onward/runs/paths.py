@@ -69,8 +69,12 @@ class RunPaths:
         return self.root / "source"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
+    @property
     def vis(self) -> Path:
         return self.root / "vis"
 
-    def log(self, attempt: int) -> Path:
-        return self.logs / f"attempt-{attempt:03d}.log"
+    def log(self, attempt: int, rank: int = 0) -> Path:
+        return self.logs / f"attempt-{attempt:03d}{f'.rank-{rank}' if rank else ''}.log"

@@ -1,0 +1,218 @@
+"""Onward's own settings. One definition gives the flag, the config key and `start`'s keyword."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from onward.config.units import parse_duration, parse_size
+from onward.errors import UsageError, suggestion
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """How often a checkpoint is written: whenever one of these has passed."""
+
+    steps: int | None = None
+    epochs: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str
+    lower_is_better: bool
+
+    def beats(self, value: float, best: float | None) -> bool:
+        return best is None or (value < best if self.lower_is_better else value > best)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How many bad samples a run puts up with: it fails once both numbers are passed."""
+
+    count: int = 0
+    share: float = 0.0
+
+
+# A parser raises ValueError with a description of what it expects.
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        raise ValueError("some text")
+    return str(value)
+
+
+def _whole(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not re.fullmatch(r"[0-9]+", str(value)) or int(str(value)) < least:
+            raise ValueError(f"a whole number from {least} up")
+        return int(str(value))
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return str(value)
+
+    return parse
+
+
+def _switch(value: object) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _device(value: object) -> str:
+    name = str(value).lower().replace("gpu", "cuda")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name):
+        raise ValueError("auto, cpu, cuda, cuda:N or mps")
+    return name
+
+
+def _cadence(value: object) -> Cadence:
+    parts: dict[str, Any] = {}
+    for word in str(value).lower().replace(" ", "").split(","):
+        if match := re.fullmatch(r"([1-9][0-9]*)?(step|epoch)s?", word):
+            parts[match[2] + "s"] = int(match[1] or 1)
+        elif re.fullmatch(r"([0-9.]+(ms|min|[smhd]))+", word):
+            parts["seconds"] = parse_duration(word)
+        else:
+            raise ValueError("a number with a unit, such as 50steps, 2epochs or 10m")
+    return Cadence(**parts)
+
+
+def _keep(value: object) -> int | None:
+    if value != "all" and not re.fullmatch(r"0*[1-9][0-9]*", str(value)):
+        raise ValueError("a whole number from 1 up, or all")
+    return None if value == "all" else int(str(value))
+
+
+def _goal(value: object) -> Goal:
+    metric, _, direction = str(value).rpartition(":")
+    if not metric or direction not in ("min", "max"):
+        raise ValueError("a metric and a direction, such as val/loss:min or val/accuracy:max")
+    return Goal(metric, lower_is_better=direction == "min")
+
+
+def _allowance(value: object) -> Allowance:
+    parts: dict[str, Any] = {}
+    for word in str(value).replace(" ", "").split(","):
+        if re.fullmatch(r"[0-9]+", word):
+            parts["count"] = int(word)
+        elif re.fullmatch(r"[0-9]+(\.[0-9]+)?%", word):
+            parts["share"] = float(word[:-1]) / 100
+        else:
+            raise ValueError("a count, a share or both, such as 0, 5% or 10,1%")
+    return Allowance(**parts)
+
+
+def _hang_timeout(value: object) -> float:
+    return float("inf") if str(value).lower() in ("off", "false") else parse_duration(value)
+
+
+def _setting(default: object, parse: Callable[[object], object], shape: str, summary: str) -> Any:
+    """A field of `Settings`. `shape` names the flag's value in the help; a switch has none."""
+    return field(default=default, metadata={"parse": parse, "shape": shape, "summary": summary})
+
+
+@dataclass(frozen=True)
+class Settings:
+    dir: str | None = _setting(None, _text, "PATH", "Start or continue the run in this folder.")
+    name: str | None = _setting(None, _text, "NAME", "A suffix for the numbered run folder.")
+    root: str | None = _setting(None, _text, "PATH", "Where numbered runs go. Default: runs.")
+    seed: int = _setting(0, _whole(0), "N", "Decides every random draw. Default: 0.")
+    device: str = _setting("auto", _device, "DEVICE", "auto (default), cpu, cuda, cuda:N or mps.")
+    precision: str = _setting(
+        "fp32", _one_of("fp32", "bf16", "fp16"), "KIND", "fp32 (default), bf16 or fp16."
+    )
+    deterministic: bool = _setting(False, _switch, "", "Use only repeatable GPU kernels.")
+    lanes: int = _setting(1, _whole(1), "N", "Cut each batch into N parts and add their gradients.")
+    weights: str | None = _setting(
+        None, _text, "SOURCE", "Begin with the weights of another run, checkpoint or file."
+    )
+    save_every: Cadence = _setting(  # noqa: RUF009
+        Cadence(epochs=1, seconds=600),
+        _cadence,
+        "WHEN",
+        "50steps, 2epochs or 10m; join several with commas. Default: 1epoch,10m.",
+    )
+    keep: int | None = _setting(3, _keep, "N", "How many checkpoints stay, or all. Default: 3.")
+    best: Goal | None = _setting(  # noqa: RUF009
+        None, _goal, "METRIC:min|max", "Keep the weights with the best value of a metric."
+    )
+    max_restarts: int = _setting(
+        2, _whole(0), "N", "Restarts in a row that get no further. Default: 2."
+    )
+    time_limit: float | None = _setting(
+        None, parse_duration, "TIME", "Save and exit with 75 after this long."
+    )
+    grace: float = _setting(
+        30.0, parse_duration, "TIME", "How long a plain program has to stop. Default: 30s."
+    )
+    hang_timeout: float | None = _setting(
+        None, _hang_timeout, "TIME", "Longest wait for a sign of life, or off. Default: learned."
+    )
+    memory_cap: int | None = _setting(
+        None, parse_size, "SIZE", "Limit the worker's memory, to rehearse a smaller machine."
+    )
+    max_nonfinite: int = _setting(
+        10, _whole(0), "N", "Non-finite updates in a row to skip; 0 makes one fatal. Default: 10."
+    )
+    max_bad_samples: Allowance = _setting(  # noqa: RUF009
+        Allowance(10, 0.01),
+        _allowance,
+        "N,P%",
+        "Fail once skipped samples pass both numbers; 0 makes one fatal. Default: 10,1%.",
+    )
+    on_leak: str = _setting(
+        "restart",
+        _one_of("restart", "fail", "ignore"),
+        "ACTION",
+        "When memory keeps growing: restart (default), fail or ignore.",
+    )
+
+    @classmethod
+    def of(cls, given: Mapping[str, object]) -> Self:
+        """The settings that `given` spells out, as `tidy` returns them."""
+        return cls(**{name: _parse(name, value) for name, value in given.items()})
+
+
+_FIELDS = {setting.name: setting for setting in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def tidy(given: object) -> dict[str, Any]:
+    """Check settings from any source, and return them in a form that JSON holds."""
+    if not isinstance(given, Mapping):
+        raise UsageError(
+            f"The config key 'onward' holds {given!r}; expected a section of settings."
+        )
+    tidied = {}
+    for key, value in given.items():
+        name = str(key).replace("-", "_")
+        if name not in _FIELDS:
+            advice = suggestion(name, _FIELDS) or f" The settings are {', '.join(_FIELDS)}."
+            raise UsageError(f"Onward has no setting {key!r}.{advice}")
+        if value is not None:
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            _parse(name, value)
+            tidied[name] = value if isinstance(value, bool | int | float) else str(value)
+    return tidied
+
+
+def _parse(name: str, value: object) -> Any:
+    try:
+        return _FIELDS[name].metadata["parse"](value)
+    except ValueError as expected:
+        raise UsageError(f"{flag(name)} is {value!r}; expected {expected}.") from None

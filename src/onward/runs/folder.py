@@ -1,0 +1,151 @@
+"""A run folder, locked and open for one launch."""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onward.config.layers import dump, load_saved
+from onward.config.settings import Settings, flag
+from onward.config.tree import changes
+from onward.errors import OnwardError, UsageError
+from onward.runs import durable
+from onward.runs.journal import Journal
+from onward.runs.launch import Launch
+from onward.runs.lock import RunLock
+from onward.runs.metrics import MetricsFile
+from onward.runs.paths import RunPaths
+from onward.runs.provenance import record_launch
+from onward.runs.record import Record, read_record
+
+_FIXED_SETTINGS = ("seed", "lanes")
+
+
+class RunFolder:
+    def __init__(self, root: Path, launch: Launch, say: Callable[[str], None]) -> None:
+        self.paths = RunPaths(root)
+        self.launch = launch
+        self.say = say
+        self._updating = threading.Lock()
+        self._changes: list[tuple[str, Any, Any]] = []
+        self._refuse_strangers()
+        with contextlib.ExitStack() as undo:
+            try:
+                self._lock = RunLock(self.paths)
+                undo.callback(self._lock.release)
+                self._open()
+            except OSError as error:
+                raise OnwardError(
+                    f"Cannot write to {error.filename or root}: {error.strerror}. "
+                    "Make room or mend its permissions, or choose another --dir."
+                ) from None
+            undo.pop_all()
+        self._provenance = threading.Thread(target=self._record_provenance, daemon=True)
+        self._provenance.start()
+
+    def _refuse_strangers(self) -> None:
+        """A run would overwrite these two files, so they must be a run's already."""
+        if not self.paths.record.exists() and not self.paths.journal.exists():
+            for path in (self.paths.config, self.paths.metrics):
+                if path.exists():
+                    raise UsageError(
+                        f"{self.paths.root} is no run folder, and a run would overwrite its "
+                        f"{path.name}. Choose a new or empty folder for --dir."
+                    )
+
+    def _open(self) -> None:
+        self.is_new = not self.paths.record.exists()
+        if self.is_new:
+            self.record = Record(self.launch.command, created=round(time.time(), 3))
+            durable.replace_file(self.paths.record, self.record.render())
+        else:
+            self.record = read_record(self.paths.record)
+        self.journal = Journal(self.paths.journal)
+        self.metrics = MetricsFile(self.paths)
+        self.paths.logs.mkdir(exist_ok=True)
+        if self.record.saved_step is None:
+            # With nothing saved the run starts from its beginning, and is bound by nothing.
+            self.record = replace(self.record, fixed={})
+            self.journal.forget_lessons(0)
+        self._keywords = self.record.keywords
+        self.settings = self._settle({})
+        if not self.is_new and self.paths.config.exists():
+            self._show(changes(load_saved(self.paths.config).tree, self.launch.saved_tree))
+        self.journal.write("launch", command=sys.argv, pid=os.getpid())
+        launches = self.record.launches + 1
+        self.update(state="running", launches=launches, host=socket.gethostname(), pid=os.getpid())
+        if self.record.saved_step is None:
+            self.accept()
+
+    def adopt(self, keywords: Mapping[str, Any], **circumstances: object) -> None:
+        """Take in what the script gave to `start`, and fix what is not fixed yet."""
+        self.settings = self._settle(keywords)
+        keywords = {name: value for name, value in keywords.items() if name != "dir"}
+        if self.record.fixed:
+            self._show(changes({"start": self._keywords}, {"start": keywords}))
+        self._keywords = keywords
+        chosen = {name: getattr(self.settings, name) for name in _FIXED_SETTINGS}
+        self.update(fixed={**chosen, **circumstances, **self.record.fixed})
+        if self.record.saved_step is None:
+            self.accept()
+
+    def _settle(self, keywords: Mapping[str, Any]) -> Settings:
+        given = self.launch.given(keywords)
+        asked = Settings.of(given)
+        fixed = {name: self.record.fixed[name] for name in _FIXED_SETTINGS if self.record.fixed}
+        for name, value in fixed.items():
+            if name in given and getattr(asked, name) != value:
+                raise UsageError(
+                    f"{flag(name)} is {given[name]}, but {self.paths.root} was begun with {value}, "
+                    f"and a run keeps its {name}. Leave the setting out, or begin a new run."
+                )
+        return replace(asked, **fixed)
+
+    def _show(self, found: list[tuple[str, Any, Any]]) -> None:
+        for key, old, new in found:
+            self.say(f"changed since the last launch: {key}: {old!r} -> {new!r}")
+        self._changes += found
+
+    def accept(self, step: int = 0) -> None:
+        """Make this launch's command and config the run's own.
+
+        This waits until the saved state has loaded, so that an override that does not fit the
+        checkpoint leaves no trace.
+        """
+        for key, old, new in self._changes:
+            self.journal.write("changed", step=step, key=key, old=repr(old), new=repr(new))
+        self._changes.clear()
+        with contextlib.suppress(OSError):
+            durable.replace_file(self.paths.config, dump(self.launch.saved_tree).encode())
+        self.metrics.describe(step, sys.argv, self.launch.saved_tree)
+        self.update(command=self.launch.command, keywords=self._keywords)
+
+    def update(self, **fields: Any) -> None:
+        with self._updating:
+            old, self.record = self.record, replace(self.record, **fields)
+            if self.record != old:
+                self.record = replace(self.record, updated=round(time.time(), 3))
+                with contextlib.suppress(OSError):  # The next update writes all of it again.
+                    durable.replace_file(self.paths.record, self.record.render())
+
+    def _record_provenance(self) -> None:
+        config = dump(self.launch.saved_tree)
+        number = self.record.launches
+        if files := record_launch(self.paths, number, self.launch.script, sys.argv, config):
+            self.say(f"changed since the last launch: {', '.join(files)}")
+            self.journal.write("source_changed", files=files)
+
+    def close(self, state: str, **facts: object) -> None:
+        self._provenance.join()
+        if state == "failed":
+            self.journal.forget_lessons(self.record.saved_step or 0)
+        self.metrics.close()
+        self.journal.write(state, step=self.record.step, **facts)
+        self.update(state=state)
+        self._lock.release()

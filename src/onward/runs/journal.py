@@ -1,0 +1,54 @@
+"""The journal: what happened to a run, in order. It only grows."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from onward.runs.lines import Entry, LineWriter, read_entries
+
+# Events that change the result. A restart replays each at its step.
+OUT_OF_MEMORY = "out_of_memory"
+UNREADABLE_SAMPLE = "unreadable_sample"
+NONFINITE_UPDATE = "nonfinite_update"
+POISONOUS_STEP = "poisonous_step"
+LESSONS = (OUT_OF_MEMORY, UNREADABLE_SAMPLE, NONFINITE_UPDATE, POISONOUS_STEP)
+
+# Voids the lessons from its step on: the user will mend what they worked around.
+_FORGET = "lessons_dropped"
+
+
+def read_journal(path: Path) -> Iterator[Entry]:
+    return (entry for entry in read_entries(path) if isinstance(entry.get("event"), str))
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._file = LineWriter(path)
+        self.lessons: list[Entry] = []
+        self.attempts = 0
+        for entry in read_journal(path):
+            self._take_in(entry)
+
+    def write(self, event: str, **facts: object) -> None:
+        """Add an event. A lesson is on disk when this returns, unless the disk refuses it."""
+        entry = {"time": round(time.time(), 3), "event": event, **facts}
+        self._take_in(entry)
+        with contextlib.suppress(OSError):  # No checkpoint counts until `sync` has succeeded.
+            self._file.append([entry], wait=event in LESSONS)
+
+    def forget_lessons(self, first_step: int) -> None:
+        if any(lesson["step"] >= first_step for lesson in self.lessons):
+            self.write(_FORGET, step=first_step)
+
+    def _take_in(self, entry: Entry) -> None:
+        self.attempts += entry["event"] == "attempt"
+        if not isinstance(entry.get("step"), int):
+            return
+        if entry["event"] in LESSONS:
+            self.lessons.append(entry)
+        elif entry["event"] == _FORGET:
+            self.lessons = [lesson for lesson in self.lessons if lesson["step"] < entry["step"]]
+
+    def sync(self) -> None:
+        self._file.append([], wait=True)

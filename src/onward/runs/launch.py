@@ -1,0 +1,68 @@
+"""One launch of a run: its command and config, and the settings that follow from them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from onward.config.layers import resolve
+from onward.config.merging import SETTINGS_SECTION
+from onward.config.settings import tidy
+from onward.config.tree import Config
+from onward.errors import UsageError
+from onward.runs.find import runs_root
+from onward.runs.numbering import model_folder, new_run_folder
+from onward.runs.record import Command
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Command
+    script: Path | None  # gives the run its family and model, and its source files
+    tree: dict[Any, Any]  # the merged config, references unresolved
+
+    def with_flags(self, flags: Mapping[str, object]) -> Self:
+        """Flags are the top layer of the config's `onward` section, and are saved with it."""
+        section = self.tree.get(SETTINGS_SECTION) or {}
+        if not isinstance(section, Mapping) or not (given := tidy(flags)):
+            return self
+        section = {str(key).replace("-", "_"): value for key, value in section.items()}
+        return replace(self, tree={**self.tree, SETTINGS_SECTION: section | given})
+
+    @cached_property
+    def _resolved(self) -> Config:
+        return resolve(self.tree)
+
+    @property
+    def config(self) -> Config:
+        """What the script sees as `run.config`."""
+        return Config({k: v for k, v in self._resolved.items() if k != SETTINGS_SECTION})
+
+    @property
+    def saved_tree(self) -> dict[Any, Any]:
+        """The config without the folder's own path, which may be moved."""
+        tree = dict(self.tree)
+        section = {k: v for k, v in (tree.pop(SETTINGS_SECTION, None) or {}).items() if k != "dir"}
+        return {**tree, SETTINGS_SECTION: section} if section else tree
+
+    def given(self, keywords: Mapping[str, object]) -> dict[str, Any]:
+        """The settings that someone chose. Flags and config files beat the script's keywords."""
+        return tidy(keywords) | tidy(self._resolved.get(SETTINGS_SECTION) or {})
+
+    def make_folder(self, keywords: Mapping[str, object]) -> Path:
+        """The folder that was asked for, or else a new numbered one."""
+        given = {name: str(value) for name, value in self.given(keywords).items()}
+        if "dir" not in given:
+            root = runs_root(self.config, given.get("root"))
+            return new_run_folder(model_folder(self.script, root), given.get("name"))
+        folder = Path(os.path.abspath(os.path.expanduser(given["dir"])))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            reason = "It is a file" if folder.is_file() else error.strerror
+            raise UsageError(
+                f"Cannot use {folder} as a run folder: {reason}. Choose another --dir."
+            ) from None
+        return folder

@@ -1,0 +1,83 @@
+"""Files of one JSON object per line, which a kill may have torn and a full disk may refuse."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onward.runs import durable
+
+Entry = dict[str, Any]
+
+_BLOCK = 1 << 16
+
+
+def parse_line(line: bytes) -> Entry | None:
+    """The object on a line, or None if the line is torn or damaged."""
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return entry if isinstance(entry, dict) and line.endswith(b"\n") else None
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    """Every whole entry, oldest first. A missing file has none."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(parse_line, file))
+
+
+def lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line with its offset, newest first, reading no more of the file than is asked for."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        start, rest = file.seek(0, os.SEEK_END), b""
+        while start or rest:
+            cut = rest.rfind(b"\n", 0, len(rest) - 1) + 1
+            if cut or not start:
+                yield start + cut, rest[cut:]
+                rest = rest[:cut]
+            else:
+                size = min(_BLOCK, start)
+                start = file.seek(start - size)
+                rest = file.read(size) + rest
+
+
+class LineWriter:
+    """Appends entries. What the disk refuses waits in memory and goes out with the next."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._waiting = bytearray()
+        self._lock = threading.Lock()
+        offset, last = next(lines_from_end(path), (0, b"\n"))
+        if not last.endswith(b"\n"):
+            os.truncate(path, offset)
+
+    def append(self, entries: list[Entry], *, wait: bool) -> None:
+        with self._lock:
+            self._waiting += "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+            durable.append(self.path, bytes(self._waiting), wait=wait)
+            self._waiting.clear()
+
+    def cut(self, first_step: int) -> None:
+        """Drop the entries from that step on. Their steps rise, so they are the last."""
+
+        def stays(line: bytes) -> bool:
+            step = (parse_line(line) or {}).get("step")
+            return isinstance(step, int) and step < first_step
+
+        with self._lock:
+            lines = bytes(self._waiting).splitlines(keepends=True)
+            self._waiting = bytearray().join(line for line in lines if stays(line))
+            end = None
+            for offset, line in lines_from_end(self.path):
+                if stays(line):
+                    break
+                end = offset
+            if end is not None:
+                os.truncate(self.path, end)

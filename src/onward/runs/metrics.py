@@ -1,0 +1,45 @@
+"""`metrics.jsonl`: one line per step, in rising order, rolled back with the weights."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onward.runs.lines import Entry, LineWriter
+from onward.runs.paths import RunPaths
+
+
+class MetricsFile:
+    def __init__(self, paths: RunPaths) -> None:
+        self._file = LineWriter(paths.metrics)
+        self.latest: Entry = {}
+
+    def append(self, rows: list[Entry]) -> None:
+        rows = [{name: _as_json(value) for name, value in row.items()} for row in rows]
+        latest = dict(self.latest)  # Another thread shows it, so it is replaced, never edited.
+        for row in rows:
+            latest.update(row)
+        self.latest = latest
+        with contextlib.suppress(OSError):  # No checkpoint counts until `sync` has succeeded.
+            self._file.append(rows, wait=False)
+
+    def roll_back(self, step: int) -> None:
+        """Forget this step and all later ones. The snapshot holds what was logged at this one."""
+        with contextlib.suppress(OSError):
+            self._file.cut(step)
+
+    def sync(self) -> None:
+        self._file.append([], wait=True)
+
+    def describe(self, step: int, command: Sequence[str], config: Mapping[Any, Any]) -> None:
+        """This launch's command and config are in force from this step on."""
+
+    def close(self) -> None:
+        self.append([])
+
+
+def _as_json(value: object) -> object:
+    """JSON has no word for NaN or infinity."""
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,66 @@
+"""`run.json`: how a run was launched, what is fixed for it, and how it stands."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+
+# The version of everything in a run folder, checkpoints included.
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Command:
+    """What `onward resume` launches again."""
+
+    kind: str  # the name of a job, or "interactive" where there is nothing to launch
+    words: list[str]  # for a script: its path, then its arguments
+    cwd: str
+    options: dict[str, Any] = field(default_factory=dict)  # the job's own
+
+
+@dataclass(frozen=True)
+class Record:
+    command: Command
+    created: float
+    launches: int = 0
+    keywords: dict[str, Any] = field(default_factory=dict)  # what the script gave to `start`
+    # What changes the result and so stays as at first: seed, lanes, threads, hash_seed.
+    fixed: dict[str, Any] = field(default_factory=dict)
+    state: str = "running"  # or finished, stopped, failed
+    step: int = 0
+    epoch: int = 0
+    saved_step: int | None = None
+    restarts: int = 0
+    last_step: int | None = None  # where the current loop is expected to end
+    best: dict[str, Any] | None = None  # of `--best`: metric, value and step
+    # Where the wall time has gone, by the names of `runs.timesheet`.
+    seconds: dict[str, float] = field(default_factory=dict)
+    # The latest launch's process, and when it last wrote this file.
+    host: str = ""
+    pid: int = 0
+    updated: float = 0.0
+
+    def render(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
+
+
+def read_record(path: Path) -> Record:
+    try:
+        fields = dict(json.loads(path.read_bytes()))
+        version = fields.pop("format")
+        if version > FORMAT:
+            raise OnwardError(
+                f"{path.parent} has format {version}, and this Onward reads up to {FORMAT}. "
+                "Upgrade Onward."
+            )
+        return Record(**{**fields, "command": Command(**fields["command"])})
+    except OSError as error:
+        raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise OnwardError(
+            f"{path} is damaged, or is not the record of an Onward run. Put back a copy, "
+            "or delete it and repeat the run's command with --dir: the checkpoints are unharmed."
+        ) from None
