@@ -1,0 +1,103 @@
+"""What a supervisor and a script say to each other.
+
+A launched script has one connection for its whole life. Over it:
+
+    script -> Hello, from `onward.start`
+    supervisor -> Welcome
+    supervisor -> the socket of a new attempt, for which the script forks if it can
+    script -> the exit status of that fork, and then it waits for the next socket
+
+Over an attempt's socket the worker sends `Join`, receives a `Plan`, and then calls the keeper.
+A `Crash` may come over either. The messages are pickled, as both ends are the same launch.
+"""
+
+import signal
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from onward.config.settings import Settings
+from onward.config.tree import Config
+from onward.errors import INTERRUPTED, STOPPED
+from onward.runs.lines import Entry
+from onward.store.keeper import Place
+
+# The variable that holds the descriptors of the connection, the board and the stack file.
+VARIABLE = "ONWARD_SUPERVISOR"
+
+# The exit code that follows each signal that asks for a stop.
+STOP_SIGNALS = {signal.SIGTERM: STOPPED, signal.SIGUSR1: STOPPED, signal.SIGINT: INTERRUPTED}
+# Makes a worker write the stacks of all its threads to the stack file.
+STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+
+@dataclass(frozen=True)
+class Hello:
+    keywords: dict[str, Any]
+    threads: int
+    cold: str | None  # why this process cannot be forked
+
+
+@dataclass(frozen=True)
+class Welcome:
+    dir: Path
+    settings: Settings
+    config: Config
+    threads: int
+
+
+@dataclass(frozen=True)
+class Join:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one attempt goes on from."""
+
+    saved: Place | None
+    lessons: list[Entry] = field(default_factory=list)
+    # Up to this step, weights are checked after every step, to find the one that spoils them.
+    suspect_until: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of one of the keeper's methods. The answer is its result or its exception."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Crash:
+    """Why a worker is about to exit."""
+
+    cause: str  # one line
+    report: str = ""  # what to show if the run fails for it
+    exit_code: int | None = None  # set if a restart cannot help
+    planned: bool = False  # the worker asks for the restart, having learned something
+    suspect_until: int = 0
+    kind: str = ""  # the same for each occurrence of one bug, whatever its message says
+    step: int | None = None  # the step to look at, if not the one at which the worker stands
+
+
+class RemoteKeeper:
+    """Stands in for the supervisor's keeper."""
+
+    # These have no result, so the worker does not wait for them.
+    UNANSWERED = frozenset({"log", "publish"})
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __getattr__(self, method: str) -> Any:
+        def call(*arguments: object) -> Any:
+            self._connection.send(Call(method, arguments))
+            answer = None if method in self.UNANSWERED else self._connection.recv()
+            if isinstance(answer, Exception):
+                raise answer
+            return answer
+
+        return call

@@ -1,0 +1,81 @@
+"""The layout of a snapshot in memory. It is a safetensors file, so saving it converts nothing."""
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+# The tensor of bytes that holds, as JSON, all state that is not a tensor.
+TREE = "__tree__"
+
+_ALIGNMENT = 64
+
+
+class Spec(NamedTuple):
+    name: str
+    dtype: str  # as safetensors spells it
+    item_size: int
+    shape: tuple[int, ...]
+    size: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: bytes
+    offsets: Mapping[str, int]  # from the start of the file
+    size: int
+
+
+def lay_out(specs: Sequence[Spec], weights: Sequence[str]) -> Layout:
+    """Place the tensors. `weights` names those that must be finite for the image to count."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", "weights": json.dumps(weights)}}
+    starts, end = {}, 0
+    # The format allows no gaps, so wide types go first to keep every tensor aligned.
+    for spec in sorted(specs, key=lambda spec: (-spec.item_size, spec.size % _ALIGNMENT != 0)):
+        starts[spec.name], end = end, end + spec.size
+        entries[spec.name] = {
+            "dtype": spec.dtype,
+            "shape": spec.shape,
+            "data_offsets": [starts[spec.name], end],
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    header = struct.pack("<Q", len(text)) + text
+    offsets = {name: len(header) + start for name, start in starts.items()}
+    return Layout(header, offsets, len(header) + end)
+
+
+def read_header(image: memoryview) -> tuple[dict[str, Any], int]:
+    """The header's entries by name, and where the data begins."""
+    (length,) = struct.unpack_from("<Q", image)
+    return json.loads(bytes(image[8 : 8 + length])), 8 + length
+
+
+# By type: a NumPy type of the same width, and the bits that are all set in NaN and infinity.
+_EXPONENTS = {
+    "F64": ("<u8", 0x7FF << 52),
+    "F32": ("<u4", 0xFF << 23),
+    "F16": ("<u2", 0x1F << 10),
+    "BF16": ("<u2", 0xFF << 7),
+}
+_CHUNK = 1 << 18
+
+
+def first_nonfinite(image: memoryview) -> str | None:
+    """The name of a weight that holds NaN or infinity, if there is one."""
+    import numpy  # Not at the top: the launch should not wait for it.
+
+    entries, header_size = read_header(image)
+    data = image[header_size:]
+    names: list[str] = json.loads(entries["__metadata__"]["weights"])
+    for name in names:
+        if entries[name]["dtype"] not in _EXPONENTS:
+            continue
+        dtype, exponent = _EXPONENTS[entries[name]["dtype"]]
+        start, end = entries[name]["data_offsets"]
+        bits = numpy.frombuffer(data[start:end], dtype)
+        for first in range(0, len(bits), _CHUNK):
+            if (bits[first : first + _CHUNK] & exponent).max() == exponent:
+                return name
+    return None

@@ -1,0 +1,65 @@
+"""How much memory this process may still take: the machine's, or less inside a control group."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_ROOT = Path("/sys/fs/cgroup")
+
+
+class _Files(NamedTuple):
+    limit: str
+    usage: str
+    events: str
+    cache_keys: tuple[str, str]
+
+
+_V1 = _Files(
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    "memory.oom_control",
+    ("total_active_file", "total_inactive_file"),
+)
+_V2 = _Files("memory.max", "memory.current", "memory.events", ("active_file", "inactive_file"))
+
+
+@functools.cache
+def _groups() -> list[tuple[Path, _Files]]:
+    """The memory control groups that this process is in, innermost first."""
+    groups = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in ("", "memory"):
+                files, inner = (_V1 if controllers else _V2), Path(name.lstrip("/"))
+                folders = [_ROOT / controllers / part for part in (inner, *inner.parents)]
+                groups += [(path, files) for path in folders if (path / files.limit).exists()]
+    return groups
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {key: int(value) for key, value in map(str.split, path.read_text().splitlines())}
+
+
+def available_memory() -> int:
+    machine = psutil.virtual_memory()
+    room = machine.available
+    for folder, files in _groups():
+        with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads as "max".
+            limit = int((folder / files.limit).read_text())
+            if limit < machine.total:
+                counters = _counters(folder / "memory.stat")
+                cache = sum(counters[key] for key in files.cache_keys)
+                room = min(room, limit - int((folder / files.usage).read_text()) + cache)
+    return max(room, 0)
+
+
+def kernel_kills() -> int:
+    """How many processes the kernel has killed for memory: in this control group, if it tells."""
+    for path in [*(folder / files.events for folder, files in _groups()), Path("/proc/vmstat")]:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return _counters(path)["oom_kill"]
+    return 0

@@ -1,0 +1,84 @@
+"""The memory that snapshots go into: up to two slots, so that a kill in mid-copy leaves one."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a slot holds."""
+
+    step: int
+    epoch: int
+    time: float
+    epoch_ended: bool = False  # whether no step of the next epoch is done
+    # A named snapshot may come from the middle of a step, so no run goes on from it.
+    name: str | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
+class Slot:
+    """One snapshot's files. They live in this process's memory, and a worker opens them by path."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int] = {}
+        self.snapshot: Snapshot | None = None  # set once the files are whole and found finite
+        self.serial = 0  # higher is newer
+        self.busy = False  # being checked or written to disk
+
+    @property
+    def resumable(self) -> bool:
+        return self.snapshot is not None and self.snapshot.name is None
+
+    @property
+    def files(self) -> dict[str, Path]:
+        folder = Path(f"/proc/{os.getpid()}/fd")
+        return {name: folder / str(number) for name, number in self._descriptors.items()}
+
+    @property
+    def memory(self) -> int:
+        return sum(os.fstat(number).st_blocks * 512 for number in self._descriptors.values())
+
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        self.snapshot = None
+        for name in self._descriptors.keys() - sizes.keys():
+            # Truncating frees the memory even while a worker still has the file mapped.
+            os.ftruncate(self._descriptors[name], 0)
+            os.close(self._descriptors.pop(name))
+        for name, size in sizes.items():
+            if name not in self._descriptors:
+                self._descriptors[name] = os.memfd_create("onward-snapshot")
+            os.ftruncate(self._descriptors[name], size)
+
+
+def affordable_slots(size: int, room: int) -> int:
+    """How many snapshots of this size to hold, where `room` is what they could take at most."""
+    if not hasattr(os, "memfd_create"):
+        return 0
+    # Half of what is free stays free: a later batch may be larger than any so far.
+    return min(2, room // 2 // size)
+
+
+def slot_to_fill(slots: list[Slot]) -> Slot | None:
+    """The slot that can be overwritten with the least loss, or None if one must wait."""
+
+    def spare(slot: Slot) -> bool:
+        others = [other for other in slots if other is not slot]
+        return not slot.resumable or not others or any(other.resumable for other in others)
+
+    free = [slot for slot in slots if not slot.busy and spare(slot)]
+    return min(free, key=lambda slot: (slot.resumable, slot.serial), default=None)
+
+
+def map_file(path: Path) -> memoryview:
+    """A file's bytes, without a copy. The mapping ends with the last view of it."""
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_SEQUENTIAL)
+    return memoryview(mapping)
