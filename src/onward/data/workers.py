@@ -1,0 +1,118 @@
+"""Loader workers: torch's `DataLoader`, fed with tasks and kept out of the way of stop signals."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from onward.data.batch import Batch
+
+# The options of `DataLoader` that concern how batches are read, and not which.
+OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class Workers:
+    def __init__(self, fetcher: Any, options: Mapping[str, Any]) -> None:
+        """`fetcher[task]` is a batch, and `fetcher.dataset` is what the script's code expects."""
+        self._fetcher, self._options = fetcher, options
+        self._idle: list[tuple[_Tasks, DataLoader[Any]]] = [self._new_loader()]
+
+    def _new_loader(self) -> tuple["_Tasks", DataLoader[Any]]:
+        tasks = _Tasks()
+        options = {**self._options, "worker_init_fn": _Setup(self._options.get("worker_init_fn"))}
+        # With no generator of its own, starting a pass would draw from the global one.
+        generator = torch.Generator()
+        return tasks, DataLoader(
+            self._fetcher, None, sampler=tasks, collate_fn=_same, generator=generator, **options
+        )
+
+    def read(self, tasks: Iterable[Any]) -> Generator[Batch, None, None]:
+        # Two passes at once must not share persistent workers.
+        feed, loader = self._idle.pop() if self._idle else self._new_loader()
+        feed.current = tasks
+        with _stop_signals_held():
+            batches = iter(loader)
+        try:
+            yield from batches
+        finally:
+            if not loader.persistent_workers:
+                _shut_down(batches)
+            self._idle.append((feed, loader))
+
+    def close(self) -> None:
+        for _, loader in self._idle:
+            _shut_down(loader._iterator)
+        self._idle.clear()
+
+
+class _Tasks:
+    current: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.current)
+
+
+def _same(batch: Any) -> Any:
+    return batch
+
+
+def _shut_down(batches: object) -> None:
+    if shut_down := getattr(batches, "_shutdown_workers", None):
+        shut_down()
+
+
+@contextlib.contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """Workers inherit this, so that no signal ends one before it has set itself up."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class _Setup:
+    """Runs first in each worker."""
+
+    def __init__(self, then: Callable[[int], None] | None) -> None:
+        self._then = then
+
+    def __call__(self, number: int) -> None:
+        if hasattr(signal, "sigtimedwait"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+            threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+        else:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self._then:
+            self._then(number)
+
+
+def _follow_parent(parent: int) -> None:
+    """End with the training process, and only with it.
+
+    A scheduler signals every process of a job, and the step in hand still needs its batches.
+    """
+    trainer = getattr(multiprocessing.parent_process(), "pid", parent)
+    while os.getppid() == parent:
+        received = signal.sigtimedwait([signal.SIGTERM], 0.2)
+        if received and received.si_pid == trainer:
+            break
+    os._exit(0)

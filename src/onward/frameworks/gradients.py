@@ -1,0 +1,112 @@
+"""Gradients: whether they are finite, and whether they still wait for an optimizer step."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+_APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
+_FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@functools.lru_cache(maxsize=16)
+def _inverse(scale: float, device: torch.device) -> torch.Tensor:
+    return torch.full((), 1 / scale, dtype=torch.float32, device=device)
+
+
+def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
+    """Divide the gradients by the loss scale, and tell whether all are finite."""
+    if not gradients:
+        return True
+    first = gradients[0]
+    dtype, device = first.dtype, first.device
+    if dtype in _FUSED_TYPES and all(
+        g.dtype is dtype and not g.is_sparse and g.device == device for g in gradients
+    ):
+        # The kernel behind `GradScaler`: one call and one pass for all tensors.
+        found = torch.zeros((), dtype=torch.float32, device=device)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, _inverse(scale, device))
+        return not found.item()
+    values = [_values(gradient) for gradient in gradients]
+    if scale != 1:
+        torch._foreach_div_(values, scale)
+    return bool(torch.stack([value.isfinite().all().to(device) for value in values]).all())
+
+
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient._values() if gradient.is_sparse else gradient
+
+
+class HandWrittenSteps:
+    """Follows the optimizers that the script steps itself, since their gradients may be state."""
+
+    def __init__(self) -> None:
+        self._optimizers: dict[str, Optimizer] = {}
+        # `run.update` clears an optimizer's gradients before use, so those are never state.
+        self._managed: set[int] = set()
+        self.in_update = False
+        self.stepped = False  # whether any optimizer has stepped since this step began
+        self.ever_by_hand = False
+
+    def follow(self, name: str, optimizer: Optimizer) -> None:
+        if hasattr(optimizer, "_optimizer_step_post_hooks"):  # Some wrappers skip `__init__`.
+            self._optimizers[name] = optimizer
+            optimizer.register_step_post_hook(self._after_step)
+
+    @property
+    def optimizer_count(self) -> int:
+        return len(self._optimizers)
+
+    def manage(self, optimizer: Optimizer) -> None:
+        self._managed.add(id(optimizer))
+        self.stepped = True
+
+    def forget(self) -> None:
+        self._managed.clear()
+
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self.in_update:
+            return
+        self.stepped = self.ever_by_hand = True
+        self._managed.discard(id(optimizer))
+        for parameter in parameters_of(optimizer):
+            if (gradient := parameter.grad) is not None:
+                setattr(gradient, _APPLIED, gradient._version)
+
+    def _gradients(self) -> Iterator[tuple[str, int, torch.Tensor]]:
+        for name, optimizer in self._optimizers.items():
+            if id(optimizer) not in self._managed:
+                for number, parameter in enumerate(parameters_of(optimizer)):
+                    if parameter.grad is not None:
+                        yield name, number, parameter.grad
+
+    def waiting(self) -> bool:
+        """Whether gradients are being accumulated, which rules out a safe point."""
+        return not self.stepped and any(_is_unapplied(g) for _, _, g in self._gradients())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Gradients that a later step may add to. None stands for one that is spent or zero."""
+        state: dict[str, Any] = {name: {} for name in self._optimizers}
+        for name, number, gradient in self._gradients():
+            state[name][number] = gradient if _is_unapplied(gradient) else None
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, optimizer in self._optimizers.items():
+            for number, parameter in enumerate(parameters_of(optimizer)):
+                if number not in state.get(name, ()):
+                    parameter.grad = None
+                elif (gradient := state[name][number]) is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                else:
+                    parameter.grad = gradient.to(parameter.device)
+
+
+def _is_unapplied(gradient: torch.Tensor) -> bool:
+    return getattr(gradient, _APPLIED, None) != gradient._version and bool(_values(gradient).any())

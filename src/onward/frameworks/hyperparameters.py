@@ -1,0 +1,74 @@
+"""Carries a changed learning rate, or the like, into a restored optimizer or scheduler.
+
+Loading a state would silently undo such a change. So a snapshot also holds the values that the
+script declared, and a restore applies whatever the script now declares differently.
+"""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+Change = tuple[str, Any, Any]
+
+
+def declared(value: object) -> Any:
+    """The plain values that a new optimizer or scheduler starts with; None for other objects."""
+    if isinstance(value, Optimizer):
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in value.param_groups]
+        return _plain({"param_groups": groups})
+    return _plain(value.state_dict()) if isinstance(value, LRScheduler) else None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        items = {key: _plain(item) for key, item in value.items() if key != "param_names"}
+        return items if type(value) is dict else value.copy()
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    return value if isinstance(value, bool | int | float | str) else None
+
+
+def merge(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> Any:
+    """The saved state with the differences between the old and the new declaration."""
+    if old == new:
+        return saved
+    if type(saved) is type(old) is type(new) is dict:
+        return _merge_dict(saved, old, new, path, changes)
+    if (
+        type(saved) is type(old) is type(new)
+        and type(new) in (list, tuple)
+        and len(old) == len(new)
+    ):
+        shared = enumerate(zip(saved, old, new, strict=False))
+        merged = [merge(*values, f"{path}/{index}", changes) for index, values in shared]
+        return type(saved)([*merged, *saved[len(merged) :]])
+    if isinstance(saved, list) and any(isinstance(item, dict) for item in saved):
+        return saved  # Another number of groups is a misfit, which loading reports.
+    if "/_" not in path:
+        changes.append((path, old, new))
+    return _rescaled(saved, old, new)
+
+
+def _merge_dict(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> Any:
+    # Under a scheduler the rate in force follows from the initial one, whatever it was at first.
+    scheduled = all("initial_lr" in group for group in (saved, old, new))
+    merged = dict(saved)
+    for key in saved:
+        if scheduled and key == "lr":
+            merged[key] = _rescaled(saved[key], old["initial_lr"], new["initial_lr"])
+        elif key in old and key in new:
+            merged[key] = merge(saved[key], old[key], new[key], f"{path}/{key}", changes)
+    return merged
+
+
+def _rescaled(saved: Any, old: Any, new: Any) -> Any:
+    """A value that training has moved, such as a decayed rate, changes in proportion."""
+    if old == new:
+        return saved
+    are_numbers = all(isinstance(value, int | float) for value in (old, new))
+    has_moved = isinstance(saved, torch.Tensor) or (isinstance(saved, float) and saved != old)
+    return saved * (new / old) if are_numbers and old and has_moved else new

@@ -1,0 +1,72 @@
+"""Random draws as a function of the run's seed and the position."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy
+import torch
+import xxhash
+
+_WORD = 0xFFFF_FFFF
+
+# The generators whose state the encoding stores, and that `reseed` can set.
+GENERATORS = (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
+
+
+@functools.lru_cache(maxsize=4096)
+def stream(seed: int, *name: object) -> int:
+    """The first seed of a named sequence of seeds; the n-th is this plus n.
+
+    Torch and NumPy use 32 bits of a seed. Hashed anew for each step, seeds would repeat within
+    some 77,000 steps; counted, they do not.
+    """
+    return xxhash.xxh3_64_intdigest(repr((seed, *name)).encode()) >> 1
+
+
+@dataclass(frozen=True)
+class Generators:
+    """The global generators of Python, NumPy, torch, and the device that is trained on."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    def seed(self, seed: int) -> None:
+        # Not `torch.manual_seed`, which takes a hundred times as long to visit every backend.
+        torch.default_generator.manual_seed(seed)
+        # NumPy and torch share an algorithm, and would draw the same bits from the same seed.
+        numpy.random.seed((seed + 0x8000_0000) & _WORD)
+        random.seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Draws inside leave no trace on the draws that follow."""
+        backend = None if self.device.type == "cpu" else torch.get_device_module(self.device)
+        states = torch.get_rng_state(), numpy.random.get_state(), random.getstate()
+        device_state = backend.get_rng_state(self.device) if backend else None
+        try:
+            yield
+        finally:
+            torch.set_rng_state(states[0])
+            numpy.random.set_state(states[1])
+            random.setstate(states[2])
+            if backend:
+                backend.set_rng_state(device_state, self.device)
+
+
+HOST = Generators()
+
+
+def reseed(generator: object, seed: int) -> None:
+    """Seed one of `GENERATORS` in place."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, numpy.random.RandomState | random.Random):
+        generator.seed(seed & _WORD)
