@@ -15,12 +15,16 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the supervisor and `import onward` stay free of torch.
 _HOMES = {
+    "Actor": "onward.loop.actor",
     "CheckpointError": "onward.errors",
     "OnwardError": "onward.errors",
     "Result": "onward.loop.result",
     "Run": "onward.loop.run",
+    "Shards": "onward.data.shards",
+    "Trainer": "onward.loop.trainer",
     "UsageError": "onward.errors",
     "load": "onward.loop.load",
+    "load_model": "onward.loop.load_model",
     "register": "onward.config.registry",
     "start": "onward.loop.start",
 }

@@ -1,0 +1,76 @@
+"""Puts an exception that ends a worker into words for the user."""
+
+import os
+import traceback
+
+from onward.errors import FAILED, OnwardError, describe, script_frames
+from onward.loop.faults import Diverged, Restart
+from onward.protocol.messages import Crash
+from onward.store.keeper import Poisoned
+
+_HAND_WRITTEN = """\
+Onward can split a batch that does not fit, if it runs the backward pass itself. Change
+
+    optimizer.zero_grad()
+    loss = loss_fn(batch)
+    loss.backward()
+    optimizer.step()
+
+to
+
+    run.update(optimizer, loss_fn, batch)"""
+
+_UNSPLIT = """\
+Onward could not cure this by splitting the batch. It splits a batch only as run.loader made it:
+move any change to the batch into loss_fn, and leave split=True. If the optimizer's step itself
+does not fit, the model is too large for this memory."""
+
+_CATCHING_UP = """\
+The script was on its way back to the saved position, where finished passes yield nothing and
+their variables stay unset. Keep what the code after a pass needs in run.state."""
+
+
+def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
+    if isinstance(error, Poisoned):
+        advice = "They were not saved. Under `onward run`, the step that did it is left out."
+        report = f"onward: {error}. {advice}"
+        return Crash(str(error), report, planned=True, suspect_until=error.step)
+    if isinstance(error, OnwardError):
+        frames = script_frames(error)
+        place = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        report = f"onward: {error}{place}"
+        if isinstance(error, Restart):
+            return Crash(error.cause, report, planned=True, suspect_until=error.suspect_until)
+        step = error.step if isinstance(error, Diverged) else None
+        return Crash(str(error).partition("\n")[0], report, error.exit_code, step=step)
+    report = _traceback(error)
+    if hint := _hint(error, training, catching_up):
+        report += f"\nonward: {hint}"
+    # Leaving the debugger with `q` is the user's wish.
+    exit_code = FAILED if type(error).__name__ == "BdbQuit" else None
+    lines = [frame.lineno for frame in script_frames(error)[:1]]
+    return Crash(describe(error), report, exit_code, kind=f"{type(error).__name__} {lines}")
+
+
+def _traceback(error: BaseException) -> str:
+    """As Python would print it, without Onward's frames unless the fault lies in one of them."""
+    summary = traceback.TracebackException.from_exception(error)
+    frames = script_frames(error)
+    is_ours = summary.stack and (not frames or summary.stack[-1] != frames[-1])
+    if not is_ours or isinstance(error, SyntaxError):
+        summary.stack = traceback.StackSummary.from_list(frames)
+    return "".join(summary.format()).rstrip()
+
+
+def _hint(error: BaseException, training: bool, catching_up: bool) -> str | None:
+    if catching_up and isinstance(error, NameError | ZeroDivisionError | StopIteration):
+        return _CATCHING_UP
+    if not training:
+        return None
+    from onward.frameworks.memory import is_out_of_memory
+
+    if not is_out_of_memory(error):
+        return None
+    update = os.path.join(os.path.dirname(__file__), "update.py")
+    was_in_update = any(f.filename == update for f in traceback.extract_tb(error.__traceback__))
+    return _UNSPLIT if was_in_update else _HAND_WRITTEN

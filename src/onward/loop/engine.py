@@ -1,0 +1,100 @@
+"""Puts the parts of a worker's loop together, and takes them down at the end."""
+
+from functools import partial
+
+from onward.errors import announce
+from onward.frameworks.precision import Precision
+from onward.loop.attempt import Attempt
+from onward.loop.clock import Clock
+from onward.loop.evaluate import Evaluator
+from onward.loop.feed import Feeds
+from onward.loop.leaks import LeakWatch
+from onward.loop.logbook import Logbook
+from onward.loop.loops import Loops
+from onward.loop.poison import PoisonWatch
+from onward.loop.saver import Saver
+from onward.loop.skips import Skips
+from onward.loop.splitter import Splitter
+from onward.loop.state import State
+from onward.loop.update import Updater
+from onward.loop.weights import StartingWeights
+from onward.protocol.board import Phase
+from onward.runs.paths import BEST
+
+
+class Engine:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.state = State(attempt)
+        self.tracked = tracked = self.state.tracked
+        self.precision = Precision(attempt.settings.precision, attempt.device)
+        self.logbook = Logbook(attempt, on_best=lambda: self.saver.take_named(BEST))
+        self.saver: Saver = Saver(attempt, self.state, self.logbook)
+        self.clock = clock = Clock(attempt, self.state, self.saver)
+        self.loops = Loops(attempt, self.state, self.saver, clock)
+        self.skips = Skips(attempt)
+        self.feeds = Feeds(attempt, clock, self.skips)
+        self.starting_weights = StartingWeights(attempt)
+        self._leaks = LeakWatch(attempt, self.saver)
+        poison = PoisonWatch(attempt, tracked, self.skips)
+        splitter = Splitter(attempt, tracked, self.skips, self._leaks)
+        self.updater = Updater(attempt, tracked, splitter, self.skips, poison, self.precision)
+        self.evaluator = Evaluator(attempt, tracked, clock, splitter, self.precision)
+
+        clock.watchers += [poison.at_safe_point, self._leaks.at_safe_point]
+        clock.on_skipped_step = poison.count_skipped_step
+        if self.precision.needs_scaling:
+            clock.watchers.append(self._warn_of_unscaled_steps)
+        self.loops.on_stretch += [self.feeds.free_inner_names, self.updater.find_buffers]
+        self.loops.on_stretch.append(self.starting_weights.loop_begins)
+        self.state.parts |= {
+            "logbook": self.logbook,
+            "loaders": self.feeds,
+            "skips": self.skips,
+            "limits": splitter,
+            "loss_scales": self.updater,
+            "evaluations": self.evaluator,
+        }
+
+    def _warn_of_unscaled_steps(self) -> None:
+        if self.tracked.hand_written.ever_by_hand:
+            self.clock.watchers.remove(self._warn_of_unscaled_steps)
+            announce(
+                "--precision fp16 scales the loss only in run.update. "
+                "For a hand-written backward, use bf16, or track a GradScaler of your own."
+            )
+
+    def flush(self) -> None:
+        """Wait until every checkpoint that was asked for is on disk."""
+        if not self.attempt.catching_up_to:
+            self.loops.settle()
+            self.saver.drain()
+
+    def finish(self, also_torn: bool) -> None:
+        """The script has ended without an error. Make the last save, or raise.
+
+        With `also_torn`, a loop that an exception ended counts as one that `break` ended.
+        """
+        saver = self.saver
+        if not saver.stopped_with and (also_torn or not self.loops.torn):
+            self.loops.settle(also_torn=True)
+        if not self.attempt.catching_up_to:
+            is_between_loops = self.tracked.frozen and not self.loops.torn
+            if is_between_loops and saver.asked:
+                saver.take(save=True)
+            self.logbook.finish_row()
+            self.logbook.flush()
+            saver.insist(partial(saver.take, save=True) if is_between_loops else None)
+            if is_between_loops:
+                self.logbook.warn_of_missing_goal()
+        self.report_skips()
+        self.attempt.board.alive(Phase.DONE)
+
+    def report_skips(self) -> None:
+        if summary := self.skips.summary():
+            announce(f"in all: {summary}")
+
+    def close(self) -> None:
+        self.feeds.close()
+        self.saver.close()
+        self._leaks.close()

@@ -1,0 +1,169 @@
+"""`Run`: the interface that a training script uses."""
+
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from onward.config.tree import Config
+from onward.data.recipe import make_recipe
+from onward.errors import UsageError, announce
+from onward.loop.engine import Engine
+from onward.loop.loader import Loader
+from onward.loop.result import Result, as_logged
+from onward.loop.update import Clip, HandLanes, Request
+from onward.store.checkpoints import check_name
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+class Run:
+    """One training run, as its script sees it. `onward.start` makes it."""
+
+    def __init__(self, engine: Engine, config: Config) -> None:
+        self._engine = engine
+        self._warned_of_no_loop = False
+        engine.tracked.elsewhere.add(id(self))
+        self.config = config
+        self.dir: Path = engine.attempt.dir
+        self.device: torch.device = engine.attempt.device
+        self.rank = 0
+        self.world_size = 1
+
+    @property
+    def step(self) -> int:
+        """How many steps are finished."""
+        return self._engine.attempt.position.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return self._engine.attempt.position.epoch
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """The script's own values. They are saved and rolled back with the weights."""
+        return self._engine.state.values
+
+    def prepare(self, module: Module, *, compile: bool = False, **wrapper_options: Any) -> Module:
+        """Put a module on the run's device, in the run's precision."""
+        if not isinstance(module, torch.nn.Module):
+            raise UsageError(f"run.prepare takes a torch module, not a {type(module).__name__}.")
+        module.to(self.device)
+        self._engine.starting_weights.offer(module, None)
+        if module not in self._engine.tracked.prepared:
+            self._engine.precision.apply_to(module)
+            self._engine.tracked.prepared.append(module)
+        if compile:
+            module.compile()
+        self._engine.updater.find_buffers()
+        return module
+
+    def track(self, **objects: object) -> None:
+        """Save these objects with every snapshot, and restore them in place."""
+        for name, value in objects.items():
+            self._engine.tracked.add(name, value)
+            if isinstance(value, torch.nn.Module):
+                self._engine.starting_weights.offer(value, name)
+        self._engine.updater.find_buffers()
+
+    def loader(
+        self,
+        source: Any,
+        batch_size: int | None = None,
+        *,
+        shuffle: bool = False,
+        training: bool = True,
+        name: str | None = None,
+        cost: Callable[[Any], float] | None = None,
+        **dataloader_options: Any,
+    ) -> Loader:
+        """A loader that resumes in the middle of a pass, from a data set or a `DataLoader`."""
+        recipe = make_recipe(source, batch_size, shuffle, cost, dataloader_options)
+        feed = self._engine.feeds.add(name, training, recipe)
+        is_loader = isinstance(source, DataLoader)
+        loader = Loader(feed, source if is_loader else types.SimpleNamespace(**dataloader_options))
+        self._engine.tracked.elsewhere.add(id(loader))
+        return loader
+
+    def epochs(self, n: int | None = None, *, steps: int | None = None) -> Iterator[int]:
+        """Epochs 0 to n-1, from where the run stands, or until so many steps are done."""
+        return self._engine.loops.epochs(_bound("n", n), _bound("steps", steps))
+
+    def steps(self, n: int) -> Iterator[int]:
+        """Steps 0 to n-1, from where the run stands, for a loop with no loader."""
+        if (count := _bound("n", n)) is None:
+            raise UsageError("run.steps needs the number of steps.")
+        return self._engine.loops.steps(count)
+
+    def update(
+        self,
+        optimizer: torch.optim.Optimizer,
+        loss_fn: Callable[..., Any],
+        batch: Any = None,
+        *,
+        count: Callable[[Any], Any] | None = None,
+        clip: Clip = None,
+        split: bool = True,
+    ) -> Result:
+        """One update: clear the gradients, compute them within memory, check, clip and step.
+
+        `loss_fn(batch)` returns a mean loss, `(loss, metrics)` or `(loss, metrics, outputs)`, and
+        may be called more than once. `count(batch)` is how many terms that mean is over.
+        """
+        engine = self._engine
+        if not engine.clock.in_loop and not self._warned_of_no_loop:
+            self._warned_of_no_loop = True
+            announce("run.update outside run.epochs or run.steps makes no step that a resume keeps")
+        delivery = None if batch is None else engine.feeds.find(batch)
+        request = Request(optimizer, loss_fn, batch, delivery, count, clip, split)
+        result = engine.updater.update(request)
+        prefix = engine.updater.prefix(engine.clock.leader_name, optimizer)
+        engine.logbook.log(as_logged(prefix, result.loss, result.metrics))
+        return result
+
+    def evaluate(
+        self,
+        fn: Callable[[Any], Any],
+        loader: Any,
+        *,
+        count: Callable[[Any], Any] | None = None,
+        limit: int | None = None,
+        name: str | None = None,
+    ) -> Result:
+        """Weighted means of `fn` over each sample once, or over the first `limit` batches."""
+        if not isinstance(loader, Loader):
+            loader = self.loader(loader, training=False, name=name or "val")
+        result = self._engine.evaluator.evaluate(fn, loader._feed, count, _bound("limit", limit))
+        # A training loader's own name is taken by its updates.
+        prefix = name or loader.name + "_eval" * loader.training
+        self._engine.logbook.log(as_logged(prefix, result.loss, result.metrics))
+        return result
+
+    def lanes(self, batch: Any) -> HandLanes:
+        """This process's lanes of a batch, each under its own seed, for a hand-written backward."""
+        return self._engine.updater.lanes(batch, self._engine.feeds.find(batch))
+
+    def log(self, /, **values: object) -> None:
+        """Record metrics at the current step."""
+        self._engine.logbook.log(values)
+
+    def save(self, name: str | None = None) -> None:
+        """Ask for a checkpoint at the next safe point. With a name, capture the state at once."""
+        if name is not None:
+            check_name(name)
+            self._engine.saver.take_named(name)
+        elif not self._engine.attempt.catching_up_to:
+            self._engine.saver.asked = True
+
+
+def _bound(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    is_whole = hasattr(value, "__index__") or (isinstance(value, float) and value.is_integer())
+    if not is_whole or value < 0:
+        raise UsageError(f"{name} is {value!r}; expected a whole number from 0 up.")
+    return int(value)

@@ -1,0 +1,134 @@
+"""`onward.start`: joins the supervisor, or stands in for one, and seeds everything."""
+
+import atexit
+import multiprocessing
+import os
+import sys
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from onward.config.layers import load_saved
+from onward.config.settings import Settings, tidy
+from onward.errors import UsageError
+from onward.frameworks.devices import choose_device, make_deterministic
+from onward.frameworks.memory import apply_cap
+from onward.loop import forking, probe
+from onward.loop.alone import Alone, explain_errors
+from onward.loop.attempt import Attempt
+from onward.loop.engine import Engine
+from onward.loop.run import Run
+from onward.loop.supervised import Link, link
+from onward.protocol.board import Board
+from onward.protocol.messages import Hello, Join, Plan, RemoteKeeper, Welcome
+from onward.runs.launch import Launch
+from onward.runs.paths import RunPaths
+from onward.runs.record import read_record
+from onward.store.keeper import Keeper
+
+# Tells spawned loader workers, which run the script's top level again, about the run.
+_FOLDER_VARIABLE = "ONWARD_RUN_DIR"
+
+
+class _Process:
+    """A process has one run at a time, as it has one set of signal handlers."""
+
+    run: Run | None = None
+    alone: Alone | None = None
+    keywords: dict[str, Any] | None = None
+
+
+def start(**settings: Any) -> Run:
+    """Begin or continue a run. The keywords are the options of `onward run`, which beat them.
+
+    Call it early: under the supervisor, each restart goes on from this call.
+    """
+    if (
+        getattr(multiprocessing.current_process(), "_inheriting", False)
+        and _FOLDER_VARIABLE in os.environ
+    ):
+        return _onlooker()
+    supervisor = link()
+    if not supervisor and _Process.keywords is None:
+        explain_errors(lambda: _Process.alone)
+        _Process.keywords = {}
+    keywords = tidy(settings)
+    if supervisor and _Process.run:
+        if keywords and keywords != _Process.keywords:
+            raise UsageError(
+                "onward.start was called again with other settings, but `onward run` supervises "
+                "one run. Give the settings to the first call, or as options."
+            )
+        return _Process.run
+    _Process.run = _join(supervisor, keywords) if supervisor else _stand_alone(keywords)
+    _Process.keywords = keywords
+    os.environ[_FOLDER_VARIABLE] = str(_Process.run.dir)
+    return _Process.run
+
+
+def flush_current_run() -> None:
+    """Let this process's run finish writing, so that what it has saved can be loaded."""
+    if _Process.run and not multiprocessing.parent_process():
+        _Process.run._engine.flush()
+
+
+def _join(supervisor: Link, keywords: dict[str, Any]) -> Run:
+    cold = forking.obstacle() if supervisor.booted else "the script is run by another command"
+    welcome = supervisor.ask(Hello(keywords, torch.get_num_threads(), cold))
+    supervisor.handle_stop_signals()
+    if cold:
+        supervisor.move_to(Connection(recv_handle(supervisor.connection)))
+    else:
+        supervisor.move_to(forking.fork_attempts(supervisor.connection))
+    plan = supervisor.ask(Join(os.getpid()))
+    if not cold:
+        os.setpgid(0, 0)  # So that this attempt and its loader workers can be ended together.
+    if not supervisor.booted:
+        sys.excepthook = lambda kind, error, trace: supervisor.crash(error)
+        atexit.register(supervisor.finish_at_exit)
+    keeper = cast(Keeper, RemoteKeeper(supervisor.connection))
+    supervisor.engine = _engine(welcome, plan, keeper, supervisor.board, supervised=True)
+    return Run(supervisor.engine, welcome.config)
+
+
+def end_current_run() -> None:
+    """With no supervisor: make the last save and free the folder, as the script's end does."""
+    if alone := _Process.alone:
+        _Process.alone = _Process.run = None
+        alone.close()
+
+
+def _stand_alone(keywords: dict[str, Any]) -> Run:
+    end_current_run()
+    alone = _Process.alone = Alone(keywords)
+    engine = _engine(alone.welcome, alone.plan, alone.keeper, alone.board, supervised=False)
+    alone.attend(engine)
+    return Run(engine, alone.welcome.config)
+
+
+def _engine(welcome: Welcome, plan: Plan, keeper: Keeper, board: Board, supervised: bool) -> Engine:
+    settings = welcome.settings
+    torch.set_num_threads(welcome.threads)
+    if settings.deterministic:
+        make_deterministic()
+    device = choose_device(settings.device)
+    if settings.memory_cap:
+        apply_cap(settings.memory_cap, device)
+    attempt = Attempt(welcome.dir, settings, device, keeper, board, plan, supervised)
+    attempt.generators.seed(attempt.seeds("start"))
+    engine = Engine(attempt)
+    probe.attach(engine)
+    return engine
+
+
+def _onlooker() -> Run:
+    """For a spawned loader worker: a run that the script's top level can be built on, no more."""
+    paths = RunPaths(Path(os.environ[_FOLDER_VARIABLE]))
+    record = read_record(paths.record)
+    launch = Launch(record.command, None, load_saved(paths.config).tree)
+    settings = Settings(seed=record.fixed["seed"], device="cpu")
+    welcome = Welcome(paths.root, settings, launch.config, threads=1)
+    return Run(_engine(welcome, Plan(None), cast(Keeper, None), Board(), False), welcome.config)
