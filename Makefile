@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench install
+.PHONY: demo test test-system lint bench install
 
 demo: install
 	$(BIN)/onward demo
 
 test: install
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 -q -m "not system"
+
+test-system: install
+	$(BIN)/pytest -q -m system
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,5 +1,9 @@
+import contextlib
+
 import hypothesis
 import pytest
+
+from tests.faults.harness import Lab
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60
@@ -13,3 +17,26 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """For launching real commands. Each that imports torch takes seconds, so use few."""
+    with contextlib.closing(Lab(tmp_path)) as lab:
+        yield lab
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """`onward.start` in this process, on the CPU, in `tmp_path / "run"` unless told otherwise.
+
+    Calling it again closes the run before, as the end of a script would.
+    """
+    import torch
+
+    from onward.loop.start import end_current_run, start
+
+    torch.set_num_threads(1)
+    monkeypatch.chdir(tmp_path)
+    yield lambda **settings: start(**{"dir": tmp_path / "run", "device": "cpu", **settings})
+    end_current_run()

@@ -1,29 +1,26 @@
 """The entry point: finds a subcommand, and turns Onward's errors into a line and an exit code."""
 
 import importlib
+import logging
+import os
+import pkgutil
 import sys
 
 import click
 
 from onward.errors import INTERRUPTED, OnwardError
 
-# Each name is a module of this package that defines `command`.
-COMMANDS = [
-    "run",
-    "resume",
-    "config",
-    "demo",
-]
-
 
 class _LazyGroup(click.Group):
     """Imports only the subcommand that runs, so that none pays for another's imports."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return COMMANDS
+        """Every module of this package defines `command`, unless its name begins with `_`."""
+        names = (module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)]))
+        return sorted(name for name in names if name != "main" and not name.startswith("_"))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in self.list_commands(ctx):
             return None
         command: click.Command = importlib.import_module(f"onward.cli.{cmd_name}").command
         return command
@@ -36,6 +33,7 @@ def onward() -> None:
 
 
 def main() -> None:
+    logging.basicConfig(format="onward: %(message)s")
     try:
         sys.exit(onward(prog_name="onward", standalone_mode=False))
     except click.ClickException as error:

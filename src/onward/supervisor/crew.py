@@ -1,0 +1,182 @@
+"""The workers of one machine, and watching one attempt of theirs to its end."""
+
+import queue
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onward.errors import INTERRUPTED, STOPPED
+from onward.protocol.board import Phase
+from onward.protocol.messages import STOP_SIGNALS, Hello, Join
+from onward.supervisor.display import Display, Status
+from onward.supervisor.guardian import Guardian
+from onward.supervisor.home import Home
+from onward.supervisor.relay import Relay
+from onward.supervisor.signals import Signals
+from onward.supervisor.task import Program
+from onward.supervisor.watchdog import Hang, Watchdog
+from onward.supervisor.worker import Began, Events, Exit, Worker
+
+_TICK = 0.1
+# Outside its loops a script has nothing unsaved. After a stop, it gets this long to end by itself.
+_LAST_WORDS = 1.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The worker that ended an attempt: by an exit code or a hang, or None if we stopped it."""
+
+    worker: Worker
+    how: int | Hang | None
+
+
+class Crew:
+    def __init__(self, display: Display) -> None:
+        self._display = display
+        self._events: Events = queue.SimpleQueue()
+        self._began_at = time.monotonic()
+        self._stop_code: int | None = None
+        self._stopped_at = 0.0
+        self._told_of_cold = False
+        self.signals = Signals(wake=lambda: self._events.put(None))
+        self._guardian = Guardian()
+        self.workers = [Worker(0, self._events, Relay(display), self._guardian)]
+        self._watchdogs = [Watchdog(worker) for worker in self.workers]
+
+    def say(self, text: str) -> None:
+        self.print(f"onward: {text}")
+
+    def print(self, text: str) -> None:
+        """Show text on standard error, after all that the workers have written, and log it."""
+        for worker in self.workers:
+            worker.relay.settle()
+        data = f"{text}\n".encode(errors="replace")
+        self.workers[0].relay.record(data)
+        self._display.write(2, data)
+
+    def start(self, home: Home, program: Program, cold: bool) -> None:
+        warm = not cold and all(worker.is_warm for worker in self.workers)
+        if not warm:
+            self.end_programs()
+        home.begin_attempt(warm)
+        self._open_logs(home)
+        for worker, watchdog in zip(self.workers, self._watchdogs, strict=True):
+            watchdog.reset()
+            if warm:
+                worker.open_attempt(home.keeper)
+            else:
+                worker.launch(program, home.environment())
+
+    def _open_logs(self, home: Home) -> None:
+        for worker in self.workers:
+            worker.relay.log_to(home.folder.paths.log(home.folder.journal.attempts, worker.rank))
+
+    def watch(self, home: Home, accepted: frozenset[int], on_began: Callable[[], None]) -> Ending:
+        """Serve the workers until the attempt is over. Nothing of it is left running then."""
+        try:
+            while True:
+                try:
+                    event = self._events.get(timeout=_TICK)
+                except queue.Empty:
+                    event = None
+                if event:
+                    worker, message = event
+                    if isinstance(message, Exit):
+                        return Ending(worker, message.code)
+                    if isinstance(message, Began):
+                        on_began()
+                    self._answer(worker, message, home)
+                if ending := self._tick(home):
+                    return ending
+        finally:
+            self._display.show(None)
+            for worker in self.workers:
+                worker.end_attempt()
+            self._drop_events()
+
+    def _answer(self, worker: Worker, message: object, home: Home) -> None:
+        if isinstance(message, Hello):
+            welcome = home.welcome(message)
+            self._open_logs(home)
+            if message.cold and not self._told_of_cold:
+                self._told_of_cold = True
+                self.say(f"restarts will be cold, and so slower: {message.cold}")
+            worker.can_fork = not message.cold
+            worker.answer_hello(welcome)
+            worker.open_attempt(home.keeper)
+        elif isinstance(message, Join):
+            worker.answer_join(home.plan())
+
+    def _tick(self, home: Home) -> Ending | None:
+        if self.signals.suspend:
+            self._display.show(None)
+            self._signal_all(signal.SIGSTOP)
+            self.signals.sleep_until_continued()
+            self._signal_all(signal.SIGCONT)
+        if self.stop_code(home) and self._is_past_waiting(home):
+            return Ending(self.workers[0], None)
+        for worker, watchdog in zip(self.workers, self._watchdogs, strict=True):
+            if hang := watchdog.tick(home.folder.settings.hang_timeout, home.keeper.busy):
+                return Ending(worker, hang)
+        if self.workers[0].began:
+            board = self.workers[0].board
+            status = Status(
+                board.step, board.last_step or None, board.epoch, home.folder.metrics.latest
+            )
+            if line := self._display.show(status):
+                self.workers[0].relay.record(f"{line}\n".encode(errors="replace"))
+        return None
+
+    def stop_code(self, home: Home) -> int | None:
+        """The exit code, once anything has asked for a stop. The first call passes the word on."""
+        if self._stop_code:
+            return self._stop_code
+        limit = home.folder.settings.time_limit
+        if self.signals.stop:
+            self._stop(home, self.signals.exit_code or STOPPED, self.signals.stop.name)
+        elif code := max(worker.board.stop for worker in self.workers):
+            self._stop(home, code, "a signal to a worker")
+        elif limit and time.monotonic() - self._began_at >= limit:
+            self._stop(home, STOPPED, "the time limit")
+        return self._stop_code
+
+    def _stop(self, home: Home, code: int, reason: str) -> None:
+        self._stop_code, self._stopped_at = code, time.monotonic()
+        for worker in self.workers:
+            worker.board.stop = code
+            if not worker.pid:
+                asked = self.signals.stop
+                worker.signal(asked if asked in STOP_SIGNALS else signal.SIGTERM)
+        home.keeper.hurry()  # in case a SIGKILL follows before the next safe point
+        advice = "; a second Ctrl-C ends it at once" * (code == INTERRUPTED)
+        self.say(f"stopping for {'Ctrl-C' if code == INTERRUPTED else reason}{advice}")
+
+    def _is_past_waiting(self, home: Home) -> bool:
+        waited = time.monotonic() - self._stopped_at
+        if self.signals.interrupts > 1:
+            return True
+        if any(w.board.in_loop or w.board.phase == Phase.SAVE for w in self.workers):
+            return False
+        has_joined = all(worker.pid or worker.can_fork for worker in self.workers)
+        return waited > (_LAST_WORDS if has_joined else home.folder.settings.grace)
+
+    def _signal_all(self, number: int) -> None:
+        for worker in self.workers:
+            worker.signal(number)
+
+    def _drop_events(self) -> None:
+        while not self._events.empty():
+            self._events.get()
+
+    def end_programs(self) -> None:
+        for worker in self.workers:
+            worker.end_program()
+        self._drop_events()
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()
+            worker.relay.close()
+        self._guardian.close()
+        self.signals.close()

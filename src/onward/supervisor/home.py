@@ -1,0 +1,84 @@
+"""The run folder and the keeper, as a supervisor holds them for its workers."""
+
+import contextlib
+import os
+import random
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from onward.protocol.messages import Hello, Plan, Welcome
+from onward.runs.folder import RunFolder
+from onward.runs.launch import Launch
+from onward.store.keeper import Keeper
+
+
+class Home:
+    def __init__(self, launch: Launch, say: Callable[[str], None]) -> None:
+        self._launch, self._say = launch, say
+        self._hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
+        if self._hash_seed == "random":
+            self._hash_seed = str(random.randrange(1 << 32))
+        self._is_settled = False
+        self.suspect_until = 0
+        self._open(launch.make_folder({}))
+
+    def _open(self, root: Path) -> None:
+        self.folder = RunFolder(root, self._launch, self._say)
+        self.keeper = Keeper(self.folder)
+        self._hash_seed = self.folder.record.fixed.get("hash_seed", self._hash_seed)
+        self._plan: Plan | None = None
+
+    def environment(self) -> dict[str, str]:
+        # Asking whether there is a GPU would otherwise start CUDA, and so rule out warm restarts.
+        check = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        return {"PYTHONHASHSEED": self._hash_seed, "PYTORCH_NVML_BASED_CUDA_CHECK": check}
+
+    def begin_attempt(self, warm: bool) -> None:
+        self.folder.journal.write("attempt", warm=warm)
+
+    def plan(self) -> Plan:
+        """What the next attempt goes on from. It stays the same until `replan`."""
+        if not self._plan:
+            lessons = list(self.folder.journal.lessons)
+            self._plan = Plan(self.keeper.newest(), lessons, self.suspect_until)
+        return self._plan
+
+    def replan(self) -> Plan:
+        self._plan = None
+        return self.plan()
+
+    def welcome(self, hello: Hello) -> Welcome:
+        """Settle the settings, now that the script's own are known."""
+        if not self._is_settled:
+            self._is_settled = True
+            self._move_if_asked(hello)
+            self._say(f"run folder {self.folder.paths.root}")
+        self.folder.adopt(hello.keywords, threads=hello.threads, hash_seed=self._hash_seed)
+        folder = self.folder
+        return Welcome(
+            folder.paths.root, folder.settings, self._launch.config, folder.record.fixed["threads"]
+        )
+
+    def _move_if_asked(self, hello: Hello) -> None:
+        """A folder was numbered before the script could say `start(dir=...)`. Give it up."""
+        before, now = self._launch.given({}), self._launch.given(hello.keywords)
+        if "dir" in before or all(
+            before.get(key) == now.get(key) for key in ("dir", "name", "root")
+        ):
+            return
+        unused = self.folder.paths
+        output = unused.log(1).read_bytes() if unused.log(1).exists() else b""
+        self.keeper.close()
+        self.folder.close("stopped")
+        shutil.rmtree(unused.root)
+        with contextlib.suppress(OSError):
+            os.removedirs(unused.root.parent)
+        self._open(self._launch.make_folder(hello.keywords))
+        self.begin_attempt(warm=False)
+        with contextlib.suppress(OSError):
+            self.folder.paths.log(self.folder.journal.attempts).write_bytes(output)
+
+    def close(self, state: str, **facts: object) -> None:
+        self.keeper.close()
+        self.folder.close(state, **facts)

@@ -1,0 +1,28 @@
+"""Asks a process of a worker's for the stacks of its threads."""
+
+import contextlib
+import os
+import signal
+import time
+
+import psutil
+
+from onward.protocol.messages import STACKS_SIGNAL
+from onward.supervisor.worker import Worker
+
+_PATIENCE = 1.0  # A child that is no fork of the worker writes nothing.
+
+
+def ask_for_stacks(worker: Worker, process: psutil.Process, role: str) -> str:
+    worker.clear_stacks()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process.pid, STACKS_SIGNAL)
+        os.kill(process.pid, signal.SIGCONT)  # A stopped process answers first thing.
+    text, deadline = "", time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        time.sleep(0.02)
+        text, before = worker.stacks(), text
+        if text and text == before:
+            break
+    worker.clear_stacks()
+    return f"Process {process.pid}, {role}:\n{text or 'no answer'}\n"

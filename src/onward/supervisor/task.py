@@ -1,0 +1,49 @@
+"""What a supervisor is asked to run."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onward.supervisor.policy import Failure
+
+# `-c` puts the working folder on the path, where `python script.py` does not.
+_BOOT = "import sys; sys.flags.safe_path or sys.path.pop(0); import onward.loop.boot as b; b.main()"
+_IMPORT = re.compile(rb"\b(import|from)\b.*\bonward\b")
+
+
+@dataclass(frozen=True)
+class Program:
+    words: Sequence[str]
+    cwd: str
+    environment: Mapping[str, str] = field(default_factory=dict)  # on top of the supervisor's
+    # Whether it is expected to call `onward.start`, so that silence until then is no hang.
+    uses_onward: bool = False
+
+    @classmethod
+    def for_script(cls, words: Sequence[str], cwd: str) -> "Program":
+        """A Python script with its arguments, under this interpreter."""
+        uses_onward = False
+        with contextlib.suppress(OSError):
+            uses_onward = bool(_IMPORT.search(Path(cwd, words[0]).read_bytes()))
+        return cls([sys.executable, "-c", _BOOT, *words], cwd, uses_onward=uses_onward)
+
+
+class Task:
+    """One program to get to its end. A job overrides what its own kind of program needs."""
+
+    # Exit codes with which the program says that it has done its part.
+    accepted: frozenset[int] = frozenset({0})
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def program(self, failure: Failure | None) -> Program:
+        """What to launch: at first, or after a failure."""
+        return self._program
+
+    def progress(self) -> object:
+        """For a program that reports no steps: a value that changes when it has got further."""
+        return None

@@ -1,0 +1,242 @@
+"""One rank's processes: the launched program and, if it can fork, the fork of each attempt."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import queue
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from typing import Any, NamedTuple
+
+import psutil
+
+from onward.errors import UsageError
+from onward.protocol.board import Board, shared_file
+from onward.protocol.messages import VARIABLE, Call, Crash, Join, Plan, RemoteKeeper
+from onward.store.keeper import Keeper
+from onward.supervisor.guardian import Guardian
+from onward.supervisor.relay import Relay
+from onward.supervisor.task import Program
+
+
+class Exit(NamedTuple):
+    code: int  # negative for a signal
+
+
+class Began(NamedTuple):
+    """The worker has loaded its state and is about to train."""
+
+
+# A worker and what it has to tell: a `Hello`, `Join`, `Began` or `Exit`. None just wakes.
+Events = queue.SimpleQueue[tuple["Worker", object] | None]
+
+
+class Worker:
+    def __init__(self, rank: int, events: Events, relay: Relay, guardian: Guardian) -> None:
+        self.rank, self.relay = rank, relay
+        self._events, self._guardian = events, guardian
+        self._board_file, self._stack_file = shared_file(mmap.PAGESIZE), shared_file()
+        fcntl.fcntl(self._stack_file, fcntl.F_SETFL, os.O_APPEND)
+        self.board = Board.open(self._board_file)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control: _Line | None = None
+        self._line: _Line | None = None  # the current attempt's
+        self._fork_ended = threading.Event()
+        self.can_fork = self._uses_onward = False
+        self._forget_attempt()
+
+    def _forget_attempt(self) -> None:
+        self.pid: int | None = None  # of the process that has joined
+        self.crash: Crash | None = None
+        self.began = False
+        self.board.clear()
+        self.clear_stacks()
+
+    @property
+    def is_warm(self) -> bool:
+        return self.can_fork and self._process is not None and self._process.poll() is None
+
+    @property
+    def will_join(self) -> bool:
+        """Whether this is a script that uses Onward, as against a program that does not."""
+        return self.pid is not None or self._uses_onward
+
+    def launch(self, program: Program, environment: Mapping[str, str]) -> None:
+        self.end_program()
+        self._forget_attempt()
+        self._uses_onward = program.uses_onward
+        ours, theirs = Pipe()
+        descriptors = (theirs.fileno(), self._board_file, self._stack_file)
+        variables = {"PYTHONUNBUFFERED": "1", **os.environ, **environment, **program.environment}
+        try:
+            # In a session of its own it gets no signal from the terminal, but may still read it.
+            self._process = process = subprocess.Popen(
+                program.words,
+                cwd=program.cwd,
+                env={**variables, VARIABLE: ",".join(map(str, descriptors))},
+                stdin=subprocess.DEVNULL if self.rank else None,
+                stdout=self.relay.stdout,
+                stderr=self.relay.stderr,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(
+                f"Cannot launch {program.words[0]} in {program.cwd}: {error.strerror}."
+            ) from None
+        finally:
+            theirs.close()
+        self._guardian.guard(process.pid)
+        self._control = _Line(ours, self._on_control)
+        self._waiter = threading.Thread(target=self._wait_for, args=(process,), daemon=True)
+        self._waiter.start()
+
+    def _wait_for(self, process: subprocess.Popen[bytes]) -> None:
+        code = process.wait()
+        self._fork_ended.set()
+        self._events.put((self, Exit(code)))
+
+    def _on_control(self, message: object) -> None:
+        if isinstance(message, Crash):
+            self.crash = message
+        elif isinstance(message, int):
+            self._events.put((self, Exit(message)))
+            self._fork_ended.set()
+        else:
+            self._events.put((self, message))
+
+    def answer_hello(self, answer: object) -> None:
+        assert self._control
+        self._control.send(answer)
+
+    def open_attempt(self, keeper: Keeper) -> None:
+        """Hand the script the socket of a new attempt. A warm one forks on receiving it."""
+        assert self._control and self._process
+        if self._line:  # A shell script has run a second Python script.
+            self._line.close()
+        self._forget_attempt()
+        self._fork_ended.clear()
+        ours, theirs = Pipe()
+        self._line = _Line(ours, lambda message: self._on_attempt(message, ours, keeper))
+        with theirs, contextlib.suppress(OSError):  # If it has died, its exit is on the way.
+            send_handle(self._control.connection, theirs.fileno(), self._process.pid)
+
+    def _on_attempt(self, message: object, connection: Connection, keeper: Keeper) -> None:
+        if isinstance(message, Crash):
+            self.crash = message
+        elif isinstance(message, Join):
+            self.pid = message.pid
+            self._events.put((self, message))
+        elif isinstance(message, Call):
+            try:
+                answer = getattr(keeper, message.method)(*message.arguments)
+            except Exception as error:
+                answer = error
+            if message.method == "began":
+                self.began = True
+                self._events.put((self, Began()))
+            if message.method not in RemoteKeeper.UNANSWERED:
+                with contextlib.suppress(OSError):
+                    connection.send(answer)
+
+    def answer_join(self, plan: Plan) -> None:
+        assert self._line and self.pid
+        if self.can_fork:
+            self._guardian.guard(self.pid)
+        self._line.send(plan)
+
+    def processes(self) -> list[psutil.Process]:
+        """The attempt's main process, then all that it has started."""
+        with contextlib.suppress(psutil.Error):
+            if pid := self.pid or (self._process and self._process.pid):
+                main = psutil.Process(pid)
+                return [main, *main.children(recursive=True)]
+        return []
+
+    def signal(self, number: int) -> None:
+        for group in (self._process and self._process.pid, self.can_fork and self.pid):
+            if group:
+                _signal_group(group, number)
+
+    def stacks(self) -> str:
+        """What `faulthandler` has written: on a fatal signal, or when asked."""
+        size = os.fstat(self._stack_file).st_size
+        return os.pread(self._stack_file, size, 0).decode(errors="replace")
+
+    def clear_stacks(self) -> None:
+        os.ftruncate(self._stack_file, 0)
+
+    def end_attempt(self) -> None:
+        """Leave nothing of the attempt running, and take in all that it has sent."""
+        has_no_fork = not self._line or self._fork_ended.is_set()
+        if self.is_warm and (self.pid or has_no_fork):
+            if self.pid and self._line:
+                if not self._fork_ended.is_set():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(self.pid, signal.SIGKILL)
+                _signal_group(self.pid, signal.SIGKILL)
+                # A template that someone has stopped would never report the fork's end.
+                if not self._fork_ended.wait(60):
+                    self.end_program()
+                self._guardian.release(self.pid)
+            self._close_line()
+        else:
+            self.end_program()
+        self.relay.settle()
+
+    def end_program(self) -> None:
+        if self._process and self._control:
+            self.signal(signal.SIGKILL)
+            self._waiter.join()
+            self._control.close()
+            self._guardian.release(self._process.pid)
+            self._guardian.release(self.pid or 0)
+        self._close_line()
+        self._process, self._control, self.can_fork = None, None, False
+
+    def _close_line(self) -> None:
+        if self._line:
+            self._line.close()
+            self._line = None
+
+    def close(self) -> None:
+        self.end_program()
+        os.close(self._board_file)
+        os.close(self._stack_file)
+
+
+class _Line:
+    """A connection with a thread that reads it."""
+
+    def __init__(self, connection: Connection, handle: Callable[[Any], None]) -> None:
+        self.connection = connection
+        self._reader = threading.Thread(target=self._read, args=(handle,), daemon=True)
+        self._reader.start()
+
+    def _read(self, handle: Callable[[Any], None]) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                handle(self.connection.recv())
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # If the worker has died, its exit is on the way.
+            self.connection.send(message)
+
+    def close(self) -> None:
+        """What has arrived is still read, even if a stray process holds the other end open."""
+        end = socket.socket(fileno=os.dup(self.connection.fileno()))
+        with end, contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+        self._reader.join()
+        self.connection.close()
+
+
+def _signal_group(group: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
