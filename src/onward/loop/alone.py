@@ -18,6 +18,7 @@ from onward.loop.crash import explain
 from onward.loop.engine import Engine
 from onward.protocol.board import Board
 from onward.protocol.messages import STOP_SIGNALS, Plan, Welcome
+from onward.protocol.pulse import Pulse
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.runs.record import Command
@@ -30,6 +31,7 @@ class Alone:
         self._folder = RunFolder(launch.make_folder(keywords), launch, announce)
         self.keeper = Keeper(self._folder)
         self.board = Board()
+        self._pulse = Pulse(self._folder, self.board)
         self._engine: Engine | None = None
         self._pid = os.getpid()
         self._crashed = False
@@ -104,8 +106,7 @@ class Alone:
         if self._timer:
             self._timer.cancel()
         self.keeper.close()
-        if self.board.step:
-            self._folder.update(step=self.board.step, epoch=self.board.epoch)
+        self._pulse.close()
         self._folder.close(state)
 
     def _at_exit(self) -> None:

@@ -77,7 +77,9 @@ class Clock:
 
     def request(self, label: str, exhausted: bool) -> bool:
         """A pass is asked for its next turn. Returns whether it may take one."""
-        if self.out_of_steps and not exhausted:
+        if not self.out_of_steps:
+            self._position.cut = None
+        elif not exhausted:
             self._position.cut = self._position.cut or label
             return False
         self.safe_point(label, exhausted)

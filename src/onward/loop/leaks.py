@@ -55,7 +55,7 @@ class LeakWatch:
         if rose and self._growth(_RESTART_AT) and self._saver.can_take():
             give_back(self._attempt.device)
             if cause := self._growth(_RESTART_AT):
-                self._saver.take_before_restart()
+                self._saver.take_waiting()
                 self._act(cause)
 
     def restart_if_to_blame(self) -> None:

@@ -41,6 +41,8 @@ class Loops:
         # A loop that an exception tore down. Its state is from the middle of a step.
         self.torn: Caller | None = None
         self._left_unsaved = self._left_in_epoch = False
+        # For a script that will enter a torn loop again: even its first step needs a way back.
+        self.snapshot_first = False
         # Each is called on entering or leaving a loop, and at the top of each epoch.
         self.on_stretch: list[Callable[[], None]] = []
 
@@ -177,6 +179,8 @@ class Loops:
         self._current, self._clock.in_loop = caller, True
         attempt.board.in_loop = True
         self._new_stretch(in_epoch=False)
+        if self.snapshot_first and not attempt.catching_up_to:
+            self._saver.take_waiting()
         return True
 
     def _rewind(self) -> None:

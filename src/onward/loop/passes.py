@@ -63,8 +63,10 @@ class Pass:
         cursor = self._hold_cursor()
         assert self._batches
         if leads:
-            self._attempt.board.phase = Phase.STEP
+            board = self._attempt.board
+            board.phase, board.waiting = Phase.STEP, True
             batch = next(self._batches, None)
+            board.waiting = False
         else:  # Reading in this process seeds the generators, which reading in a worker does not.
             with self._attempt.generators.preserved():
                 batch = next(self._batches, None)

@@ -122,7 +122,11 @@ class Run:
         request = Request(optimizer, loss_fn, batch, delivery, count, clip, split)
         result = engine.updater.update(request)
         prefix = engine.updater.prefix(engine.clock.leader_name, optimizer)
-        engine.logbook.log(as_logged(prefix, result.loss, result.metrics))
+        logged = as_logged(prefix, result.loss, result.metrics)
+        for number, group in enumerate(optimizer.param_groups):
+            if "lr" in group:
+                logged[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
+        engine.logbook.log(logged)
         return result
 
     def evaluate(

@@ -100,7 +100,8 @@ class Saver:
         pause = max((now - began) * (1 / SHARE_OF_TIME - 1), 0 if snapshot else _LOOK_AGAIN)
         self._snapshot_at = now + min(pause, self._attempt.settings.save_every.seconds or math.inf)
 
-    def take_before_restart(self) -> None:
+    def take_waiting(self) -> None:
+        """Take a snapshot now, waiting for a slot if need be."""
         if snapshot := self._capture(wait=True):
             self._keeper.publish(snapshot, self._is_save_due())
 

@@ -69,6 +69,10 @@ def start(**settings: Any) -> Run:
     return _Process.run
 
 
+def current_run() -> Run | None:
+    return _Process.run
+
+
 def flush_current_run() -> None:
     """Let this process's run finish writing, so that what it has saved can be loaded."""
     if _Process.run and not multiprocessing.parent_process():

@@ -24,6 +24,7 @@ class Board(ctypes.Structure):
         ("stop", ctypes.c_int64),  # the exit code to stop with; anyone may set it
         ("beat", ctypes.c_int64),  # rises with each sign of life
         ("phase", ctypes.c_int64),
+        ("waiting", ctypes.c_int64),  # for the step's batch
         ("step", ctypes.c_int64),
         ("epoch", ctypes.c_int64),
         ("last_step", ctypes.c_int64),  # where this loop is expected to end; 0 if unknown

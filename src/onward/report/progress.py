@@ -94,7 +94,7 @@ def describe(status: Status, rate: float | None) -> str:
         if status.last_step and status.last_step > status.step:
             parts.append(f"{format_duration((status.last_step - status.step) / rate)} left")
     numbers = [(name, value) for name, value in status.metrics.items() if isinstance(value, float)]
-    numbers.sort(key=lambda metric: not metric[0].endswith("loss"))
+    numbers.sort(key=lambda metric: (not metric[0].endswith("loss"), "/lr" in metric[0]))
     parts += [f"{name} {value:.4g}" for name, value in numbers[:_MOST_METRICS]]
     return "".join(c if c.isprintable() else "?" for c in ", ".join(parts))
 

@@ -69,6 +69,7 @@ class RunFolder:
         self.journal = Journal(self.paths.journal)
         self.metrics = MetricsFile(self.paths)
         self.paths.logs.mkdir(exist_ok=True)
+        self.take_stop_request()  # One that is there already was meant for an earlier launch.
         if self.record.saved_step is None:
             # With nothing saved the run starts from its beginning, and is bound by nothing.
             self.record = replace(self.record, fixed={})
@@ -133,6 +134,13 @@ class RunFolder:
                 self.record = replace(self.record, updated=round(time.time(), 3))
                 with contextlib.suppress(OSError):  # The next update writes all of it again.
                     durable.replace_file(self.paths.record, self.record.render())
+
+    def take_stop_request(self) -> bool:
+        try:
+            self.paths.stop_request.unlink()
+        except OSError:
+            return False
+        return True
 
     def _record_provenance(self) -> None:
         config = dump(self.launch.saved_tree)

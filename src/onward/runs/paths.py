@@ -57,6 +57,11 @@ class RunPaths:
         return self.root / ".holder"
 
     @property
+    def stop_request(self) -> Path:
+        """Whoever creates this file asks the live launch to save and stop."""
+        return self.root / ".stop"
+
+    @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 

@@ -36,7 +36,8 @@ class Record:
     restarts: int = 0
     last_step: int | None = None  # where the current loop is expected to end
     best: dict[str, Any] | None = None  # of `--best`: metric, value and step
-    # Where the wall time has gone, by the names of `runs.timesheet`.
+    # Where the wall time has gone: starting, training, data, validation, saving, restarting,
+    # repeated and other.
     seconds: dict[str, float] = field(default_factory=dict)
     # The latest launch's process, and when it last wrote this file.
     host: str = ""

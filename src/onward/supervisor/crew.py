@@ -136,7 +136,7 @@ class Crew:
         if self.signals.stop:
             self._stop(home, self.signals.exit_code or STOPPED, self.signals.stop.name)
         elif code := max(worker.board.stop for worker in self.workers):
-            self._stop(home, code, "a signal to a worker")
+            self._stop(home, code, "onward stop" if home.pulse.stop_requested else "a signal")
         elif limit and time.monotonic() - self._began_at >= limit:
             self._stop(home, STOPPED, "the time limit")
         return self._stop_code

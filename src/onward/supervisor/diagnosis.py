@@ -34,7 +34,8 @@ def diagnose(worker: Worker, ending: int | Hang, progress: object) -> Failure:
         )
     elif ending == -signal.SIGKILL:
         # It comes from outside at any moment, so only one at the very same point is a repeat.
-        kind = ending, board.epoch, board.phase, board.validated, board.samples and board.work
+        work = (board.work, board.samples > 0) if board.work_step == board.step else None
+        kind = ending, board.epoch, board.phase, board.waiting, board.validated, work
         failure = replace(failure, cause="killed by SIGKILL")
     elif ending < 0:
         kind = ending

@@ -7,15 +7,17 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from onward.protocol.board import Board
 from onward.protocol.messages import Hello, Plan, Welcome
+from onward.protocol.pulse import Pulse
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.keeper import Keeper
 
 
 class Home:
-    def __init__(self, launch: Launch, say: Callable[[str], None]) -> None:
-        self._launch, self._say = launch, say
+    def __init__(self, launch: Launch, board: Board, say: Callable[[str], None]) -> None:
+        self._launch, self._board, self._say = launch, board, say
         self._hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
         if self._hash_seed == "random":
             self._hash_seed = str(random.randrange(1 << 32))
@@ -26,6 +28,7 @@ class Home:
     def _open(self, root: Path) -> None:
         self.folder = RunFolder(root, self._launch, self._say)
         self.keeper = Keeper(self.folder)
+        self.pulse = Pulse(self.folder, self._board)
         self._hash_seed = self.folder.record.fixed.get("hash_seed", self._hash_seed)
         self._plan: Plan | None = None
 
@@ -69,8 +72,7 @@ class Home:
             return
         unused = self.folder.paths
         output = unused.log(1).read_bytes() if unused.log(1).exists() else b""
-        self.keeper.close()
-        self.folder.close("stopped")
+        self.close("stopped")
         shutil.rmtree(unused.root)
         with contextlib.suppress(OSError):
             os.removedirs(unused.root.parent)
@@ -81,4 +83,5 @@ class Home:
 
     def close(self, state: str, **facts: object) -> None:
         self.keeper.close()
+        self.pulse.close()
         self.folder.close(state, **facts)

@@ -43,7 +43,7 @@ class _Loss:
 def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], object]) -> int:
     """Open the run's folder, let `job` run its tasks, and return the run's exit code."""
     with contextlib.closing(Crew(display)) as crew:
-        supervisor = Supervisor(crew, Home(launch, crew.say))
+        supervisor = Supervisor(crew, Home(launch, crew.workers[0].board, crew.say))
         over = RunOver(FINISHED)
         try:
             job(supervisor)
@@ -88,8 +88,6 @@ class Supervisor:
     def _outcome(self, ending: Ending, task: Task) -> int | None:
         """The task's exit code if it is done, or None if it has failed. A stop raises."""
         worker, how, board = ending.worker, ending.how, ending.worker.board
-        if worker.began:
-            self.home.folder.update(step=board.step, epoch=board.epoch)
         stop = self._crew.stop_code(self.home)
         is_whole = board.phase == Phase.DONE or not worker.pid
         # A plain program that is told to stop may well exit with 0, half done.
@@ -130,7 +128,6 @@ class Supervisor:
         home.suspect_until = max(home.suspect_until, failure.suspect_until)
         saved = home.replan().saved
         self._restarts += 1
-        home.folder.update(restarts=home.folder.record.restarts + 1)
         since = max(saved.time if saved else 0.0, self._working_since)
         self._loss = _Loss(failure, saved.step if saved else 0, since)
         if not ending.worker.began:  # There is no moment to wait for at which it trains again.
@@ -150,6 +147,7 @@ class Supervisor:
         failure, seconds = loss.failure, time.time() - loss.since
         steps = max(failure.step - loss.resumed_at, 0)
         self._working_since = time.time()
+        self.home.folder.update(restarts=self.home.folder.record.restarts + 1)
         self.home.folder.journal.write(
             "restart", step=loss.resumed_at, steps_lost=steps, seconds_lost=round(seconds, 3)
         )
@@ -164,6 +162,7 @@ class Supervisor:
             self.say("ended at once; the run goes on from its newest checkpoint")
             home.folder.close("stopped")
             return code
+        home.pulse.write()
         trouble = None
         with contextlib.suppress(Poisoned):
             trouble = home.keeper.drain()
