@@ -11,7 +11,9 @@ import torch
 from onward.errors import UsageError, announce, suggestion
 from onward.frameworks.batches import is_number
 from onward.loop.attempt import Attempt
+from onward.loop.pictures import as_png, is_picture
 from onward.runs.lines import Entry
+from onward.runs.vis import image_path, write_image
 
 _FLUSH_EVERY = 0.25  # seconds
 LONGEST_LIST = 1000
@@ -22,13 +24,13 @@ class Logbook:
     def __init__(self, attempt: Attempt, on_best: Callable[[], None]) -> None:
         self._attempt, self._on_best = attempt, on_best
         self._goal = attempt.settings.best
-        self._row: Entry = {
-            "step": 0
-        }  # More may be logged at this step, so it is part of the state.
+        # More may be logged at this step, so its row is part of the state.
+        self._row: Entry = {"step": 0}
         self._finished: list[Entry] = []
         self._latest: Entry = {}
         self._best: float | None = None
         self._flush_at = 0.0
+        self._warned_of_lost_image = False
 
     def log(self, values: Mapping[str, object]) -> None:
         if "step" in values:
@@ -38,9 +40,28 @@ class Logbook:
             self.finish_row()
             self._row = {"step": step}
         for name, value in values.items():
-            self._row[name] = value if type(value) in _READY else _held(name, value)
+            if type(value) in _READY:
+                self._row[name] = value
+            elif is_picture(value):
+                self._log_image(name, as_png(name, value))
+            else:
+                self._row[name] = _held(name, value)
         if self._goal and self._goal.metric in values:
-            self._judge(_plain(self._row[self._goal.metric]))
+            self._judge(_plain(self._row.get(self._goal.metric)))
+
+    def _log_image(self, name: str, png: bytes) -> None:
+        """The row gets only the file's path, so no snapshot holds an image."""
+        if self._attempt.catching_up_to:
+            return
+        path = image_path(name, self._row["step"])
+        try:
+            write_image(self._attempt.dir / path, png)
+        except OSError as error:
+            if not self._warned_of_lost_image:
+                announce(f"cannot write {path}: {error.strerror}. Training goes on without it.")
+            self._warned_of_lost_image = True
+        else:
+            self._row[name] = path
 
     def _judge(self, value: Any) -> None:
         assert self._goal
@@ -104,7 +125,7 @@ def _held(name: str, value: Any) -> object:
     shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
     raise UsageError(
         f"The metric {name!r} is a {type(value).__name__}{shape}; "
-        f"expected a number, text, or up to {LONGEST_LIST} numbers in a row."
+        f"expected a number, text, an image, or up to {LONGEST_LIST} numbers in a row."
     )
 
 
