@@ -47,7 +47,7 @@ def script_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """An exception's frames, without Onward's own."""
     ours = os.path.dirname(__file__) + os.sep
     frames = traceback.extract_tb(error.__traceback__)
-    return [f for f in frames if not f.filename.startswith(ours)]
+    return [frame for frame in frames if not frame.filename.startswith(ours)]
 
 
 def describe(error: BaseException) -> str:

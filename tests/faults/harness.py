@@ -96,6 +96,7 @@ class Lab:
 
     def __init__(self, folder: Path):
         self.folder = folder
+        self.enter = None  # a control group for the commands to run in
         self._launched = []
 
     def write(self, name, text):
@@ -106,6 +107,8 @@ class Lab:
 
     def launch(self, *words, **env):
         log = self.folder / f"launch-{len(self._launched)}.out"
+        if self.enter:
+            words = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', self.enter / "cgroup.procs", *words]
         self._launched.append(Launched(words, self.folder, log, env))
         return self._launched[-1]
 

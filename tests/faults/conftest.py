@@ -1,0 +1,56 @@
+import contextlib
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.faults.harness import Lab
+from tests.loop.workload import outcome
+
+VICTIM = Path(__file__).with_name("victim.py")
+
+
+class Victim:
+    """Launches of `victim.py` on one run folder."""
+
+    def __init__(self, lab, name="run"):
+        self.lab, self.folder = lab, lab.folder / name
+
+    def run(self, *options, faults=None, **config):
+        settings = [word for key, value in config.items() for word in ("--set", f"+{key}={value}")]
+        words = ["--dir", self.folder, "--device", "cpu", *options, *settings, VICTIM]
+        return self.lab.onward("run", *words, FAULTS=json.dumps(faults or {}))
+
+    def plain(self, faults=None):
+        """Under plain `python`."""
+        self.lab.write("config.yml", f"onward: {{dir: '{self.folder}', device: cpu}}")
+        return self.lab.python(VICTIM, FAULTS=json.dumps(faults or {}))
+
+    def outcome(self):
+        return outcome(self.folder)
+
+
+@pytest.fixture
+def victim(lab):
+    return Victim(lab)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The outcome of `victim.py` with no fault, and with no supervisor."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("undisturbed"))) as lab:
+        calm = Victim(lab)
+        calm.plain().finish()
+        return calm.outcome()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 2 MiB, at `run`."""
+    (folder := tmp_path / "run").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting a file system needs root")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
