@@ -148,6 +148,7 @@ class Settings:
     best: Goal | None = _setting(  # noqa: RUF009
         None, _goal, "METRIC:min|max", "Keep the weights with the best value of a metric."
     )
+    tensorboard: bool = _setting(True, _switch, "", "Write curves for TensorBoard. Default: on.")
     max_restarts: int = _setting(
         2, _whole(0), "N", "Restarts in a row that get no further. Default: 2."
     )

@@ -72,6 +72,22 @@ def apply_cap(cap: int, device: torch.device) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (cap if hard < 0 else min(cap, hard), hard))
 
 
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    )
+
+
+def holes_in_heap() -> int:
+    """Bytes that glibc holds free for later use. A cap counts them, but they are no leak."""
+    if not (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return 0
+    ask.restype = _HeapInfo
+    return int(ask().free)
+
+
 class Gauge:
     """Reads this process's use of memory, cheaply enough for every step."""
 

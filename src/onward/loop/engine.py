@@ -1,5 +1,6 @@
 """Puts the parts of a worker's loop together, and takes them down at the end."""
 
+from collections.abc import Callable
 from functools import partial
 
 from onward.errors import announce
@@ -25,6 +26,7 @@ from onward.runs.paths import BEST
 class Engine:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
+        self.on_crash: list[Callable[[BaseException], None]] = []  # called before it is reported
         self.state = State(attempt)
         self.tracked = tracked = self.state.tracked
         self.precision = Precision(attempt.settings.precision, attempt.device)

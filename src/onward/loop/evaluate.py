@@ -50,13 +50,13 @@ class Evaluator:
         stretch = f"epoch {position.epoch} " if clock.in_epoch else f"loop {clock.loops_entered} "
         label = stretch + clock.label(f"evaluate {feed.name}")
         if self._attempt.catching_up_to and label in known:
-            loss, metrics, has_outputs = known[label]
+            loss, metrics, terms, has_outputs = known[label]
             outputs = self._compute(function, feed, count, limit).outputs if has_outputs else None
-            return Result(loss, metrics, outputs)
+            return Result(loss, metrics, outputs, count=terms)
         result = self._compute(function, feed, count, limit)
         if clock.in_epoch:
             known = self._in_epoch = {k: v for k, v in known.items() if k.startswith(stretch)}
-        known[label] = (result.loss, dict(result.metrics), result.outputs is not None)
+        known[label] = (result.loss, dict(result.metrics), result.count, result.outputs is not None)
         return result
 
     def _compute(
@@ -82,7 +82,9 @@ class Evaluator:
                 )
                 totals.absorb(found)
                 keys += used
-        result = Result(totals.loss(), totals.metrics(), totals.outputs(whole=False))
+        result = Result(
+            totals.loss(), totals.metrics(), totals.outputs(whole=False), count=totals.count()
+        )
         if feed.recipe.batch_sampler is None:
             return result
         order = sorted(range(len(keys)), key=keys.__getitem__)

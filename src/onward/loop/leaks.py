@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onward.config.units import format_size
 from onward.errors import OnwardError, announce
-from onward.frameworks.memory import Gauge, give_back, used_by_children
+from onward.frameworks.memory import Gauge, give_back, holes_in_heap, used_by_children
 from onward.loop.attempt import Attempt
 from onward.loop.faults import Restart
 from onward.loop.saver import Saver
@@ -72,9 +72,10 @@ class LeakWatch:
     def _growth(self, share: float) -> str | None:
         for kind, used in self._used().items():
             trend = self._trends.get(kind)
-            if trend and trend.rises >= _RISES and used > trend.first:
+            if trend and trend.rises >= _RISES:
+                used -= holes_in_heap() if kind == "capped" else 0
                 grown, free = used - trend.first, max(self._gauge.free(kind, used), 0)
-                if grown >= share * (grown + free):
+                if grown > 0 and grown >= share * (grown + free):
                     return (
                         f"{'GPU memory' if kind == 'device' else 'memory'} has grown by "
                         f"{format_size(grown)} since step {self._first_step}, "

@@ -19,6 +19,7 @@ class Result:
     metrics: dict[str, Any] = field(default_factory=dict)
     outputs: Any = None
     applied: bool = False  # whether the optimizer stepped
+    count: float = 0.0  # how many terms the means are over
 
 
 def unpack(returned: Any) -> tuple[Any, Mapping[str, Any], Any]:
@@ -64,6 +65,9 @@ class Totals:
 
     def loss(self) -> float:
         return _mean(self._losses)[0] if self._losses else float("nan")
+
+    def count(self) -> float:
+        return sum(weight for _, weight in self._losses)
 
     def metrics(self) -> dict[str, Any]:
         return {name: _mean(terms)[0] for name, terms in self._metrics.items()}

@@ -95,7 +95,7 @@ def _join(supervisor: Link, keywords: dict[str, Any]) -> Run:
         atexit.register(supervisor.finish_at_exit)
     keeper = cast(Keeper, RemoteKeeper(supervisor.connection))
     supervisor.engine = _engine(welcome, plan, keeper, supervisor.board, supervised=True)
-    return Run(supervisor.engine, welcome.config)
+    return Run(supervisor.engine, supervisor.config or welcome.config)
 
 
 def end_current_run() -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from onward.config.tree import Config
 from onward.errors import FAILED, INTERRUPTED
 from onward.loop.crash import explain
 from onward.protocol.board import Board
@@ -26,6 +27,7 @@ class Link:
         self.connection = Connection(connection)
         self.board = Board.open(board)
         self.booted = False  # whether `boot` runs the script, and so sees how it ends
+        self.config: Config | None = None  # what `boot` gave to the script's function
         self.engine: Engine | None = None
         self._pid = os.getpid()
         faulthandler.enable(stacks)
@@ -84,6 +86,8 @@ class Link:
     def crash(self, error: BaseException) -> NoReturn:
         """Exit at once. Exit handlers would remove things that the next attempt shares."""
         engine = self.engine
+        for listener in engine.on_crash if engine else ():
+            listener(error)
         catching_up = bool(engine and engine.attempt.catching_up_to)
         crash = explain(error, bool(engine and engine.tracked.frozen), catching_up)
         with contextlib.suppress(OSError, ValueError):

@@ -9,7 +9,11 @@ import inspect
 import sys
 from types import FrameType
 
-_DROPPING = ("POP_", "FOR_ITER", "END_FOR", "STORE_", "DELETE_", "RETURN_", "INSTRUMENTED_")
+# None of these can raise.
+_DROPPING = frozenset(
+    {"POP_TOP", "POP_ITER", "END_FOR", "RETURN_VALUE", "RETURN_CONST"}
+    | {f"{verb}_{scope}" for verb in ("STORE", "DELETE") for scope in ("FAST", "NAME", "GLOBAL")}
+)
 
 
 class Caller:
@@ -18,6 +22,7 @@ class Caller:
     def __init__(self) -> None:
         frame = _driving_frame()
         self._frame = frame and (id(frame), frame.f_code)
+        self._instruction = frame and frame.f_lasti
         self.site = frame and (frame.f_code.co_filename, frame.f_lineno)
 
     def is_unwinding(self) -> bool:
@@ -25,7 +30,9 @@ class Caller:
         frame = _driving_frame()
         if frame is None or (id(frame), frame.f_code) != self._frame:
             return False  # The script held on to the iterator, and drops it only now.
-        return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_DROPPING)
+        if frame.f_lasti == self._instruction:
+            return False  # A wrapper, such as `zip` or `islice`, has come to its end.
+        return dis.opname[frame.f_code.co_code[frame.f_lasti]] not in _DROPPING
 
 
 def _driving_frame() -> FrameType | None:

@@ -112,7 +112,7 @@ class Updater:
             undo()
             optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers would warn
         self._largest = None
-        return Result(loss, totals.metrics(), totals.outputs(whole=True), applied)
+        return Result(loss, totals.metrics(), totals.outputs(whole=True), applied, totals.count())
 
     def _unsplittable(self, batch: Any, delivery: Delivery | None) -> list[Piece]:
         if delivery:

@@ -2,6 +2,8 @@
 
 A launched script has one connection for its whole life. Over it:
 
+    script -> Inquiry, only for SCRIPT.py:FUNCTION, which is given its config beforehand
+    supervisor -> Welcome
     script -> Hello, from `onward.start`
     supervisor -> Welcome
     supervisor -> the socket of a new attempt, for which the script forks if it can
@@ -30,6 +32,11 @@ VARIABLE = "ONWARD_SUPERVISOR"
 STOP_SIGNALS = {signal.SIGTERM: STOPPED, signal.SIGUSR1: STOPPED, signal.SIGINT: INTERRUPTED}
 # Makes a worker write the stacks of all its threads to the stack file.
 STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """Asks for the folder, settings and config, without joining."""
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class RunFolder:
             self.record = replace(self.record, fixed={})
             self.journal.forget_lessons(0)
         self._keywords = self.record.keywords
-        self.settings = self._settle({})
+        self._settle({})
         if not self.is_new and self.paths.config.exists():
             self._show(changes(load_saved(self.paths.config).tree, self.launch.saved_tree))
         self.journal.write("launch", command=sys.argv, pid=os.getpid())
@@ -86,7 +86,7 @@ class RunFolder:
 
     def adopt(self, keywords: Mapping[str, Any], **circumstances: object) -> None:
         """Take in what the script gave to `start`, and fix what is not fixed yet."""
-        self.settings = self._settle(keywords)
+        self._settle(keywords)
         keywords = {name: value for name, value in keywords.items() if name != "dir"}
         if self.record.fixed:
             self._show(changes({"start": self._keywords}, {"start": keywords}))
@@ -96,7 +96,7 @@ class RunFolder:
         if self.record.saved_step is None:
             self.accept()
 
-    def _settle(self, keywords: Mapping[str, Any]) -> Settings:
+    def _settle(self, keywords: Mapping[str, Any]) -> None:
         given = self.launch.given(keywords)
         asked = Settings.of(given)
         fixed = {name: self.record.fixed[name] for name in _FIXED_SETTINGS if self.record.fixed}
@@ -106,7 +106,8 @@ class RunFolder:
                     f"{flag(name)} is {given[name]}, but {self.paths.root} was begun with {value}, "
                     f"and a run keeps its {name}. Leave the setting out, or begin a new run."
                 )
-        return replace(asked, **fixed)
+        self.settings = replace(asked, **fixed)
+        self.metrics.feeds_tensorboard = self.settings.tensorboard
 
     def _show(self, found: list[tuple[str, Any, Any]]) -> None:
         for key, old, new in found:

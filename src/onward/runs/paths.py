@@ -81,5 +81,10 @@ class RunPaths:
     def vis(self) -> Path:
         return self.root / "vis"
 
+    @property
+    def shard(self) -> Path:
+        """For `onward splits`: links to the data of the present run."""
+        return self.root / "shard"
+
     def log(self, attempt: int, rank: int = 0) -> Path:
         return self.logs / f"attempt-{attempt:03d}{f'.rank-{rank}' if rank else ''}.log"

@@ -101,6 +101,11 @@ def _store(target: LaunchPaths, facts: dict[str, Any], sources: Sources, config_
     durable.replace_file(target.record, _without(secrets, json.dumps(record, indent=2).encode()))
 
 
+def without_secrets(text: str) -> str:
+    """Text with the values of this process's secret variables blanked out."""
+    return os.fsdecode(_without(_secrets(), os.fsencode(text)))
+
+
 def _secrets() -> list[bytes]:
     """The environment is never stored, but a shell may have expanded it into the command line."""
     values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.board import Phase
-from onward.protocol.messages import STOP_SIGNALS, Hello, Join
+from onward.protocol.messages import STOP_SIGNALS, Hello, Inquiry, Join
 from onward.supervisor.display import Display, Status
 from onward.supervisor.guardian import Guardian
 from onward.supervisor.home import Home
@@ -105,6 +105,8 @@ class Crew:
             worker.can_fork = not message.cold
             worker.answer_hello(welcome)
             worker.open_attempt(home.keeper)
+        elif isinstance(message, Inquiry):
+            worker.answer_hello(home.preview())
         elif isinstance(message, Join):
             worker.answer_join(home.plan())
 

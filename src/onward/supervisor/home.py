@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from onward.errors import UsageError
 from onward.protocol.board import Board
 from onward.protocol.messages import Hello, Plan, Welcome
 from onward.protocol.pulse import Pulse
@@ -21,7 +22,7 @@ class Home:
         self._hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
         if self._hash_seed == "random":
             self._hash_seed = str(random.randrange(1 << 32))
-        self._is_settled = False
+        self._is_settled = self._is_in_use = False
         self.suspect_until = 0
         self._open(launch.make_folder({}))
 
@@ -51,6 +52,11 @@ class Home:
         self._plan = None
         return self.plan()
 
+    def preview(self) -> Welcome:
+        """What holds until the script calls `start`, if it ever does."""
+        self._is_in_use = True
+        return Welcome(self.folder.paths.root, self.folder.settings, self._launch.config, threads=0)
+
     def welcome(self, hello: Hello) -> Welcome:
         """Settle the settings, now that the script's own are known."""
         if not self._is_settled:
@@ -70,6 +76,11 @@ class Home:
             before.get(key) == now.get(key) for key in ("dir", "name", "root")
         ):
             return
+        if self._is_in_use:
+            raise UsageError(
+                "onward.start was given dir, name or root, but the function already has its folder "
+                "as config.EXP_PATH. Give them as options, or under `onward:` in a config file."
+            )
         unused = self.folder.paths
         output = unused.log(1).read_bytes() if unused.log(1).exists() else b""
         self.close("stopped")
