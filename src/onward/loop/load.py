@@ -1,46 +1,74 @@
 """`onward.load`: a checkpoint's state, for use outside the run that wrote it."""
 
-import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
 
-from onward.errors import CheckpointError
-from onward.frameworks.decoding import Decoder
-from onward.frameworks.images import StoredImage
+from torch import nn
+
+from onward.errors import UsageError, suggestion
+from onward.frameworks.fitting import Fit, put_weights
+from onward.loop.sources import Loaded as Loaded
+from onward.loop.sources import Select, main_field, only_modules, origin, read_source, weights_of
 from onward.loop.start import flush_current_run
-from onward.runs.paths import STATE_FILE
-from onward.store.choosing import choose_checkpoint
-
-
-class Loaded(dict[str, Any]):
-    """The state of each tracked object, by its name."""
-
-    state: dict[Any, Any]  # `run.state`
-    step: int
-    epoch: int
-    path: Path
+from onward.store.choosing import Choice, Source, locate, split_source
 
 
 def load(
-    source: str | os.PathLike[str],
+    source: Source,
     *,
     name: str | None = None,
     epoch: int | None = None,
     step: int | None = None,
+    fields: str | Iterable[str] | None = None,
+    ignore_fields: str | Iterable[str] | None = None,
 ) -> Loaded:
-    """The newest checkpoint of a run, or the one with a name, an epoch or a step.
+    """The newest checkpoint of a run, or the one with a name (such as "best"), epoch or step.
 
-    `source` is a run, as on the command line, or a checkpoint's own folder. Tensors are on the
-    CPU. Nothing is unpickled or imported.
+    `source` is a run as on the command line, a checkpoint's own folder, or another tool's file or
+    folder. `fields` selects keys and `ignore_fields` leaves some out. Tensors are on the CPU.
+    Nothing that a file names is imported or called.
     """
+    wanted = None if fields is None else _names("fields", fields)
+    ignored = _names("ignore_fields", ignore_fields or ())
+
+    def select(present: list[str], modules: list[str]) -> list[str]:
+        for field in wanted or ():
+            if field not in present:
+                names = [str(key) for key in present]
+                raise UsageError(
+                    f"The checkpoint has no field {field!r}.{suggestion(field, names)} "
+                    f"It holds {', '.join(names) or 'nothing'}."
+                )
+        return [f for f in present if (wanted is None or f in wanted) and f not in ignored]
+
+    return read(source, Choice(name, epoch, step), select)
+
+
+def load_weights(
+    module: nn.Module,
+    source: Source,
+    *,
+    name: str | None = None,
+    epoch: int | None = None,
+    step: int | None = None,
+    field: str | None = None,
+) -> Fit:
+    """Put a source's weights into a module, and return the report, which prints well.
+
+    Missing tensors keep their values. Extra or misshapen ones raise, and nothing is changed.
+    """
+    loaded = read(source, Choice(name, epoch, step), only_modules)
+    field = main_field(loaded, field)
+    return put_weights(module, weights_of(loaded)[field], origin(loaded, field))
+
+
+def read(source: Source, choice: Choice, select: Select) -> Loaded:
     flush_current_run()
-    path, manifest = choose_checkpoint(source, name=name, epoch=epoch, step=step)
-    try:
-        image = StoredImage(path / STATE_FILE)
-        decoder = Decoder(image.tree, image.tensor, None)
-        loaded = Loaded({key: decoder.decode(node) for key, node in image.tree["objects"].items()})
-        loaded.state = decoder.decode(image.tree["values"])
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} was pruned while it was being read. Try again.") from None
-    loaded.step, loaded.epoch, loaded.path = manifest.step, manifest.epoch, path
-    return loaded
+    spec, choice = split_source(source, choice)
+    return read_source(locate(spec), choice, select)
+
+
+def _names(label: str, given: str | Iterable[str]) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{label} is {given!r}; expected a name or a list of names.")
+    return names
