@@ -58,7 +58,7 @@ def load_weights(
     """
     loaded = read(source, Choice(name, epoch, step), only_modules)
     field = main_field(loaded, field)
-    return put_weights(module, weights_of(loaded)[field], origin(loaded, field))
+    return put_weights(module, weights_of(loaded)[field], origin(loaded.path, field))
 
 
 def read(source: Source, choice: Choice, select: Select) -> Loaded:

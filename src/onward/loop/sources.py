@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError, UsageError, announce, suggestion
+from onward.frameworks.constructors import from_pytracking, from_ritm
 from onward.frameworks.decoding import Decoder
+from onward.frameworks.encoding import Encoder
 from onward.frameworks.fitting import Weights, is_weights, plain_weights
-from onward.frameworks.images import StoredImage
+from onward.frameworks.images import Image, StoredImage
 from onward.frameworks.torch_files import read_file
 from onward.runs.find import LATEST
 from onward.runs.paths import STATE_FILE
@@ -34,7 +36,7 @@ class Loaded(dict[str, Any]):
     epoch: int
     path: Path
     _modules: list[str]  # the fields that are a module's weights
-    _constructors: dict[str, Any]  # by field
+    _constructors: dict[str, dict[str, Any] | None]  # by field
 
 
 def read_source(place: Path, choice: Choice, select: Select) -> Loaded:
@@ -82,8 +84,21 @@ def read_checkpoint(folder: Path, select: Select) -> Loaded:
     loaded.state = decoder.decode(tree["values"])
     loaded.step, loaded.epoch, loaded.path = manifest.step, manifest.epoch, folder
     loaded._modules = [field for field in modules if field in loaded]
-    loaded._constructors = {f: decoder.decode(node) for f, node in tree["constructors"].items()}
+    records = tree["constructors"]
+    loaded._constructors = {field: decoder.decode(records[field]) for field in records}
     return loaded
+
+
+def write_weights(fields: Mapping[str, Weights], path: Path) -> None:
+    """A state file that holds only modules' weights, as `read_checkpoint` reads it."""
+    encoder = Encoder()
+    tree = encoder.tree(
+        objects={field: encoder.encode(dict(item), field) for field, item in fields.items()},
+        extras=encoder.encode({"hidden": dict.fromkeys(fields)}, "__extras__"),
+        values=encoder.encode({}, "run.state"),
+        constructors={},
+    )
+    Image(tree, encoder.tensors, []).write(path)
 
 
 def _read_foreign(path: Path, select: Select) -> Loaded:
@@ -97,7 +112,7 @@ def _read_foreign(path: Path, select: Select) -> Loaded:
         values = {key: plain_weights(value) for key, value in content.items()}
     except (AttributeError, KeyError, TypeError, RecursionError):
         raise CheckpointError(f"{path} is damaged: a module in it is not whole.") from None
-    modules = [key for key, value in values.items() if is_weights(value)]
+    modules = [key for key, value in values.items() if isinstance(key, str) and is_weights(value)]
     is_plain = is_weights(values)
     fields = select(list(values), list(values) if is_plain else modules)
     loaded = Loaded({field: values[field] for field in fields})
@@ -105,8 +120,10 @@ def _read_foreign(path: Path, select: Select) -> Loaded:
     loaded.step = _count(values.get("n_total_iter"), values.get("global_step"), values.get("step"))
     loaded.epoch = _count(values.get("epoch"), other_tools.epoch_of(path))
     loaded._modules = [WHOLE_FILE] if is_plain else [key for key in modules if key in loaded]
-    # Where pytracking and RITM record how the network was made.
-    loaded._constructors = {"net": values.get("constructor"), "state_dict": values.get("config")}
+    loaded._constructors = {
+        "net": from_pytracking(values.get("constructor")),
+        "state_dict": from_ritm(values.get("config")),
+    }
     return loaded
 
 
@@ -126,7 +143,7 @@ def weights_of(loaded: Loaded) -> dict[str, Weights]:
     if not loaded._modules:
         raise CheckpointError(f"{loaded.path} holds no module's weights.")
     fields = sorted(loaded._modules, key=lambda field: field not in _USUAL_FIELDS)
-    return {field: dict(loaded) if field == WHOLE_FILE else loaded[field] for field in fields}
+    return {field: loaded[field] if field in loaded else dict(loaded) for field in fields}
 
 
 def main_field(loaded: Loaded, asked: str | None) -> str:
@@ -135,17 +152,17 @@ def main_field(loaded: Loaded, asked: str | None) -> str:
     if asked in fields:
         return asked
     if asked is not None:
-        there = "only plain weights" if fields == [WHOLE_FILE] else ", ".join(map(str, fields))
-        hint = suggestion(asked, map(str, fields))
+        there = "only plain weights" if fields == [WHOLE_FILE] else ", ".join(fields)
+        hint = suggestion(asked, fields)
         raise UsageError(f"{loaded.path} has no module {asked!r}.{hint} It holds {there}.")
     if len(fields) > 1 and sum(field in _USUAL_FIELDS for field in fields) != 1:
         raise UsageError(
-            f"{loaded.path} holds several modules: {', '.join(map(str, fields))}. "
+            f"{loaded.path} holds several modules: {', '.join(fields)}. "
             "Name one of them as the field."
         )
     return fields[0]
 
 
-def origin(loaded: Loaded, field: str) -> str:
+def origin(path: Path | str, field: str) -> str:
     """Names a module's weights in a message."""
-    return str(loaded.path) if field == WHOLE_FILE else f"{field!r} in {loaded.path}"
+    return str(path) if field == WHOLE_FILE else f"{field!r} in {path}"

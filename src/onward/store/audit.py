@@ -1,6 +1,5 @@
 """Checks checkpoints from outside, while their run may be pruning and replacing them."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,7 +43,21 @@ def verify_in_place(folder: Path) -> Manifest:
         raise
 
 
-def audit_checkpoint(folder: Path) -> Finding | None:
+def audit(place: Path) -> list[Finding]:
+    """Check a run, a `checkpoints` folder or one checkpoint."""
+    paths = RunPaths(place)
+    if paths.record.exists() or paths.checkpoints.is_dir():
+        return _audit_run(paths)
+    if _has_own_files(place):
+        return [finding] if (finding := _audit_checkpoint(place)) else []
+    return _audit_folder(place)
+
+
+def _has_own_files(folder: Path) -> bool:
+    return any((folder / file).exists() for file in (MANIFEST, STATE_FILE))
+
+
+def _audit_checkpoint(folder: Path) -> Finding | None:
     """None if the checkpoint has been pruned."""
     while folder.exists():
         try:
@@ -58,14 +71,9 @@ def audit_checkpoint(folder: Path) -> Finding | None:
     return None
 
 
-def audit_folder(folder: Path) -> list[Finding]:
+def _audit_folder(folder: Path) -> list[Finding]:
     """Every checkpoint in a `checkpoints` folder, apart from drafts and those set aside."""
-    while True:
-        listed = _listed(folder)
-        findings = [finding for path in listed if (finding := audit_checkpoint(path))]
-        # All that were listed may have made way for newer ones meanwhile.
-        if len(findings) == len(listed) or any(step_of(f.name) is not None for f in findings):
-            return findings
+    return [finding for path in _listed(folder) if (finding := _audit_checkpoint(path))]
 
 
 def _listed(folder: Path) -> list[Path]:
@@ -76,28 +84,28 @@ def _listed(folder: Path) -> list[Path]:
         for path in sorted(folder.glob("*/"))
         if step_of(path.name) is None
         and not path.name.startswith((".", DAMAGED))
-        and any((path / file).exists() for file in (MANIFEST, STATE_FILE))
+        and _has_own_files(path)
     ]
-    return [*reversed(by_step), *named]
+    return [*by_step, *named]
 
 
-def audit_run(paths: RunPaths) -> list[Finding]:
+def _audit_run(paths: RunPaths) -> list[Finding]:
     """The checkpoints, and whether the newest that the record knows of is still there."""
     try:
         # Read first: a step is recorded only once it is on disk.
         saved_step = read_record(paths.record).saved_step
     except OnwardError as error:
-        return [Finding(paths.record.name, str(error)), *audit_folder(paths.checkpoints)]
-    findings = audit_folder(paths.checkpoints)
-    steps = [step for finding in findings if (step := step_of(finding.name)) is not None]
+        return [Finding(paths.record.name, str(error)), *_audit_folder(paths.checkpoints)]
+    findings = _audit_folder(paths.checkpoints)
+    # Listed again: those that were checked may have made way for newer ones meanwhile.
+    there: list[Finding | Path] = [*findings, *Checkpoints(paths.checkpoints).by_step()]
+    steps = [step for checkpoint in there if (step := step_of(checkpoint.name)) is not None]
     if saved_step is not None and max(steps, default=-1) < saved_step:
         damage = f"the run was saved at step {saved_step}, but that checkpoint is gone"
         findings.append(Finding(paths.checkpoints.name, damage, saved_step))
     return findings
 
 
-def set_aside(folder: Path) -> list[str]:
+def set_aside(run: Path) -> list[str]:
     """The damaged checkpoints that a resume has already found and passed over."""
-    with contextlib.suppress(OSError):
-        return sorted(path.name for path in folder.glob(f"{DAMAGED}*"))
-    return []
+    return sorted(path.name for path in RunPaths(run).checkpoints.glob(f"{DAMAGED}*"))

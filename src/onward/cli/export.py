@@ -1,0 +1,62 @@
+"""`onward export`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from onward.config.units import format_size
+from onward.errors import UsageError
+from onward.store.choosing import Choice, is_checkpoint, locate, split_source
+
+
+@click.command("export")
+@click.argument("source")
+@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The same as FILE."
+)
+@click.option("--name", metavar="NAME", help="A named checkpoint, such as best.")
+@click.option("--epoch", type=int, metavar="N", help="The checkpoint after N epochs.")
+@click.option("--step", type=int, metavar="N", help="The checkpoint after N steps.")
+@click.option("--field", metavar="NAME", help="Which tracked module, if there are several.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    source: str,
+    file: Path | None,
+    output: Path | None,
+    name: str | None,
+    epoch: int | None,
+    step: int | None,
+    field: str | None,
+    as_json: bool,
+) -> None:
+    """Write a module's weights as a plain .safetensors or .pt file.
+
+    SOURCE is a run, a checkpoint, or another tool's file or folder. The default is its newest
+    checkpoint.
+    """
+    if (file is None) == (output is None):
+        raise UsageError("Give one file to write, such as model.safetensors or model.pt.")
+    target = Path(str(file or output)).expanduser().absolute()
+    spec, choice = split_source(source, Choice(name, epoch, step))
+    place = locate(spec)
+    # Not at the top, since `onward --help` imports every command.
+    from onward.frameworks.exporting import export, writer_for
+    from onward.loop.sources import main_field, only_modules, origin, read_source, weights_of
+
+    writer_for(target)
+    loaded = read_source(place, choice, only_modules)
+    if target.exists() and (target.samefile(loaded.path) or is_checkpoint(target.parent)):
+        raise UsageError(f"Writing {target} would overwrite a checkpoint. Choose another file.")
+    field = main_field(loaded, field)
+    weights = weights_of(loaded)[field]
+    export(weights, target)
+    size = target.stat().st_size
+    if as_json:
+        facts = {"file": str(target), "source": str(loaded.path), "field": field or None}
+        counts = {"step": loaded.step, "epoch": loaded.epoch, "tensors": len(weights)}
+        click.echo(json.dumps({**facts, **counts, "bytes": size}, indent=2))
+    else:
+        where = origin(loaded.path, field)
+        click.echo(f"Wrote {target}: {len(weights)} tensors, {format_size(size)}, of {where}")

@@ -1,0 +1,46 @@
+"""`onward verify`."""
+
+import json
+import os
+from dataclasses import asdict
+
+import click
+
+from onward.config.units import format_size
+from onward.errors import FAILED, FINISHED, UsageError
+from onward.store.audit import Finding, audit, set_aside
+from onward.store.choosing import is_onwards, locate
+
+
+@click.command("verify")
+@click.argument("run", default="latest")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(run: str, as_json: bool) -> int:
+    """Check every checksum of a run, which may be training meanwhile. Exit 1 on damage.
+
+    RUN is a path, a number, a prefix, a name or `latest`, which is the default. It may also be
+    one checkpoint's folder. Nothing is changed.
+    """
+    place = locate(os.path.expanduser(run))
+    if not is_onwards(place):
+        raise UsageError(f"{place} has no checksums of Onward's. Give a run or a checkpoint.")
+    findings, aside = audit(place), set_aside(place)
+    damaged = sum(finding.damage is not None for finding in findings)
+    if as_json:
+        report = {"path": str(place), "sound": not damaged, "set_aside": aside}
+        click.echo(json.dumps({**report, "checkpoints": list(map(asdict, findings))}, indent=2))
+    else:
+        width = max(map(len, [*aside, *(finding.name for finding in findings)]), default=0)
+        for finding in findings:
+            click.echo(f"{finding.name:<{width}}  {_verdict(finding)}")
+        for name in aside:
+            click.echo(f"{name:<{width}}  set aside by a resume, and no longer used")
+        summary = f"{len(findings) - damaged} sound, {damaged} damaged"
+        click.echo(f"{place}: {summary if findings else 'no checkpoint yet'}")
+    return FAILED if damaged else FINISHED
+
+
+def _verdict(finding: Finding) -> str:
+    if finding.damage:
+        return f"DAMAGED: {finding.damage}"
+    return f"sound, {format_size(finding.bytes)}"
