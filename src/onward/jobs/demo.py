@@ -104,9 +104,8 @@ class Demo:
         return outcome
 
     def capped(self, cap: int) -> Outcome:
-        # So near the cap, a heap that only has holes in it would pass for a leak.
         folder = new_run_folder(self._folder, "capped")
-        return self._train(folder, self._on_status, memory_cap=cap, on_leak="ignore")
+        return self._train(folder, self._on_status, memory_cap=cap)
 
     def _train(
         self, folder: Path, on_status: Callable[[Status], None], **settings: object

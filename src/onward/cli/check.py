@@ -1,0 +1,86 @@
+"""`onward check`."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onward.cli._launching import config_options, setting_options
+from onward.config.layers import load_layers
+from onward.config.units import format_duration
+from onward.errors import FAILED, FINISHED
+from onward.jobs.check import Check, Verdict
+from onward.jobs.kinds import job_for
+from onward.protocol.probing import Point
+from onward.report.check import details, headline
+from onward.report.narrator import Narrator
+from onward.runs.launch import Launch
+from onward.runs.record import Command
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--steps",
+    type=click.IntRange(2),
+    default=30,
+    metavar="N",
+    help="How many steps to compare. Default: 30.",
+)
+@click.option(
+    "--ignore",
+    "ignored",
+    multiple=True,
+    metavar="NAME",
+    help="An object or part that may differ, such as run.state/seconds. May be repeated.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@setting_options()
+@config_options
+@click.argument("words", nargs=-1, required=True, metavar="SCRIPT.py [ARGS]...")
+def command(
+    words: tuple[str, ...],
+    steps: int,
+    ignored: tuple[str, ...],
+    as_json: bool,
+    files: tuple[Path, ...],
+    overrides: tuple[str, ...],
+    **flags: object,
+) -> int:
+    """Prove that a script resumes exactly, or find what it forgot to track.
+
+    Runs the first steps twice undisturbed and once with kills, and compares the tracked state
+    after each. It takes the options of `onward run`, but always works in a temporary folder.
+    """
+    asked = Command("script", list(words), os.getcwd())
+    script = job_for(asked).script_of(asked)
+    launch = Launch(asked, script, load_layers(script, files, overrides).tree).with_flags(flags)
+    narrator = Narrator(silent=as_json)
+
+    @contextlib.contextmanager
+    def during(title: str) -> Iterator[None]:
+        began = time.monotonic()
+        with narrator.working(steps):
+            yield
+        narrator.say((f"ran {title} in {format_duration(time.monotonic() - began)}", "dim"))
+
+    finding = Check(launch, steps, ignored, during, narrator.show).run()
+    narrator.verdict(finding.verdict == Verdict.RESUMABLE, headline(finding))
+    for line in details(finding):
+        narrator.say(line and f"  {line}")
+    if as_json:
+        click.echo(json.dumps(_with_named_points(asdict(finding)), indent=2))
+    return FINISHED if finding.verdict == Verdict.RESUMABLE else FAILED
+
+
+def _with_named_points(value: Any) -> Any:
+    if isinstance(value, Point):
+        return value._asdict()
+    if isinstance(value, dict):
+        return {key: _with_named_points(item) for key, item in value.items()}
+    return list(map(_with_named_points, value)) if isinstance(value, list) else value

@@ -1,0 +1,35 @@
+"""`onward replay`."""
+
+from pathlib import Path
+
+import click
+
+from onward.jobs.replay import replay
+from onward.report.progress import ProgressDisplay
+from onward.runs.find import find_run
+from onward.runs.paths import RunPaths
+
+
+@click.command()
+@click.argument("run", default="latest")
+@click.option(
+    "--step",
+    type=click.IntRange(0),
+    required=True,
+    metavar="N",
+    help="The step that runs while run.step is N.",
+)
+@click.option(
+    "--pdb",
+    "debug",
+    is_flag=True,
+    help="Open the debugger: at the exception if the run failed there, else as the step begins.",
+)
+@click.option("--root", metavar="PATH", help="Where numbered runs are. Default: runs.")
+def command(run: str, step: int, debug: bool, root: str | None) -> int:
+    """Run one step of a run again, and leave the run as it is.
+
+    RUN is a path, a number, a prefix, a name or `latest`, which is the default.
+    """
+    paths = RunPaths(find_run(run, Path(root) if root else None))
+    return replay(paths, step, debug, ProgressDisplay())

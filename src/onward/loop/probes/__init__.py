@@ -1,0 +1,1 @@
+"""The parts of `onward check` and `onward replay` that work inside the worker."""

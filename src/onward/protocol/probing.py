@@ -1,0 +1,79 @@
+"""What `onward check` and `onward replay` ask of the probe in a worker, and what it writes back."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
+
+# The variable that holds a probe's orders. An ordinary run has none.
+VARIABLE = "ONWARD_PROBE"
+# In the journal of a replay's own folder: its `exit_code`, and whether the step is `done`.
+REPLAYED = "replayed"
+# Begins a fingerprint that is not the value itself.
+HASHED = "#"
+
+
+class Point(NamedTuple):
+    """A safe point, named so that it is the same in every launch of a script."""
+
+    step: int
+    loop: int
+    epoch: int
+    within: str | None  # the pass; None at the top of an epoch and in `run.steps`
+
+
+@dataclass(frozen=True)
+class TraceOrders:
+    """Write a `Reading` at every safe point, and end the script after so many steps."""
+
+    file: str
+    steps: int
+    # Take a snapshot at each of these, and die at the next safe point.
+    kills: list[Point] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ReplayOrders:
+    """End the script after this step."""
+
+    step: int
+    debug_step: bool
+    debug_exception: bool
+
+
+Orders = TraceOrders | ReplayOrders
+
+
+def render_orders(orders: Orders) -> str:
+    return json.dumps(asdict(orders))
+
+
+def parse_orders(text: str) -> Orders:
+    fields = json.loads(text)
+    if "kills" not in fields:
+        return ReplayOrders(**fields)
+    return TraceOrders(**{**fields, "kills": [Point(*point) for point in fields["kills"]]})
+
+
+class Variable(NamedTuple):
+    """One of the script's own, which it does not track."""
+
+    kind: str  # "optimization" (an optimizer or a scheduler), "stateful", "counter" or "value"
+    type: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A script's state at one safe point. A fingerprint is a small value itself, or a hash."""
+
+    point: Point
+    kills: int  # how many came before
+    resumable: bool  # False while gradients wait for an optimizer step
+    tracked: dict[str, dict[str, str]]  # by object, and by the path within it
+    variables: dict[str, Variable] = field(default_factory=dict)
+    killed: bool = False  # whether the worker dies right after it
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> Self:
+        variables = {name: Variable(*fields) for name, fields in entry["variables"].items()}
+        return cls(**{**entry, "point": Point(*entry["point"]), "variables": variables})
