@@ -117,3 +117,10 @@ def test_other_tools_names_and_damage(tmp_path, capsys):
     (tmp_path / "periodic-2.pth").write_bytes(b"")
     assert onward.load(tmp_path).epoch == 1
     assert "periodic-2.pth: it is empty" in capsys.readouterr().err
+
+
+def test_the_run_of_an_unchanged_program(start):
+    run = start(dir="runs/ritm/000")
+    (run.dir / "checkpoints").mkdir(exist_ok=True)
+    torch.save({"state_dict": {}}, run.dir / "checkpoints/last_checkpoint.pth")
+    assert list(onward.load("ritm/0")) == ["state_dict"]

@@ -9,7 +9,7 @@ import click
 from onward.config.units import format_size
 from onward.errors import FAILED, FINISHED, UsageError
 from onward.store.audit import Finding, audit, set_aside
-from onward.store.choosing import is_onwards, locate
+from onward.store.choosing import holds_other_files, locate
 
 
 @click.command("verify")
@@ -22,8 +22,8 @@ def command(run: str, as_json: bool) -> int:
     one checkpoint's folder. Nothing is changed.
     """
     place = locate(os.path.expanduser(run))
-    if not is_onwards(place):
-        raise UsageError(f"{place} has no checksums of Onward's. Give a run or a checkpoint.")
+    if place.is_file() or holds_other_files(place):
+        raise UsageError(f"{place} has no checksums of Onward's. Its files are another tool's.")
     findings, aside = audit(place), set_aside(place)
     damaged = sum(finding.damage is not None for finding in findings)
     if as_json:

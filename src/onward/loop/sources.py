@@ -16,7 +16,7 @@ from onward.runs.find import LATEST
 from onward.runs.paths import STATE_FILE
 from onward.store import other_tools
 from onward.store.audit import identity
-from onward.store.choosing import Choice, choose_checkpoint, is_onwards
+from onward.store.choosing import Choice, choose_checkpoint, holds_other_files
 from onward.store.manifest import read_manifest
 
 # Given the fields that a source has and those of them that are modules, picks the ones to read.
@@ -45,7 +45,7 @@ def read_source(place: Path, choice: Choice, select: Select) -> Loaded:
         if choice not in (Choice(), Choice(LATEST)):
             raise UsageError(f"{place} is one file. To choose a checkpoint, give its folder.")
         return _read_foreign(place, select)
-    if is_onwards(place):
+    if not holds_other_files(place):
         return _read_own(place, choice, select)
     if choice.step is not None:
         raise UsageError(f"The files in {place} are not named by step. Give an epoch or a name.")

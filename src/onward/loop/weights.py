@@ -24,7 +24,7 @@ from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
 from onward.store import starting_copy
 from onward.store.checkpoints import Checkpoints
-from onward.store.choosing import Choice, locate, split_source
+from onward.store.choosing import Choice, holds_other_files, locate, split_source
 
 # On each submodule that has taken weights. Unlike a table of ours, it survives `copy.deepcopy`.
 _MARK = "_onward_weights"
@@ -213,7 +213,12 @@ def _locate(spec: str, attempt: Attempt) -> Path:
 
 def _run_before(own: Path, root: Path) -> Path:
     """The latest other run that has saved something, and of the same model if there is one."""
-    saved = [run for run in all_runs(root) if Checkpoints(RunPaths(run).checkpoints).by_step()]
+    saved = [
+        run
+        for run in all_runs(root)
+        if run != own
+        and (Checkpoints(RunPaths(run).checkpoints).by_step() or holds_other_files(run))
+    ]
     if not saved:
         raise UsageError(f"No other run in {root} has a checkpoint. Give the source's path.")
     siblings = [run for run in saved if run.parent == own.parent]

@@ -58,7 +58,7 @@ def locate(spec: str, root: Path | None = None) -> Path:
     if os.path.isfile(path):
         is_part = path.name in (MANIFEST, STATE_FILE) and is_checkpoint(path.parent)
         return path.parent if is_part else path
-    if os.path.isdir(path) and (is_onwards(path) or other_tools.files_in(path)):
+    if os.path.isdir(path) and (_is_onwards(path) or other_tools.files_in(path)):
         return path
     try:
         return find_run(spec, root)
@@ -77,10 +77,17 @@ def is_checkpoint(path: Path) -> bool:
     return (path / STATE_FILE).exists() or (has_manifest and not other_tools.files_in(path))
 
 
-def is_onwards(path: Path) -> bool:
+def _is_onwards(path: Path) -> bool:
     """Whether this is a run, its `checkpoints` folder, or one checkpoint."""
     checkpoints = _checkpoints_of(path)
     return is_checkpoint(path) or RunPaths(path).record.exists() or bool(checkpoints.by_step())
+
+
+def holds_other_files(path: Path) -> bool:
+    """Whether the checkpoints here are another tool's, as in the run of an unchanged program."""
+    checkpoints = _checkpoints_of(path)
+    has_own = is_checkpoint(path) or checkpoints.by_step() or checkpoints.named()
+    return not has_own and bool(other_tools.files_in(path))
 
 
 def _checkpoints_of(path: Path) -> Checkpoints:
