@@ -1,0 +1,72 @@
+"""`onward stop`."""
+
+import shlex
+import time
+from pathlib import Path
+
+import click
+
+from onward.cli._looking import complete_run, json_option, locate, root_option
+from onward.errors import FAILED, OnwardError, announce
+from onward.report.listing import listed
+from onward.report.terminal import print_json, print_lines, printable
+from onward.runs.standing import Standing, read_standing
+
+_POLL = 0.1  # seconds
+
+
+@click.command()
+@click.argument("run", shell_complete=complete_run)
+@click.option("--wait/--no-wait", default=True, help="Wait until it has saved, as by default.")
+@root_option
+@json_option
+def command(run: str, wait: bool, root: Path | None, as_json: bool) -> int:
+    """Ask a run to save and stop, on whichever host it is.
+
+    RUN is a path, a number, a prefix, a name or `latest`.
+    """
+    folder, name = locate(run, root)
+    first = standing = read_standing(folder)
+    # Also if it seems dead: a launch that is merely silent will see it, and a new one drops it.
+    if first.state in ("running", "dead", "damaged"):
+        _ask(standing)
+    if wait and first.state == "running":
+        announce(f"asked {printable(name)} to stop; waiting for its next safe point")
+        while standing.state == "running" and standing.record.launches == first.record.launches:
+            time.sleep(_POLL)
+            standing = read_standing(folder)
+    was_running = first.state == "running"
+    if as_json:
+        print_json({**vars(listed(standing, name)), "was_running": was_running})
+    else:
+        print_lines([printable(_outcome(first, standing, name))])
+    return FAILED if was_running and standing.state in ("failed", "dead", "damaged") else 0
+
+
+def _ask(standing: Standing) -> None:
+    try:
+        standing.paths.stop_request.touch()
+    except OSError as error:
+        record = standing.record
+        raise OnwardError(
+            f"Cannot create {standing.paths.stop_request}: {error.strerror}. "
+            f"A signal does the same: on {record.host}, run kill -TERM {record.pid}"
+        ) from None
+
+
+def _outcome(first: Standing, last: Standing, name: str) -> str:
+    step, word = last.record.saved_step, shlex.quote(name)
+    if first.state == "damaged":
+        return f"{name} has been asked to stop, in case it runs. {first.trouble}"
+    if first.state != "running":
+        return f"{name} is not running: its state is {first.state}"
+    if last.record.launches > first.record.launches:
+        return f"{name} has ended, and has been launched again since"
+    if last.state == "running":
+        return f"{name} has been asked to stop"
+    if last.state == "stopped":
+        saved = f" and saved at step {step}" * (step is not None)
+        return f"{name} has stopped{saved}; go on with: onward resume {word}"
+    if last.state == "finished":
+        return f"{name} has finished"
+    return f"{name} did not stop in good order: its state is {last.state}. See: onward show {word}"

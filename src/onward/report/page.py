@@ -1,0 +1,135 @@
+"""The HTML page. Python gathers the facts as JSON, and `page.js` draws them as text and charts."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from onward.config.units import format_duration, format_size
+from onward.errors import UsageError, announce
+from onward.report.curves import Curve
+from onward.report.incidents import Incident
+from onward.report.story import ACTIVITIES, Story, as_text, read_story
+from onward.report.summary import lessons
+from onward.report.terminal import as_json, printable
+from onward.runs import durable
+from onward.runs.series import split_name
+
+# The plotting library takes 5 MB. These keep all the rest below as much again.
+_POINTS = 140_000
+_INCIDENTS = 1000
+_REPORT_TEXT = 800_000
+_POINTS_PER_CURVE = range(20, 6000)
+_MEANS_PER_CURVE = 150
+_MOST_CHECKPOINTS = 12
+
+
+def write_page(names: Mapping[Path, str], target: Path) -> int:
+    """Write the page for these run folders, each under its name, and return its size."""
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"The page cannot be named {target.name!r}. End its name with .html.")
+    stories = [read_story(folder, name) for folder, name in names.items()]
+    for story in stories:
+        for warning in story.warnings:
+            announce(printable(warning))
+    page = render(stories).encode()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        durable.replace_file(target, page)
+    except OSError as error:
+        raise UsageError(f"Cannot write {target}: {error.strerror}. Choose another -o.") from None
+    return len(page)
+
+
+def render(stories: Sequence[Story]) -> str:
+    curves = sum(len(story.curves) for story in stories)
+    points = min(max(_POINTS // (curves or 1), _POINTS_PER_CURVE.start), _POINTS_PER_CURVE.stop)
+    labels = _labels([story.run.name for story in stories])
+    runs = [_run(s, label, points, len(stories)) for s, label in zip(stories, labels, strict=True)]
+    facts = json.dumps({"runs": runs, "activities": ACTIVITIES}, separators=(",", ":"))
+    files = resources.files("onward.report")
+    parts = {
+        name: (files / name).read_text("utf-8") for name in ("page.css", "charts.js", "page.js")
+    }
+    parts["plotly"] = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(
+        "utf-8"
+    )
+    # With no `<` in it, nothing that a user has written can end the element that holds it.
+    parts["facts"] = facts.replace("<", "\\u003c")
+    template = (files / "page.html").read_text("utf-8")
+    return re.sub(r"/\*include (\S+)\*/", lambda match: parts[match[1]], template)
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    """The shortest endings of the names that still tell the runs apart."""
+    paths = [name.split(os.sep) for name in names]
+    for length in range(1, max(map(len, paths))):
+        if len(set(labels := [os.sep.join(path[-length:]) for path in paths])) == len(names):
+            return labels
+    return list(names)
+
+
+def _run(story: Story, label: str, points: int, runs: int) -> dict[str, Any]:
+    checkpoints = [
+        {**checkpoint, "size": format_size(checkpoint.get("bytes", 0))}
+        for checkpoint in story.checkpoints[-_MOST_CHECKPOINTS:]
+    ]
+    incidents = _gravest(story.incidents, max(_INCIDENTS // runs, 1))
+    return {
+        "facts": as_json(asdict(story.run)),
+        "label": label,
+        "command": story.command,
+        "config": [[key, as_text(value)] for key, value in story.config.items()],
+        "curves": [_curve(name, curve, points) for name, curve in story.curves.items()],
+        "incidents": list(_incidents(incidents, _REPORT_TEXT // runs)),
+        "incidentsLeftOut": len(story.incidents) - len(incidents),
+        "lessons": list(lessons(story)),
+        "checkpoints": checkpoints,
+        "seconds": [[key, s, format_duration(s)] for key, s in story.seconds.items()],
+        "duration": format_duration(sum(story.seconds.values())),
+        "warnings": story.warnings,
+    }
+
+
+def _curve(name: str, curve: Curve, points: int) -> dict[str, Any]:
+    loader, measure = split_name(name)
+    means, nonfinite = min(_MEANS_PER_CURVE, points // 4), curve.nonfinite_steps
+    return {
+        "name": name,
+        "loader": loader,
+        "measure": measure,
+        "figures": curve.figures(),
+        "points": _points(curve.extremes(points)),
+        "means": _points(curve.means(means)) if len(curve.steps) > 2 * _MEANS_PER_CURVE else None,
+        "nonfinite": nonfinite[:: len(nonfinite) // means + 1].tolist(),
+    }
+
+
+def _points(curve: Curve) -> dict[str, Any]:
+    return {"x": curve.steps.tolist(), "y": [float(f"{y:.6g}") for y in curve.values.tolist()]}
+
+
+def _gravest(incidents: Sequence[Incident], most: int) -> list[Incident]:
+    """Where not all fit, those with a cost or a traceback go first, and then the latest."""
+    places = sorted(
+        range(len(incidents)), key=lambda n: (bool(incidents[n].cost or incidents[n].report), n)
+    )
+    return [incidents[place] for place in sorted(places[-most:])]
+
+
+def _incidents(incidents: Sequence[Incident], room: int) -> Iterator[dict[str, Any]]:
+    longest = room // max(sum(bool(incident.report) for incident in incidents), 1)
+    for incident in incidents:
+        report = incident.report
+        yield {
+            "kind": incident.kind,
+            "step": incident.step,
+            "time": incident.time,
+            "cause": incident.story[:500],
+            "cost": incident.cost,
+            "report": report if len(report) <= longest else f"[...]\n{report[-longest:]}",
+        }
