@@ -22,6 +22,13 @@ class Charts {
     this.loaders = [...new Set(runs.flatMap((run) => run.curves.map((curve) => curve.loader)))];
     this.measures = [...new Set(runs.flatMap((run) => run.curves.map((curve) => curve.measure)))];
     this.options = { smooth: true, log: false };
+    const ends = runs.flatMap((run) => [
+      run.facts.step,
+      ...run.curves.flatMap((curve) => [curve.figures.last_step ?? 0, curve.nonfinite.at(-1) ?? 0]),
+      ...run.incidents.map((incident) => incident.step ?? 0),
+    ]);
+    const lastStep = ends.reduce((a, b) => Math.max(a, b), 1);
+    this.allSteps = [-0.01 * lastStep, 1.01 * lastStep];
     this.range = null;
     this.drawn = new Map();
   }
@@ -115,7 +122,8 @@ class Charts {
   markTrace(marks) {
     return {
       x: marks.map((mark) => mark.step),
-      y: marks.map(() => 0.975),
+      y: marks.map(() => 1),
+      cliponaxis: false,
       text: marks.map((mark) => mark.text),
       customdata: marks.map((mark) => mark.id),
       name: "incidents",
@@ -145,13 +153,14 @@ class Charts {
         namelength: -1,
       },
       showlegend: true,
-      legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom" },
+      legend: { orientation: "h", x: 0, y: 1.04, yanchor: "bottom" },
       xaxis: {
         ...axis,
         title: { text: "step", standoff: 4 },
         showgrid: false,
         showline: true,
         ...(this.range ? { range: [...this.range] } : { autorange: true }),
+        autorangeoptions: { minallowed: this.allSteps[0], maxallowed: this.allSteps[1] },
       },
       yaxis: { ...axis, type: log ? "log" : "linear", exponentformat: "e" },
       // Incidents and non-finite values have no height, so they get an axis of their own.
@@ -163,7 +172,7 @@ class Charts {
         x1: step,
         yref: "paper",
         y0: 0,
-        y1: 0.975,
+        y1: 1,
         opacity: 0.45,
         line: { color: colour, width: 1, dash: "dot" },
       })),

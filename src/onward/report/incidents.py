@@ -36,7 +36,9 @@ class Incident:
     @property
     def story(self) -> str:
         rank = f"rank {self.rank}: " if self.rank else ""
-        until = f", up to step {self.last_step:,}" if self.last_step not in (None, self.step) else ""
+        until = (
+            f", up to step {self.last_step:,}" if self.last_step not in (None, self.step) else ""
+        )
         return rank + self.cause + (f" ({self.count:,} times{until})" if self.count > 1 else "")
 
 

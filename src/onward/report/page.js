@@ -70,7 +70,7 @@ function overview(run) {
   const stateText = state === "dead" ? "dead without notice" : state;
   return make(
     "div.card",
-    make("div.row", make("h3", labelOf(run)), badge(stateText, STATE_COLOURS[state] ?? "--bad")),
+    make("div.row", make("h3", several ? labelOf(run) : "Summary"), badge(stateText, STATE_COLOURS[state] ?? "--bad")),
     make(
       "dl",
       stat("Steps", figure(step), isUnderWay && make("small", ` of ${figure(lastStep)}`)),

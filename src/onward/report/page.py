@@ -17,6 +17,7 @@ from onward.report.story import ACTIVITIES, Story, as_text, read_story
 from onward.report.summary import lessons
 from onward.report.terminal import as_json, printable
 from onward.runs import durable
+from onward.runs.provenance import without_secrets
 from onward.runs.series import split_name
 
 # The plotting library takes 5 MB. These keep all the rest below as much again.
@@ -82,8 +83,8 @@ def _run(story: Story, label: str, points: int, runs: int) -> dict[str, Any]:
     return {
         "facts": as_json(asdict(story.run)),
         "label": label,
-        "command": story.command,
-        "config": [[key, as_text(value)] for key, value in story.config.items()],
+        "command": _for_others(story.command),
+        "config": [[key, _for_others(as_text(value))] for key, value in story.config.items()],
         "curves": [_curve(name, curve, points) for name, curve in story.curves.items()],
         "incidents": list(_incidents(incidents, _REPORT_TEXT // runs)),
         "incidentsLeftOut": len(story.incidents) - len(incidents),
@@ -93,6 +94,11 @@ def _run(story: Story, label: str, points: int, runs: int) -> dict[str, Any]:
         "duration": format_duration(sum(story.seconds.values())),
         "warnings": story.warnings,
     }
+
+
+def _for_others(text: str) -> str:
+    """The page gets passed around, and a shell may have expanded a token into the run's command."""
+    return without_secrets(text.encode(errors="backslashreplace").decode()) if text else text
 
 
 def _curve(name: str, curve: Curve, points: int) -> dict[str, Any]:
@@ -124,12 +130,12 @@ def _gravest(incidents: Sequence[Incident], most: int) -> list[Incident]:
 def _incidents(incidents: Sequence[Incident], room: int) -> Iterator[dict[str, Any]]:
     longest = room // max(sum(bool(incident.report) for incident in incidents), 1)
     for incident in incidents:
-        report = incident.report
+        report = _for_others(incident.report)
         yield {
             "kind": incident.kind,
             "step": incident.step,
             "time": incident.time,
-            "cause": incident.story[:500],
+            "cause": _for_others(incident.story)[:500],
             "cost": incident.cost,
             "report": report if len(report) <= longest else f"[...]\n{report[-longest:]}",
         }

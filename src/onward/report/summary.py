@@ -123,7 +123,7 @@ def lessons(story: Story, everything: bool = False) -> Iterator[str]:
     found = story.lessons
     for purpose, limit in found["memory_limits"].items():
         yield (
-            f"memory limit of {purpose}: a size of {number(limit['fitted'])} fits, "
+            f"memory limit ({purpose}): a size of {number(limit['fitted'])} fits, "
             f"{number(limit['failed'])} does not"
         )
     if count := found["split_batches"]:

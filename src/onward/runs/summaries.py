@@ -16,6 +16,7 @@ from onward.config.layers import dump
 from onward.errors import OnwardError
 from onward.runs.lines import Entry
 from onward.runs.paths import RunPaths
+from onward.runs.provenance import without_secrets
 from onward.runs.record import read_record
 from onward.runs.series import numbers_in, split_name
 from onward.runs.vis import is_image
@@ -57,7 +58,7 @@ def launch_event(
         texts["description"] = str(description)
     event = Event(wall_time=wall_time, step=step)
     for tag, text in texts.items():
-        _set_text(event.summary.value.add(tag=tag), text)
+        _set_text(event.summary.value.add(tag=tag), without_secrets(_utf8(text).decode()))
     return event
 
 
