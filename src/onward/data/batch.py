@@ -19,6 +19,7 @@ class Visit:
     batches_done: int = 0
     samples_done: int = 0
     each_once: bool = False  # for evaluation: every sample once, whatever the sampler would do
+    training: bool = True  # False for a pass that is no part of the position
     # By batch: the places in it of samples that the journal says to leave out.
     unreadable: Mapping[int, Sequence[int]] = field(default_factory=dict)
 

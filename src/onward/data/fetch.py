@@ -1,17 +1,20 @@
 """Reading a batch's samples, in this process or in a loader worker, with the same result."""
 
+import os
 import time
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onward.data.attributes import own_generators
 from onward.data.batch import Batch, Lane, cut_into_lanes
 from onward.data.collation import Collation
+from onward.data.kept import KNOWN_UNREADABLE
 from onward.errors import describe
-from onward.frameworks.seeds import HOST
+from onward.frameworks.seeds import HOST, reseed
 
 # A sample counts as unreadable once it has failed again after each of these pauses.
-_PAUSES = (0.01, 0.1)
+PAUSES = (0.01, 0.1)
 
 
 @dataclass(slots=True)
@@ -35,6 +38,8 @@ class Fetcher:
     def __init__(self, dataset: Any, collation: Collation) -> None:
         self.dataset = dataset
         self._collation = collation
+        self._generators: list[Any] = []
+        self._searched_in: int | None = None  # a process; `worker_init_fn` may add a generator
 
     def __getitem__(self, task: Task) -> Batch:
         batch = Batch(task.number, len(task.keys), task.last)
@@ -45,7 +50,7 @@ class Fetcher:
             lane = Lane(number, task.seeds[number] + task.number, keys, places)
             for place in task.unreadable:
                 if place in places:
-                    _leave_out(lane.places.index(place), lane, batch, "unreadable before")
+                    _leave_out(lane.places.index(place), lane, batch, KNOWN_UNREADABLE)
             samples = self._readable_samples(lane, batch)
             if lane.keys:
                 self._collation.fill(lane, samples)
@@ -61,22 +66,29 @@ class Fetcher:
             except _Unreadable as failure:
                 place = lane.places[failure.index]
                 failures[place] = failures.get(place, 0) + 1
-                if failures[place] > len(_PAUSES):
+                if failures[place] > len(PAUSES):
                     _leave_out(failure.index, lane, batch, failure.cause)
                 else:
-                    time.sleep(_PAUSES[failures[place] - 1])
+                    time.sleep(PAUSES[failures[place] - 1])
+
+    def _seed(self, lane: Lane) -> None:
+        if self._searched_in != os.getpid():
+            self._generators, self._searched_in = own_generators(self.dataset), os.getpid()
+        HOST.seed(lane.seed)
+        for number, generator in enumerate(self._generators):
+            reseed(generator, lane.seed + 0x4000_0000 + (number << 24))
 
     def samples_of(self, lane: Lane) -> list[Any]:
         dataset = self.dataset
-        HOST.seed(lane.seed)
+        self._seed(lane)
         if self._collation.batched and lane.keys and getattr(dataset, "__getitems__", None):
-            for pause in (*_PAUSES, 0):
+            for pause in (*PAUSES, 0):
                 try:
                     many: list[Any] = dataset.__getitems__(lane.keys)
                     return many
                 except Exception:
                     time.sleep(pause)
-                    HOST.seed(lane.seed)
+                    self._seed(lane)
         samples = []
         try:
             for key in lane.keys:

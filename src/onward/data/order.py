@@ -1,22 +1,21 @@
 """Which samples make up each batch of a pass, as a function of the pass's seed."""
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
-import numpy
 import torch
 from torch.utils import data
 
+from onward.data.attributes import Attributes
 from onward.data.batch import Visit
-from onward.data.permutation import shuffled
+from onward.data.permutation import shuffled_from
 from onward.frameworks.seeds import GENERATORS, HOST, reseed
 
-_STRETCH = 4096  # samples, or a sampler's items, that are worked out at once
+_STRETCH = 4096  # an endless sampler's items that are worked out at once
+_MOST_INNER = 256  # A longer list holds indices, not samplers.
 _LONGEST_LISTED = 10_000_000  # Beyond this, a sampler is taken to be endless.
-_PLAIN = (bool, int, float, str, list, numpy.ndarray, torch.Tensor)
 _DRAWS_FROM_ALL = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
 
@@ -34,10 +33,7 @@ class Order:
         count, first = len(self._dataset), visit.samples_done
         indices: Iterable[int] = range(first, count)
         if self._shuffle and not visit.each_once:
-            indices = itertools.chain.from_iterable(
-                shuffled(count, visit.order_seed, start, start + _STRETCH)
-                for start in range(first, count, _STRETCH)
-            )
+            indices = shuffled_from(count, visit.order_seed, first)
         return self._group(indices, visit)
 
     def _batches_in(self, samples: int) -> int:
@@ -67,8 +63,10 @@ class SamplerOrder(Order):
         """`batch_size` is None for a batch sampler."""
         super().__init__(dataset, batch_size or 1, False, drop_last)
         self._sampler, self._yields_batches = sampler, batch_size is None
-        self._parts = list(_with_inner_samplers(sampler))
-        self._first = [_plain_attributes(part) for part in self._parts]
+        self._parts = _with_inner_samplers(sampler)
+        self._attributes = [
+            Attributes(part, lambda value: value is dataset) for part in self._parts
+        ]
         self._before_pass = self._changed()
 
     def batch_count(self) -> int | None:
@@ -86,13 +84,17 @@ class SamplerOrder(Order):
         return self._group(itertools.islice(items, visit.samples_done, None), visit)
 
     def _each_once(self, visit: Visit) -> Iterator[list[Any]]:
-        if isinstance(self._sampler, _DRAWS_FROM_ALL) or not self._is_finite():
+        if isinstance(self._sampler, _DRAWS_FROM_ALL):
             return super().batches(visit)
+        # A sampler with no length is endless if it gives far more items than there are samples.
+        most = None if self._is_finite() else 2 * len(self._dataset) + _STRETCH
         kept = self._changed()
-        items = list(self._run(replace(visit, number=0)))
+        items = list(itertools.islice(self._run(replace(visit, number=0)), most))
         self._set(kept)
+        if len(items) == most:
+            return super().batches(visit)
         if not self._yields_batches:
-            return self._group(sorted(set(_as_list(items))), visit)
+            return self._group(_without_repeats(items), visit)
         # The batches stay, as they may be cut to fit in memory; only repeats go.
         home = {key: number for number, item in enumerate(items) for key in _as_list(item)}
         batches: list[list[Any]] = [[] for _ in items]
@@ -140,26 +142,14 @@ class SamplerOrder(Order):
             HOST.seed(seed)
             taken = itertools.islice(items, count)
             # A batch sampler may yield the same list again and again.
-            return list(map(_as_list, taken) if self._yields_batches else taken)
+            return list(map(_as_list if self._yields_batches else _as_key, taken))
 
     def _changed(self) -> list[dict[str, Any]]:
-        return [
-            {
-                name: copy.deepcopy(value)
-                for name, value in getattr(part, "__dict__", {}).items()
-                if isinstance(value, _PLAIN) and not _equal(value, first.get(name))
-            }
-            for part, first in zip(self._parts, self._first, strict=True)
-        ]
+        return [attributes.changed() for attributes in self._attributes]
 
     def _set(self, changed: list[dict[str, Any]]) -> None:
-        for part, first, now, then in zip(
-            self._parts, self._first, self._changed(), changed, strict=False
-        ):
-            for name in now.keys() - then.keys() - first.keys():
-                delattr(part, name)
-            for name, value in ({n: first[n] for n in now if n in first} | then).items():
-                setattr(part, name, copy.deepcopy(value))
+        for attributes, then in zip(self._attributes, changed, strict=False):
+            attributes.set(then)
 
     def state_dict(self) -> dict[str, Any]:
         return {"before_pass": self._before_pass, "now": self._changed()}
@@ -169,40 +159,30 @@ class SamplerOrder(Order):
         self._set(state.get("now", []))
 
 
-def _with_inner_samplers(sampler: Any) -> Iterator[Any]:
-    yield sampler
-    for name, value in getattr(sampler, "__dict__", {}).items():
-        if isinstance(value, data.Sampler) or (name.endswith("sampler") and value is not None):
-            yield from _with_inner_samplers(value)
-
-
-def _plain_attributes(part: object) -> dict[str, Any]:
-    """Copies of the attributes. A list that serves as the data set is copied only on top."""
-    return {
-        name: _copied(value)
-        for name, value in getattr(part, "__dict__", {}).items()
-        if isinstance(value, _PLAIN)
-    }
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, list):
-        return [list(item) if type(item) is list else item for item in value]
-    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-
-
-def _equal(value: Any, other: Any) -> bool:
-    if type(value) is not type(other):
-        return False
-    if isinstance(value, torch.Tensor):
-        return value.dtype == other.dtype and torch.equal(value, other)
-    if isinstance(value, numpy.ndarray):
-        return numpy.array_equal(value, other)
-    try:
-        return bool(value == other)
-    except (ValueError, RuntimeError):  # a list of arrays that are no longer the same objects
-        return False
+def _with_inner_samplers(sampler: Any) -> list[Any]:
+    parts = [sampler]
+    for part in parts:  # It grows on the way.
+        for name, value in getattr(part, "__dict__", {}).items():
+            is_several = isinstance(value, list | tuple) and len(value) <= _MOST_INNER
+            for item in value if is_several else [value]:
+                is_named_so = name.endswith(("sampler", "samplers")) and item is not None
+                is_new = not any(item is known for known in parts)
+                if is_new and (is_named_so or isinstance(item, data.Sampler)):
+                    parts.append(item)
+    return parts
 
 
 def _as_list(indices: Any) -> list[Any]:
-    return list(indices.tolist() if hasattr(indices, "tolist") else indices)
+    return list(map(_as_key, indices.tolist() if hasattr(indices, "tolist") else indices))
+
+
+def _as_key(index: Any) -> Any:
+    """A tensor's elements are tensors, which are never equal as keys and slow to send."""
+    return index.item() if isinstance(index, torch.Tensor) and index.ndim == 0 else index
+
+
+def _without_repeats(keys: list[Any]) -> list[Any]:
+    try:
+        return sorted(set(keys))
+    except TypeError:  # Each is a list of indices, for a data set that reads a batch at once.
+        return keys

@@ -1,5 +1,6 @@
 """A shuffle of which any stretch can be computed alone, the same in every version of NumPy."""
 
+from collections.abc import Iterator
 from typing import cast
 
 import numpy
@@ -10,6 +11,7 @@ Words = NDArray[numpy.uint64]
 # Up to this many, sorting by a hash is quick. Beyond, a cipher gives each place on its own.
 _LARGEST_SORTED = 1 << 12
 _ROUNDS = 6
+_STRETCH = 4096  # places that are worked out at once
 
 
 def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
@@ -24,6 +26,12 @@ def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
     while (beyond := values >= count).any():
         values[beyond] = _encipher(values[beyond], keys, half)
     return cast(list[int], values.tolist())
+
+
+def shuffled_from(count: int, seed: int, first: int) -> Iterator[int]:
+    """The same permutation from one place to its end, never more than a stretch of it in memory."""
+    for start in range(first, count, _STRETCH):
+        yield from shuffled(count, seed, start, start + _STRETCH)
 
 
 def _words(values: list[int]) -> Words:

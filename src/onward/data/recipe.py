@@ -1,6 +1,7 @@
 """From the arguments of `run.loader`, or from an existing `DataLoader`, to a source."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ from onward.data.batch import Source
 from onward.data.collation import Collation
 from onward.data.indexed import IndexedSource
 from onward.data.order import Order, SamplerOrder
+from onward.data.shards import Shards, ShardSource
+from onward.data.stream import StreamSource
 from onward.errors import UsageError, announce, suggestion
 
 _CHOICE_OPTIONS = ("sampler", "batch_sampler", "collate_fn", "drop_last")
@@ -37,15 +40,24 @@ class Recipe:
         default: Any = data.default_collate if batched else data.default_convert
         return Collation(self.collate_fn or default, self.cost, batched)
 
+    @property
+    def has_sampler(self) -> bool:
+        return self.sampler is not None or self.batch_sampler is not None
+
+    @property
+    def is_indexed(self) -> bool:
+        dataset = self.dataset
+        if isinstance(dataset, data.IterableDataset | str | bytes | os.PathLike):
+            return False
+        return hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or self.has_sampler)
+
     def source(self) -> Source:
-        if isinstance(self.dataset, data.IterableDataset) or not hasattr(
-            self.dataset, "__getitem__"
-        ):
-            raise UsageError(
-                f"run.loader was given a {type(self.dataset).__name__}; expected a data set that "
-                "is read by index, or a DataLoader of one."
-            )
-        return IndexedSource(self.dataset, self._order(), self.collation, self.worker_options)
+        size, rest = int(self.batch_size or 1), (self.collation, self.worker_options)
+        if isinstance(self.dataset, Shards):
+            return ShardSource(self.dataset, size, self.shuffle, self.drop_last, *rest)
+        if self.is_indexed:
+            return IndexedSource(self.dataset, self._order(), *rest)
+        return StreamSource(self.dataset, size, self.drop_last, *rest)
 
     def _order(self) -> Order:
         if self.batch_sampler is not None:
@@ -74,6 +86,8 @@ def make_recipe(
     if shuffle:
         chosen["shuffle"] = True
     chosen |= {name: value for name, value in options.items() if name not in _OVERRULED_OPTIONS}
+    if type(chosen.get("sampler")) is data.DistributedSampler:  # Lanes share the batch out instead.
+        chosen["shuffle"] = chosen.pop("sampler").shuffle
     worker_options = {name: chosen.pop(name) for name in workers.OPTIONS if name in chosen}
     if not worker_options.get("num_workers"):
         worker_options = {k: v for k, v in worker_options.items() if k not in _NEED_WORKERS}
@@ -89,14 +103,14 @@ def _taken_over(loader: data.DataLoader[Any]) -> dict[str, Any]:
             "only its data set, sampler and settings are taken over"
         )
     chosen = {name: getattr(loader, name) for name in ("dataset", "collate_fn", *workers.OPTIONS)}
+    if loader.collate_fn in (data.default_collate, data.default_convert):
+        del chosen["collate_fn"]  # Which of them applies depends on the final batch_size.
     if loader.batch_size is None and loader.batch_sampler is not None:
         return {**chosen, "batch_sampler": loader.batch_sampler}
     chosen |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     sampler: Any = loader.sampler
     if isinstance(loader.dataset, data.IterableDataset):
         return chosen
-    if type(sampler) is data.DistributedSampler:  # Lanes share the batch out instead.
-        return {**chosen, "shuffle": sampler.shuffle}
     if getattr(sampler, "data_source", None) is loader.dataset:
         if type(sampler) is data.SequentialSampler:
             return chosen
@@ -107,7 +121,29 @@ def _taken_over(loader: data.DataLoader[Any]) -> dict[str, Any]:
     return {**chosen, "sampler": sampler}
 
 
+def _check_source(recipe: Recipe) -> None:
+    source, kind = recipe.dataset, type(recipe.dataset).__name__
+    if recipe.is_indexed:
+        return
+    if isinstance(source, str | bytes) or not isinstance(source, Iterable | Shards):
+        raise UsageError(
+            f"run.loader was given a {kind}; expected a data set with __getitem__ and __len__, "
+            "an iterable, onward.Shards or a DataLoader."
+        )
+    if recipe.has_sampler:
+        raise UsageError(f"A {kind} is not read by index, so it takes no sampler. Leave it out.")
+    if recipe.shuffle and not isinstance(source, Shards):
+        raise UsageError(
+            f"A {kind} gives its samples in its own order, so shuffle=True cannot apply. "
+            "Shuffle within the stream, or use onward.Shards."
+        )
+
+
 def _check(recipe: Recipe) -> None:
+    _check_source(recipe)
+    count = recipe.worker_options.get("num_workers") or 0
+    if not hasattr(count, "__index__") or count < 0:
+        raise UsageError(f"num_workers is {count!r}; expected a whole number from 0 up.")
     size = recipe.batch_size
     if size is not None and (isinstance(size, bool) or not hasattr(size, "__index__") or size < 1):
         raise UsageError(f"batch_size is {size!r}; expected a whole number from 1 up.")

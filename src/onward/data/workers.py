@@ -46,7 +46,7 @@ class Workers:
         # Two passes at once must not share persistent workers.
         feed, loader = self._idle.pop() if self._idle else self._new_loader()
         feed.current = tasks
-        with _stop_signals_held():
+        with stop_signals_held():
             batches = iter(loader)
         try:
             yield from batches
@@ -59,6 +59,11 @@ class Workers:
         for _, loader in self._idle:
             _shut_down(loader._iterator)
         self._idle.clear()
+
+
+def pinned(batch: Batch, options: Mapping[str, Any]) -> Batch:
+    """What `pin_memory` asks for, for a batch that does not come straight from `Workers`."""
+    return batch.pin_memory() if options.get("pin_memory") and torch.cuda.is_available() else batch
 
 
 class _Tasks:
@@ -78,7 +83,7 @@ def _shut_down(batches: object) -> None:
 
 
 @contextlib.contextmanager
-def _stop_signals_held() -> Iterator[None]:
+def stop_signals_held() -> Iterator[None]:
     """Workers inherit this, so that no signal ends one before it has set itself up."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
@@ -94,22 +99,26 @@ class _Setup:
         self._then = then
 
     def __call__(self, number: int) -> None:
-        if hasattr(signal, "sigtimedwait"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-            threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-        else:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        end_with_parent()
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self._then:
             self._then(number)
 
 
-def _follow_parent(parent: int) -> None:
-    """End with the training process, and only with it.
+def end_with_parent() -> None:
+    """End with the process that started this one, and only with it.
 
     A scheduler signals every process of a job, and the step in hand still needs its batches.
     """
+    if hasattr(signal, "sigtimedwait"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    else:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _follow_parent(parent: int) -> None:
     trainer = getattr(multiprocessing.parent_process(), "pid", parent)
     while os.getppid() == parent:
         received = signal.sigtimedwait([signal.SIGTERM], 0.2)

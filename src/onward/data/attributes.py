@@ -1,0 +1,109 @@
+"""The state that a sampler or a stream keeps in plain attributes, without saying so."""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from onward.frameworks.seeds import GENERATORS
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_SEQUENCES = (list, tuple, deque)
+_PLAIN = (*_SCALARS, *_SEQUENCES, dict, set, numpy.generic, numpy.ndarray, torch.Tensor)
+# Generators are looked for this deep, and in lists up to this length, such as one of transforms.
+_DEEPEST, _LONGEST = 6, 64
+
+
+class Attributes:
+    """Tells which attributes of an object differ from their first values, and sets them back."""
+
+    def __init__(self, owner: object, is_data: Callable[[Any], bool]) -> None:
+        """`is_data` picks the attributes that hold samples, which must not be copied."""
+        self._owner, self._is_data = owner, is_data
+        self._first_names = set(getattr(owner, "__dict__", ()))
+        self._first = {name: _copied(value) for name, value in self._present().items()}
+
+    def _present(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in getattr(self._owner, "__dict__", {}).items()
+            if isinstance(value, _PLAIN) and not self._is_data(value)
+        }
+
+    def changed(self) -> dict[str, Any]:
+        return {
+            name: _copied(value)
+            for name, value in self._present().items()
+            if name not in self._first or not _equal(value, self._first[name])
+        }
+
+    def set(self, changed: Mapping[str, Any]) -> None:
+        first, now = self._first, self.changed()
+        for name in now.keys() - changed.keys() - self._first_names:
+            delattr(self._owner, name)
+        for name, value in ({n: first[n] for n in now if n in first} | dict(changed)).items():
+            vars(self._owner)[name] = _copied(value)
+
+
+def holds_more_than(most: int, value: Any) -> bool:
+    """Whether there are more elements than that at the ends of the containers."""
+    waiting = [value]
+    while waiting and most >= 0:
+        item = waiting.pop()
+        if isinstance(item, torch.Tensor | numpy.ndarray):
+            most -= math.prod(item.shape)
+        elif isinstance(item, (*_SEQUENCES, dict, set)) and (most := most - len(item)) >= 0:
+            waiting += item.values() if isinstance(item, dict) else item
+    return most < 0
+
+
+def own_generators(owner: object) -> list[Any]:
+    """The random generators that an object holds, also in the transforms or data sets it wraps."""
+    return list({id(found): found for found in _generators(owner, _DEEPEST, set())}.values())
+
+
+def _generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    if isinstance(value, GENERATORS):
+        yield value
+    elif depth and id(value) not in seen and type(value).__name__ not in ("module", "type"):
+        seen.add(id(value))
+        items = value if type(value) in _SEQUENCES else getattr(value, "__dict__", {}).values()
+        for item in items if len(items) <= _LONGEST else ():
+            yield from _generators(item, depth - 1, seen)
+
+
+def _copied(value: Any) -> Any:
+    """Containers and arrays are copied; other objects within them stay the same objects."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, numpy.memmap):  # data, which may be larger than memory
+        return value
+    if isinstance(value, numpy.ndarray | set):
+        return value.copy()
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = _copied(item)
+        return result
+    if type(value) not in _SEQUENCES:
+        return value
+    items = value if _SCALARS.issuperset(map(type, value)) else map(_copied, value)
+    return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+
+
+def _equal(value: Any, other: Any) -> bool:
+    if value is other or type(value) is not type(other):
+        return value is other
+    if isinstance(value, torch.Tensor):
+        return value.dtype == other.dtype and torch.equal(value, other)
+    if isinstance(value, numpy.ndarray):
+        return numpy.array_equal(value, other, equal_nan=value.dtype.kind == "f")
+    if isinstance(value, dict):
+        return list(value) == list(other) and all(map(_equal, value.values(), other.values()))
+    if type(value) in _SEQUENCES and not _SCALARS.issuperset(map(type, value)):
+        return len(value) == len(other) and all(map(_equal, value, other))
+    return (value == other) is True or (isinstance(value, numpy.generic) and bool(value == other))

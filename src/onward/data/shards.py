@@ -1,0 +1,228 @@
+"""`onward.Shards`, and the source that goes through them with two in memory at most."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from onward.data.batch import Batch, Lane, Visit
+from onward.data.collation import Collation
+from onward.data.kept import Kept, KeptLane, assemble
+from onward.data.permutation import shuffled
+from onward.data.shard import Part, Plan, Shard
+from onward.data.shard_holders import Holder, ProcessHolder, ThreadHolder
+from onward.data.workers import pinned
+from onward.errors import UsageError, announce
+from onward.frameworks.openmp import on_one_thread
+from onward.frameworks.seeds import stream
+
+
+class Shards:
+    """A data set that is read one shard at a time. `load(path)` returns a sequence of samples."""
+
+    def __init__(self, paths: Iterable[Any], load: Callable[[Any], Any]) -> None:
+        if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
+            raise UsageError(
+                f"Shards was given {paths!r}; expected a list of paths, "
+                "such as sorted(Path(folder).glob('*.txt'))."
+            )
+        # A set or a folder's listing has no order that another machine would repeat.
+        self.paths = list(paths) if isinstance(paths, Sequence) else sorted(paths, key=str)
+        self.load = load
+        if not self.paths:
+            raise UsageError("Shards was given no paths. Check the folder and the pattern.")
+        if not callable(load):
+            raise UsageError(f"load is {load!r}; expected a function from a path to its samples.")
+        for path in self.paths:  # Text may be an address or a key, which only `load` understands.
+            if (
+                isinstance(path, os.PathLike)
+                and "://" not in str(path)
+                and not os.path.exists(path)
+            ):
+                raise UsageError(f"The shard {path} does not exist. Check the data's path.")
+
+    def __repr__(self) -> str:
+        return f"Shards({len(self.paths)} paths)"
+
+
+@dataclass(frozen=True)
+class _Mark:
+    """The shard that holds the last sample that a pass has handed out."""
+
+    place: int = 0  # in the pass's order of shards
+    start: int = 0  # how many samples the shards before it hold
+    length: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class _ShardLane(Lane):
+    holder: Holder
+    by_index: Lane  # the same lane, with the shard's own indices for keys
+
+
+class ShardSource:
+    def __init__(
+        self,
+        shards: Shards,
+        batch_size: int,
+        shuffle: bool,
+        drop_last: bool,
+        collation: Collation,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._shards, self._collation, self._options = shards, collation, options
+        self._batch_size, self._shuffle, self._drop_last = batch_size, shuffle, drop_last
+        # A shuffle starts from sorted paths, so that the order of `glob.glob` does not matter.
+        self._shuffled_paths = sorted(shards.paths, key=str)
+        # Only names count, as a run may go on where the data is mounted elsewhere.
+        paths = self._shuffled_paths if shuffle else shards.paths
+        names = repr([os.path.basename(str(path)) for path in paths])
+        self._names = self._marked_names = xxhash.xxh3_64_hexdigest(names.encode())
+        self._marks: dict[int, _Mark] = {}  # by pass
+        self._seen = 0
+        self._load_draws = False
+
+    def batch_count(self) -> int | None:
+        return None
+
+    def sample_count(self) -> int | None:
+        """How many the shards opened so far hold, for the share of bad samples to refer to."""
+        return self._seen or None
+
+    def read(self, visit: Visit) -> Generator[Batch, None, None]:
+        drops = self._drop_last and not visit.each_once
+        number, done = visit.batches_done, visit.samples_done
+        with closing(self._batches(visit, drops)) as batches:
+            for batch, mark in batches:
+                batch.number, number, done = number, number + 1, done + batch.samples
+                end = mark.start + (mark.length or 0)
+                is_last_shard = mark.place == len(self._shards.paths) - 1
+                batch.last = is_last_shard and end - done < (self._batch_size if drops else 1)
+                self._seen = max(self._seen, end)
+                if visit.training and not visit.each_once:
+                    self._marks[visit.number] = mark
+                    self._marks.pop(visit.number - 2, None)
+                yield pinned(batch, self._options)
+
+    def _batches(self, visit: Visit, drops: bool) -> Generator[tuple[Batch, _Mark], None, None]:
+        parts: list[Part] = []
+        mark = _Mark()
+        with closing(self._holders(visit)) as holders:
+            for holder, mark in holders:
+                while (item := holder.next()) is not None:
+                    if isinstance(item, Batch):
+                        yield _named(item, holder), mark
+                        continue
+                    parts.append(item)
+                    if sum(len(part.keys) for part in parts) == self._batch_size:
+                        yield self._joined(parts, visit), mark
+                        parts = []
+        if parts and not drops:
+            yield self._joined(parts, visit), mark
+
+    def _holders(self, visit: Visit) -> Generator[tuple[Holder, _Mark], None, None]:
+        """Each shard in turn. One is let go before the one after the next begins to load."""
+        mark = self._resume_from(visit)
+        plans = self._plans(visit, mark.place)
+        held = [self._hold(replace(plan, start=mark.start), False) for plan in _first(plans)]
+        try:
+            while held:
+                length = held[0].length()
+                if mark.length not in (None, length):
+                    announce(
+                        f"the shard {held[0].plan.path} has changed from {mark.length:,} samples "
+                        f"to {length:,}, so this pass may repeat some or leave some out"
+                    )
+                self._notice_draws(held[0])
+                end = mark.start + length
+                held += [self._hold(replace(plan, start=end), True) for plan in _first(plans)]
+                yield held[0], replace(mark, length=length)
+                held.pop(0).close()
+                mark = _Mark(mark.place + 1, end)
+        finally:
+            for holder in held:
+                holder.close()
+
+    def _resume_from(self, visit: Visit) -> _Mark:
+        mark = self._marks.get(visit.number, _Mark()) if visit.samples_done else _Mark()
+        if self._marked_names != self._names:
+            effect = ", so this pass may repeat some or leave some out" * bool(visit.samples_done)
+            announce(f"the shards are not those that the run was saved with{effect}")
+            self._marked_names = self._names
+        if mark.length is not None and mark.start + mark.length <= visit.samples_done:
+            return _Mark(mark.place + 1, mark.start + mark.length)
+        return mark
+
+    def _plans(self, visit: Visit, first: int) -> Iterator[Plan]:
+        shuffle, paths = self._shuffle and not visit.each_once, self._shards.paths
+        if shuffle:
+            order = shuffled(len(paths), visit.order_seed, 0, len(paths))
+            paths = [self._shuffled_paths[index] for index in order]
+        for place in range(first, len(paths)):
+            seed = stream(visit.order_seed, "shard", place)
+            size, load = self._batch_size, self._shards.load
+            yield Plan(paths[place], load, seed, shuffle, visit, size, self._collation)
+
+    def _hold(self, plan: Plan, ahead: bool) -> Holder:
+        if self._options.get("num_workers"):
+            return ProcessHolder(plan, self._options)
+        return ThreadHolder(plan, ahead and not self._load_draws)
+
+    def _notice_draws(self, holder: Holder) -> None:
+        if isinstance(holder, ThreadHolder) and holder.drew and not self._load_draws:
+            self._load_draws = True
+            announce(
+                "the shards' load function draws random numbers, so it cannot run beside the "
+                "training in one process. With num_workers=1 the next shard loads meanwhile."
+            )
+
+    def _joined(self, parts: list[Part], visit: Visit) -> Batch:
+        keys = [key for part in parts for key in part.keys]
+        failures = {place: cause for part in parts for place, cause in part.failures.items()}
+        samples: dict[int, Any] = {}
+        for part in parts:
+            samples.update(zip(part.places, part.kept.at(part.places), strict=True))
+        facts = (parts[0].number, keys, Kept(samples), failures, visit, self._collation)
+        return on_one_thread(partial(assemble, *facts))
+
+    def samples_of(self, lane: Lane) -> list[Any]:
+        if isinstance(lane, KeptLane):
+            return lane.samples()
+        assert isinstance(lane, _ShardLane)
+        if lane.holder.is_closed:  # The script has kept this batch past the end of its shard.
+            return Shard.seeded(lane.holder.plan).samples_of(lane.by_index)
+        return lane.holder.samples_of(lane.by_index)
+
+    def state_dict(self) -> dict[str, Any]:
+        marks = {number: astuple(mark) for number, mark in self._marks.items()}
+        return {"shards": self._names, "marks": marks, "seen": self._seen}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._marked_names, self._seen = state.get("shards", ""), state.get("seen", 0)
+        self._marks = {number: _Mark(*mark) for number, mark in state.get("marks", {}).items()}
+
+    def close(self) -> None:
+        """Each pass lets go of its own shards."""
+
+
+def _first(plans: Iterator[Plan]) -> list[Plan]:
+    return [plan] if (plan := next(plans, None)) else []
+
+
+def _named(batch: Batch, holder: Holder) -> Batch:
+    """With keys that tell the user which shard a sample is from."""
+    keys = holder.plan.keys
+    batch.unreadable = [(place, keys([index])[0], why) for place, index, why in batch.unreadable]
+    batch.lanes = [
+        _ShardLane(
+            *(lane.number, lane.seed, keys(lane.keys), lane.places, lane.data, lane.size),
+            holder=holder,
+            by_index=Lane(lane.number, lane.seed, lane.keys, lane.places),
+        )
+        for lane in batch.lanes
+    ]
+    return batch

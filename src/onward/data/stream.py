@@ -1,0 +1,299 @@
+"""The source for a stream: it resumes by its own `state_dict`, or else by a replay."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from onward.config.units import counted
+from onward.data.attributes import Attributes, holds_more_than
+from onward.data.batch import Batch, Lane, Visit
+from onward.data.collation import Collation
+from onward.data.kept import KNOWN_UNREADABLE, Kept, KeptLane, assemble
+from onward.data.stream_reader import Chunk, Mark, Reading, WorkerReader, read_chunks
+from onward.data.workers import Workers, pinned
+from onward.errors import CheckpointError, UsageError, announce
+from onward.frameworks.encoding import Encoder
+from onward.frameworks.openmp import on_one_thread
+
+_is_data = partial(holds_more_than, 50_000)
+_ENOUGH_TO_COUNT = 100  # samples; a share of fewer says nothing
+
+
+@dataclass
+class _Pass:
+    """How far a pass has come, counting only the batches that the loop has been handed."""
+
+    marks: list[Mark]  # by reader
+    turn: int = 0  # the reader that gives the next batch
+    attributes: dict[str, Any] = field(default_factory=dict)  # the stream's, before the pass
+
+
+class _Reader:
+    """Reads one chunk ahead, which tells whether a batch is the last."""
+
+    def __init__(self, reading: Reading, chunks: Iterator[Any]) -> None:
+        self.reading, self._chunks = reading, chunks
+        self._upcoming = Chunk(reading.mark) if reading.mark.ended else None
+
+    def peek(self) -> Chunk:
+        self._upcoming = self._upcoming or on_one_thread(self._chunks.__next__)
+        return self._upcoming
+
+    def take(self) -> tuple[Chunk, Mark]:
+        chunk, self._upcoming = self.peek(), None
+        return chunk, chunk.mark if self.peek().batch else self.peek().mark
+
+
+class StreamSource:
+    def __init__(
+        self,
+        stream: Any,
+        batch_size: int,
+        drop_last: bool,
+        collation: Collation,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._stream, self._collation, self._options = stream, collation, options
+        self._batch_size, self._drop_last = batch_size, drop_last
+        self._why_replay = _why_replay(stream)
+        self._first_state, self._is_moved = None, False
+        if not self._why_replay:
+            with contextlib.suppress(Exception):  # Some have no state until they have begun.
+                self._first_state = copy.deepcopy(stream.state_dict())
+        self._attributes = Attributes(stream if self._why_replay else None, _is_data)
+        self._workers = self._asked_workers = options.get("num_workers") or 0
+        # A generator or an open file. Each pass goes on where the last one stopped.
+        self._is_one_shot = isinstance(stream, Iterator) and not inspect.isfunction(
+            type(stream).__iter__
+        )
+        if self._is_one_shot and self._workers:
+            announce(f"a {type(stream).__name__} cannot be shared out, so num_workers is not used")
+            self._workers = self._asked_workers = 0
+        self._lasting: _Reader | None = None  # the one reader of such a stream
+        self._lasting_seeds: list[int] = []
+        self._passes: dict[int, _Pass] = {}
+        self._seen = 0
+
+    def batch_count(self) -> int | None:
+        if (count := self._length()) is None:
+            return None
+        return count // self._batch_size if self._drop_last else -(-count // self._batch_size)
+
+    def sample_count(self) -> int | None:
+        """Without a length, how many have been seen, for the share of bad samples to refer to."""
+        return self._length() or (self._seen if self._seen >= _ENOUGH_TO_COUNT else None)
+
+    def _length(self) -> int | None:
+        try:
+            return len(self._stream)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def read(self, visit: Visit) -> Generator[Batch, None, None]:
+        number, done = visit.batches_done, visit.samples_done
+        with contextlib.ExitStack() as stack:
+            record, readers = self._open(visit, stack)
+            while live := [index for index, reader in enumerate(readers) if reader.peek().batch]:
+                turn = next((index for index in live if index >= record.turn), live[0])
+                chunk, record.marks[turn] = readers[turn].take()
+                record.turn = turn + 1
+                known = visit.unreadable.get(number, ())
+                batch = _placed(_without(known, chunk, readers[turn].reading), number, done)
+                batch.last = live == [turn] and record.marks[turn].ended
+                number, done = number + 1, done + batch.samples
+                self._seen = max(self._seen, done)
+                yield batch if self._workers else pinned(batch, self._options)
+
+    def _open(self, visit: Visit, stack: contextlib.ExitStack) -> tuple[_Pass, list[_Reader]]:
+        if self._is_one_shot:
+            return self._go_on(visit)
+        stream, count = self._stream, self._workers
+        # One reader keeps the data's own order, but `worker_init_fn` may count on them all.
+        if visit.each_once and not self._options.get("worker_init_fn"):
+            count = min(count, 1)
+        if visit.each_once or not visit.training:
+            record = self._from_the_top()
+            if self._passes and not count:
+                stream = _copy_of(stream)
+        else:
+            record = self._record(visit)
+        if visit.batches_done:
+            count = min(count, len(record.marks))
+            self._announce_replay(sum(mark.batches for mark in record.marks if not mark.ended))
+        self._is_moved = self._is_moved or not count
+        marks = [*record.marks, *[Mark()] * count]
+        start = partial(self._reader, stream, visit, count, stack)
+        readers = [start(marks[0], 0)]
+        # A stream that does not ask which worker it is in would give every sample in each.
+        if count > 1 and (visit.batches_done or readers[0].peek().is_share):
+            readers += [start(marks[index], index) for index in range(1, count)]
+        record.marks = marks[: len(readers)]
+        return record, readers
+
+    def _record(self, visit: Visit) -> _Pass:
+        if self._workers != self._asked_workers:
+            announce(
+                f"num_workers stays at {self._workers} for this stream, as when the run began: "
+                f"with {self._asked_workers}, its samples could come in another order"
+            )
+            self._asked_workers = self._workers
+        if visit.batches_done and visit.number not in self._passes:
+            raise CheckpointError(
+                "The checkpoint does not say where this stream stood; the loader had another "
+                "source when it was saved. Undo that change, or begin a new run."
+            )
+        if visit.batches_done:
+            record = self._passes[visit.number]
+            self._attributes.set(record.attributes)
+            return record
+        if peeked := self._passes.get(visit.number):  # The script has had a look before its loop.
+            self._attributes.set(peeked.attributes)
+        before = self._passes.get(visit.number - 1) or self._from_the_top()
+        marks = [Mark(state=mark.state) for mark in before.marks]
+        self._passes[visit.number] = _Pass(marks, attributes=self._attributes.changed())
+        self._passes.pop(visit.number - 2, None)
+        return self._passes[visit.number]
+
+    def _from_the_top(self) -> _Pass:
+        return _Pass([Mark(state=self._first_state if self._is_moved else None)])
+
+    def _go_on(self, visit: Visit) -> tuple[_Pass, list[_Reader]]:
+        """All passes over a one-shot stream are one pass, under the seeds of the first."""
+        record = self._passes.setdefault(0, _Pass([Mark()]))
+        mark, lasting = record.marks[0], self._lasting
+        self._lasting_seeds = self._lasting_seeds or list(visit.sample_seeds)
+        if lasting is None:
+            self._announce_replay(0 if mark.ended else mark.batches)
+            reading = self._reading(replace(visit, sample_seeds=self._lasting_seeds), mark, 0)
+            lasting = self._lasting = _Reader(reading, read_chunks(self._stream, reading))
+        while lasting.peek().batch and lasting.peek().mark.batches <= mark.batches:
+            lasting.take()  # The script had a look at the stream before the run was restored.
+        is_used_up = mark.ended and mark.batches > 0 and not visit.resumed
+        is_past = lasting.peek().mark.batches > mark.batches + bool(lasting.peek().batch)
+        if is_used_up or is_past or (visit.each_once and mark.batches):
+            raise UsageError(
+                f"The loader's {type(self._stream).__name__} can be read only once, and has been. "
+                "Give run.loader an object whose __iter__ begins anew, or make one in each epoch."
+            )
+        return record, [lasting]
+
+    def _announce_replay(self, batches: int) -> None:
+        if batches and self._why_replay:
+            announce(
+                f"replaying {counted(batches, 'batch', 'batches')} of the stream to find the "
+                f"place, as {self._why_replay}"
+            )
+
+    def _reading(self, visit: Visit, mark: Mark, index: int) -> Reading:
+        drops = self._drop_last and not visit.each_once
+        how = (self._batch_size, drops, self._collation, not self._why_replay, self._first_state)
+        return Reading(visit, *how, mark, index)
+
+    def _reader(
+        self,
+        stream: Any,
+        visit: Visit,
+        count: int,
+        stack: contextlib.ExitStack,
+        mark: Mark,
+        index: int,
+    ) -> _Reader:
+        reading = self._reading(visit, mark, index)
+        if mark.ended or not count:
+            chunks = stack.enter_context(contextlib.closing(read_chunks(stream, reading)))
+            return _Reader(reading, chunks)
+        fetcher = WorkerReader(stream, reading, count, self._options.get("worker_init_fn"))
+        own = {"num_workers": 1, "worker_init_fn": None, "persistent_workers": False}
+        answers = Workers(fetcher, {**self._options, **own}).read(itertools.count())
+        next(stack.enter_context(contextlib.closing(answers)))
+        return _Reader(reading, answers)
+
+    def samples_of(self, lane: Lane) -> list[Any]:
+        assert isinstance(lane, KeptLane)
+        return lane.samples()
+
+    def state_dict(self) -> dict[str, Any]:
+        passes = {
+            number: [[dict(vars(m)) for m in one.marks], one.turn, _storable(one.attributes)]
+            for number, one in self._passes.items()
+        }
+        return {
+            "passes": passes,
+            "attributes": _storable(self._attributes.changed()),
+            "workers": self._workers,
+            "seeds": self._lasting_seeds,
+            "seen": self._seen,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._passes = {
+            number: _Pass([Mark(**mark) for mark in marks], turn, attributes)
+            for number, (marks, turn, attributes) in state.get("passes", {}).items()
+        }
+        self._attributes.set(state.get("attributes", {}))
+        self._workers = state["workers"] if self._passes else self._workers
+        self._lasting_seeds, self._seen = state.get("seeds", []), state.get("seen", 0)
+
+    def close(self) -> None:
+        """Each pass ends its own workers."""
+
+
+def _why_replay(stream: Any) -> str | None:
+    if not all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict")):
+        return "it has no state_dict and load_state_dict"
+    if _has_shuffle_buffer(getattr(stream, "_ex_iterable", None)):
+        return "its state_dict leaves out the samples in its shuffle buffer"
+    return None
+
+
+def _has_shuffle_buffer(stage: Any) -> bool:
+    """For the stages of a Hugging Face stream."""
+    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    is_buffer = type(stage).__name__ == "BufferShuffledExamplesIterable"
+    return is_buffer or any(map(_has_shuffle_buffer, filter(None, inner)))
+
+
+def _copy_of(stream: Any) -> Any:
+    """Evaluating a stream that is also trained on must not move it."""
+    try:
+        return copy.deepcopy(stream)
+    except Exception as error:
+        raise UsageError(
+            f"This {type(stream).__name__} is being trained on, and cannot be copied to evaluate "
+            f"it ({error}). Make a second stream, with a loader of its own."
+        ) from None
+
+
+def _storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A replay rebuilds the rest, such as a buffer of the script's own objects."""
+    found = {}
+    for name, value in attributes.items():
+        with contextlib.suppress(CheckpointError):
+            Encoder().encode(value, name)
+            found[name] = value
+    return found
+
+
+def _without(places: Any, chunk: Chunk, reading: Reading) -> Batch:
+    """The chunk's batch, less samples that the journal says were unreadable the first time."""
+    batch, kept = chunk.batch, chunk.kept or Kept(None)
+    assert batch
+    if not places:
+        return batch
+    failures = dict.fromkeys(places, KNOWN_UNREADABLE) | {p: why for p, _, why in batch.unreadable}
+    facts = (range(batch.samples), kept, failures, reading.own_visit, reading.collation)
+    return on_one_thread(partial(assemble, batch.number, *facts))
+
+
+def _placed(batch: Batch, number: int, first: int) -> Batch:
+    """Numbered within the pass. A sample's key is its place there."""
+    batch.number = number
+    batch.unreadable = [(place, first + place, why) for place, _, why in batch.unreadable]
+    for lane in batch.lanes:
+        lane.keys = [first + place for place in lane.places]
+    return batch

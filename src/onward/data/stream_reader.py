@@ -1,0 +1,240 @@
+"""Reads one stream, or one loader worker's share of it, from a mark onward."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy
+import torch
+import xxhash
+from torch.utils.data._utils import worker as torch_worker
+
+from onward.data.attributes import own_generators
+from onward.data.batch import Batch, Visit
+from onward.data.collation import Collation
+from onward.data.kept import READ_SEED, Kept, assemble
+from onward.errors import OnwardError, announce, describe
+from onward.frameworks.batches import leaves
+from onward.frameworks.seeds import HOST, reseed
+
+_END = object()
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Where a reader stands after a batch."""
+
+    batches: int = 0  # in this pass
+    state: Any = None  # the stream's own, if it resumes by that
+    digest: str = ""  # of the pass's first batch, if it resumes by a replay
+    ended: bool = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader is to do."""
+
+    visit: Visit
+    batch_size: int
+    drop_last: bool
+    collation: Collation
+    by_state: bool
+    first_state: Any  # the stream's, before any pass
+    mark: Mark  # with no batches at the start of a pass, but with the state that the last one left
+    reader: int = 0
+
+    @property
+    def own_visit(self) -> Visit:
+        """The visit with seeds that no other reader has."""
+        seeds = [seed + (self.reader << 22) for seed in self.visit.sample_seeds]
+        return replace(self.visit, sample_seeds=seeds)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A batch, numbered within its reader, with the mark after it. At the end, only a mark."""
+
+    mark: Mark
+    batch: Batch | None = None
+    kept: Kept | None = None
+    is_share: bool = False  # whether the stream has asked which worker it is in
+
+    def pin_memory(self) -> Self:
+        """`DataLoader` calls this."""
+        if self.batch:
+            self.batch.pin_memory()
+        return self
+
+
+def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk, None, None]:
+    visit, mark = reading.own_visit, reading.mark
+    samples = _samples(stream, reading)
+    for number in itertools.count(mark.batches if reading.by_state else 0):
+        HOST.seed(visit.sample_seeds[0] + READ_SEED + number)
+        found, failures = _take(samples, reading.batch_size)
+        count = len(found) + len(failures)
+        if number == 0 and not reading.by_state:
+            mark = _with_digest(mark, found)
+        if number < mark.batches and count:
+            continue
+        if number < mark.batches:
+            raise OnwardError(
+                f"The stream has ended after {number:,} batches, where the run had already taken "
+                f"{mark.batches:,} from it. Give the run its data back, or begin a new one."
+            )
+        state = copy.deepcopy(stream.state_dict()) if reading.by_state else None
+        if count == reading.batch_size or (count and not reading.drop_last):
+            kept, mark = Kept(found), Mark(number + 1, state, mark.digest)
+            if torch_worker.get_worker_info() is not None:
+                kept.pack()  # Now, before the stream goes on and perhaps reuses a buffer.
+            batch = assemble(number, range(count), kept, failures, visit, reading.collation)
+            yield Chunk(mark, batch, kept)
+        if count < reading.batch_size:
+            yield Chunk(replace(mark, state=state, ended=True))
+            return
+
+
+def _samples(stream: Any, reading: Reading) -> Iterator[Any]:
+    """Begun lazily, so that the stream's `__iter__` runs under the first batch's seed."""
+    return itertools.chain.from_iterable(map(_begin, [stream], [reading]))
+
+
+def _begin(stream: Any, reading: Reading) -> Iterator[Any]:
+    visit, mark = reading.visit, reading.mark
+    if not reading.by_state:
+        for number, generator in enumerate(() if visit.each_once else own_generators(stream)):
+            reseed(generator, visit.order_seed + number)
+        return _Guarded(_started(stream, None, visit))
+    if mark.batches:
+        _set_epoch(stream, visit)
+        stream.load_state_dict(copy.deepcopy(mark.state))
+        return _Guarded(iter(stream))
+    if mark.state is None:
+        return _Guarded(_started(stream, None, visit))
+    # From the state that a pass has left, some streams begin anew at once, some on the next call,
+    # and some never.
+    for state in (mark.state, None, reading.first_state):
+        rest = _Guarded(_started(stream, state, visit))
+        if (first := next(rest, _END)) is not _END:
+            return itertools.chain([first], rest)
+    return iter(())
+
+
+def _started(stream: Any, state: Any, visit: Visit) -> Iterator[Any]:
+    if state is not None:
+        stream.load_state_dict(copy.deepcopy(state))
+    _set_epoch(stream, visit)
+    samples: Iterator[Any] = iter(stream)
+    return samples
+
+
+def _set_epoch(stream: Any, visit: Visit) -> None:
+    if callable(getattr(stream, "set_epoch", None)):
+        stream.set_epoch(0 if visit.each_once else visit.number)
+
+
+@dataclass(frozen=True)
+class _Unreadable:
+    cause: str
+
+
+class _Guarded:
+    """An iterator's samples, with `_Unreadable` for each that raises, if it can go on after one."""
+
+    def __init__(self, samples: Iterator[Any]) -> None:
+        self._samples = samples
+        self._error: Exception | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            sample = next(self._samples)
+        except StopIteration:
+            if self._error:  # It may have died of the error, and the pass must not end early.
+                raise self._error from None
+            raise
+        except Exception as error:
+            if inspect.isgenerator(self._samples):
+                raise
+            self._error = error
+            return _Unreadable(describe(error))
+        self._error = None
+        return sample
+
+
+def _take(samples: Iterator[Any], count: int) -> tuple[dict[int, Any], dict[int, str]]:
+    """By place: the next samples, and the causes for those that could not be read."""
+    found = dict(enumerate(itertools.islice(samples, count)))
+    failures = {place: item.cause for place, item in found.items() if type(item) is _Unreadable}
+    for place in failures:
+        del found[place]
+    return found, failures
+
+
+def _with_digest(mark: Mark, samples: dict[int, Any]) -> Mark:
+    digest = xxhash.xxh3_64()
+    for leaf in leaves(samples):
+        with contextlib.suppress(TypeError, RuntimeError):  # tensors that NumPy cannot show
+            if isinstance(leaf, torch.Tensor | numpy.ndarray | numpy.generic | int | float | str):
+                array = numpy.asarray(leaf.numpy() if isinstance(leaf, torch.Tensor) else leaf)
+                digest.update(b"" if array.dtype.hasobject else array.tobytes())
+    if mark.batches and mark.digest != digest.hexdigest():
+        announce(
+            "the stream does not begin with the samples that it began with before, so this "
+            "resume is not exact. Give the stream state_dict and load_state_dict."
+        )
+    return replace(mark, digest=digest.hexdigest())
+
+
+class WorkerReader:
+    """For `Workers` with one worker: whatever the task, the answer is the next chunk."""
+
+    def __init__(
+        self, stream: Any, reading: Reading, readers: int, setup: Callable[[int], None] | None
+    ) -> None:
+        self.dataset = stream
+        self._reading, self._readers, self._setup = reading, readers, setup
+        self._chunks: Iterator[Chunk | None] | None = None
+
+    def __getitem__(self, task: object) -> Chunk | None:
+        self._chunks = self._chunks or self._read()
+        return next(self._chunks, None)
+
+    def _read(self) -> Iterator[Chunk | None]:
+        yield None  # At once, so that the next worker can be started while this one catches up.
+        reading = self._reading
+        seed = reading.own_visit.sample_seeds[0] + 2 * READ_SEED
+        info = _WorkerInfo(reading.reader, self._readers, seed, self.dataset)
+        vars(torch_worker)["_worker_info"] = info
+        if self._setup:
+            HOST.seed(seed)
+            self._setup(reading.reader)
+        for chunk in read_chunks(self.dataset, reading):
+            is_share = info.was_asked or self._setup is not None
+            if not is_share and not reading.mark.batches:
+                info.readers = 1  # No other is started, so a part that asks later must give all.
+            yield replace(chunk, is_share=is_share)
+
+
+class _WorkerInfo:
+    """What `get_worker_info` returns. It notes whether the stream takes only a share."""
+
+    def __init__(self, reader: int, readers: int, seed: int, dataset: Any) -> None:
+        self.reader, self.readers, self.seed, self.dataset = reader, readers, seed, dataset
+        self.was_asked = False
+
+    @property
+    def id(self) -> int:
+        self.was_asked = True
+        return self.reader
+
+    @property
+    def num_workers(self) -> int:
+        self.was_asked = True
+        return self.readers
