@@ -1,6 +1,6 @@
 """What the commands that launch a run have in common: their options, and the launch itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -8,10 +8,17 @@ from typing import Any, TypeVar
 
 import click
 
+from onward.config.layers import Layer, load_layers, load_saved, resolve
+from onward.config.overrides import apply_overrides
 from onward.config.settings import Settings, flag
+from onward.config.words import settle_words
+from onward.errors import UsageError, announce
 from onward.jobs.kinds import job_for
+from onward.jobs.output import earlier_run
+from onward.protocol.target import calls_start
 from onward.report.progress import ProgressDisplay
 from onward.runs.launch import Launch
+from onward.runs.record import Command
 from onward.supervisor.supervisor import supervise
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,6 +38,12 @@ def setting_options(*left_out: str) -> Callable[[Function], Function]:
         return function
 
     return decorate
+
+
+def program_options(*more: str) -> Callable[[Function], Function]:
+    """The options of only those settings that have an effect on an unchanged program."""
+    kept = {"dir", "name", "root", "max_restarts", "time_limit", "grace", "hang_timeout", *more}
+    return setting_options(*(each.name for each in fields(Settings) if each.name not in kept))
 
 
 def config_options(function: Function) -> Function:
@@ -56,3 +69,30 @@ def config_options(function: Function) -> Function:
 def launch_run(launch: Launch, flags: Mapping[str, object]) -> int:
     job = partial(job_for(launch.command).run, launch.command)
     return supervise(launch.with_flags(flags), ProgressDisplay(), job)
+
+
+def program_launch(
+    command: Command, files: Sequence[Path] = (), overrides: Sequence[str] = ()
+) -> Launch:
+    """For an unchanged program, whose `config.yml` may be written for another reader."""
+    script = job_for(command).script_of(command)
+    try:
+        layers = load_layers(script, files, overrides)
+        resolve(layers.tree, layers.origins)
+    except UsageError as error:
+        if script and calls_start(script):
+            raise
+        layers = load_saved(files[0], files[1:], overrides) if files else _only(overrides)
+        resolve(layers.tree, layers.origins)
+        announce(f"leaving the project's config files to the program: {error}")
+    return Launch(command, script, layers.tree)
+
+
+def _only(overrides: Sequence[str]) -> Layer:
+    return settle_words(apply_overrides(Layer(), overrides))
+
+
+def continue_run(launch: Launch, flags: Mapping[str, object]) -> int:
+    """Go on in the run that has written to the command's output, or else begin one."""
+    launch = launch.with_flags(flags)
+    return launch_run(launch, {"dir": earlier_run(launch)})

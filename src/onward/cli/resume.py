@@ -1,11 +1,13 @@
 """`onward resume`."""
 
+import os
 from pathlib import Path
 
 import click
 
 from onward.cli._launching import config_options, launch_run, setting_options
 from onward.config.layers import load_layers, load_saved
+from onward.errors import UsageError
 from onward.jobs.kinds import job_for
 from onward.runs.find import find_run
 from onward.runs.launch import Launch
@@ -26,9 +28,25 @@ def command(
     """
     paths = RunPaths(find_run(run, Path(root) if root else None))
     saved = read_record(paths.record).command
-    script = job_for(saved).script_of(saved)
+    job = job_for(saved)
+    files = tuple(file.expanduser().absolute() for file in files)
+    if os.path.exists(weights := str(flags["weights"] or "")):
+        flags["weights"] = os.path.abspath(weights)
+    _enter(saved.cwd)
+    script = job.script_of(saved)
     if paths.config.exists():
         config = load_saved(paths.config, files, overrides, script=script)
     else:
-        config = load_layers(script, files, overrides, cwd=Path(saved.cwd))
+        config = load_layers(script, files, overrides)
     return launch_run(Launch(saved, script, config.tree), {**flags, "dir": paths.root})
+
+
+def _enter(folder: str) -> None:
+    """Relative paths in the command and the config, and the project's source, start from there."""
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        raise UsageError(
+            f"The run was launched from {folder}, which cannot be entered: {error.strerror}. "
+            "If the project has moved, repeat the run's command there, with --dir."
+        ) from None

@@ -1,24 +1,34 @@
-"""The job of `onward run SCRIPT`: one script, to its end."""
+"""The job of `onward run SCRIPT`: one script, or one function of it, to its end."""
 
 from pathlib import Path
 
 from onward.errors import UsageError, suggestion
+from onward.jobs.function import check_function, run_function
+from onward.jobs.program import resume_words, run_program
+from onward.protocol.target import split_target
 from onward.runs.record import Command
 from onward.supervisor.supervisor import Supervisor
-from onward.supervisor.task import Program, Task
+from onward.supervisor.task import Program
 
 
 def script_of(command: Command) -> Path:
     """The script's absolute path. It has to be there."""
-    path = Path(command.cwd, command.words[0])
+    name, function = split_target(command.words[0])
+    path = Path(command.cwd, name)
     if not path.is_file():
         nearby = [other.name for other in path.parent.glob("*.py")]
         found = "is a folder" if path.is_dir() else "does not exist"
         raise UsageError(
             f"{path} {found}; expected a Python script.{suggestion(path.name, nearby)}"
         )
+    if function and not command.options.get("temp_model_path"):
+        check_function(path, function)
+    resume_words(command.options)
     return path
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
-    supervisor.run(Task(Program.for_script(command.words, command.cwd)))
+    if split_target(command.words[0])[1] and not command.options.get("checkpoints"):
+        run_function(command, supervisor)
+    else:
+        run_program(Program.for_script(command.words, command.cwd), command, supervisor)

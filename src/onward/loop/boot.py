@@ -7,15 +7,22 @@ import types
 from importlib.machinery import SourceFileLoader
 
 from onward.loop.supervised import link
+from onward.protocol.target import split_target
 
 
 def main() -> None:
-    """The arguments are the script's path and its own."""
+    """The arguments are the script's path, which may end with `:FUNCTION`, and its own."""
     supervisor = link()
     assert supervisor
     supervisor.booted = True
     del sys.argv[0]
-    supervisor.run(_run_script)
+    sys.argv[0], function = split_target(sys.argv[0])
+    if function:
+        from onward.loop.function import call_function
+
+        supervisor.run(lambda: call_function(sys.argv[0], function, supervisor))
+    else:
+        supervisor.run(_run_script)
 
 
 def _run_script() -> None:

@@ -1,17 +1,15 @@
 """What a supervisor is asked to run."""
 
-import contextlib
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onward.protocol.target import calls_start, split_target
 from onward.supervisor.policy import Failure
 
 # `-c` puts the working folder on the path, where `python script.py` does not.
 _BOOT = "import sys; sys.flags.safe_path or sys.path.pop(0); import onward.loop.boot as b; b.main()"
-_IMPORT = re.compile(rb"\b(import|from)\b.*\bonward\b")
 
 
 @dataclass(frozen=True)
@@ -24,10 +22,8 @@ class Program:
 
     @classmethod
     def for_script(cls, words: Sequence[str], cwd: str) -> "Program":
-        """A Python script with its arguments, under this interpreter."""
-        uses_onward = False
-        with contextlib.suppress(OSError):
-            uses_onward = bool(_IMPORT.search(Path(cwd, words[0]).read_bytes()))
+        """`SCRIPT.py` or `SCRIPT.py:FUNCTION` with its arguments, under this interpreter."""
+        uses_onward = calls_start(Path(cwd, split_target(words[0])[0]))
         return cls([sys.executable, "-c", _BOOT, *words], cwd, uses_onward=uses_onward)
 
 

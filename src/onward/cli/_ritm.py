@@ -1,0 +1,128 @@
+"""RITM's flags, which `onward run SCRIPT.py:FUNCTION` takes, and the launch that they describe."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onward.cli._launching import Function
+from onward.config.layers import Layer, load_layers
+from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION
+from onward.config.overrides import apply_overrides
+from onward.config.words import settle_words
+from onward.errors import UsageError
+from onward.jobs.function import check_resume_prefix, find_experiment
+from onward.jobs.script import script_of
+from onward.protocol.target import NO_RESUME, RITM_DEFAULTS
+from onward.runs.find import runs_root
+from onward.runs.launch import Launch
+from onward.runs.numbering import model_folder, split_folder_name
+from onward.runs.record import Command
+
+
+@dataclass(frozen=True)
+class RitmFlags:
+    """One that is not given is None."""
+
+    exp_name: str | None
+    workers: int | None
+    batch_size: int | None
+    ngpus: int | None
+    resume_exp: str | None
+    resume_prefix: str | None
+    start_epoch: int | None
+    temp_model_path: str | None
+    local_rank: int | None
+
+
+_COUNT = click.IntRange(0)
+_OPTIONS: list[tuple[list[str], Any, str, str]] = [
+    (["--exp-name"], str, "NAME", "the same as --name."),
+    (["--workers"], _COUNT, "N", "config.workers. Default: 4."),
+    (["--batch-size"], click.IntRange(-1), "N", "config.batch_size. Default: -1."),
+    (["--ngpus"], click.IntRange(1), "N", "the same as --nproc; --gpus beats it."),
+    (["--resume-exp"], str, "RUN", "go on in this run of the same model."),
+    (["--resume-prefix"], str, "TEXT", "how the .pth file to go on from begins."),
+    (["--start-epoch"], _COUNT, "N", "config.start_epoch."),
+    (["--temp-model-path"], str, "FILE", "move this file into the run, and run it instead."),
+    (["--local_rank", "--local-rank"], _COUNT, "N", "has no effect; Onward numbers the ranks."),
+]
+
+
+def ritm_options(function: Function) -> Function:
+    for names, kind, shape, summary in reversed(_OPTIONS):
+        option = click.option(*names, type=kind, metavar=shape, help=f"With :FUNCTION, {summary}")
+        function = option(function)
+    return function
+
+
+def function_launch(
+    command: Command,
+    ritm: RitmFlags,
+    files: Sequence[Path],
+    overrides: Sequence[str],
+    flags: Mapping[str, Any],
+) -> Launch:
+    command = replace(command, options=command.options | _own_options(ritm, flags))
+    script = script_of(command)
+    tree = _config(load_layers(script, files), ritm, overrides)
+    launch = Launch(command, script, tree).with_flags(_settings(ritm, flags))
+    if ritm.resume_exp is None:
+        return launch
+    if flags["dir"]:
+        raise UsageError("--resume-exp and --dir both name the run. Give one of them.")
+    root = runs_root(launch.config, launch.given({}).get("root"))
+    folder = find_experiment(model_folder(script, root), ritm.resume_exp)
+    if ritm.resume_prefix is not None:
+        check_resume_prefix(folder, ritm.resume_prefix)
+    return launch.with_flags({"dir": folder, "name": split_folder_name(folder.name)[1] or None})
+
+
+def _own_options(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What holds for this command and not for the run as a whole, and so is no config."""
+    keys = {key: value for key in NO_RESUME if (value := getattr(ritm, key)) is not None}
+    if ritm.resume_exp and flags["weights"]:
+        keys["weights"] = flags["weights"]
+    options = {"keys": keys, "asked_at": time.time()}
+    if ritm.temp_model_path:
+        if not os.path.isfile(ritm.temp_model_path):
+            raise UsageError(f"--temp-model-path is {ritm.temp_model_path}, which is no file.")
+        options["temp_model_path"] = ritm.temp_model_path
+    return options
+
+
+def _config(files: Layer, ritm: RitmFlags, overrides: Sequence[str]) -> dict[Any, Any]:
+    # RITM's files may spell these keys in capitals.
+    defaults = {
+        key: f"${{{key.upper()}}}" if key.upper() in files.tree else default
+        for key, default in RITM_DEFAULTS.items()
+    }
+    if not files.tree.keys() - {SETTINGS_SECTION, RUNS_ROOT_KEY}:
+        # With no keys of the user's, there are none to misspell.
+        overrides = [f"+{override.removeprefix('+')}" for override in overrides]
+    given = [
+        f"{key}={value}"
+        for name in RITM_DEFAULTS
+        if (value := getattr(ritm, name)) is not None
+        for key in (name, name.upper())
+        if key == name or key in files.tree
+    ]
+    layers = Layer.of(defaults, "default").under(files)
+    return settle_words(apply_overrides(layers, [*overrides, *given])).tree
+
+
+def _settings(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(flags)
+    if ritm.exp_name:
+        if flags["name"] not in (None, ritm.exp_name):
+            raise UsageError("--exp-name and --name are the same option. Give one of them.")
+        settings["name"] = ritm.exp_name
+    if ritm.ngpus and not flags.get("gpus"):
+        if flags.get("nproc") not in (None, str(ritm.ngpus)):
+            raise UsageError("--ngpus and --nproc are the same option. Give one of them.")
+        settings["nproc"] = ritm.ngpus
+    return settings

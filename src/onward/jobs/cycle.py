@@ -1,0 +1,254 @@
+"""The job of `onward cycle`: train an epoch, then evaluate it, each in a fresh process.
+
+What comes next is always read from the files, so a relaunch is no special case.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from onward.config.units import counted
+from onward.errors import FAILED
+from onward.jobs.cycle_plan import Limit, Options, Plan
+from onward.jobs.handover import Handover, Inspector, fingerprint, none_is_sound
+from onward.jobs.output import OUTPUT, holding
+from onward.jobs.program import announce_folder
+from onward.jobs.shell import ShellCommand
+from onward.runs.journal import read_journal
+from onward.runs.record import Command
+from onward.store.newest import matching, number_of
+from onward.store.skimming import skim
+from onward.supervisor import policy
+from onward.supervisor.policy import Failure
+from onward.supervisor.supervisor import RunOver, Supervisor
+from onward.supervisor.task import Program, Task
+
+
+def plan_of(command: Command) -> Plan:
+    options = {name: value for name, value in command.options.items() if name != OUTPUT}
+    return Plan(Options(**options), Path(command.cwd))
+
+
+def script_of(command: Command) -> Path:
+    plan = plan_of(command)
+    return plan.train.script(plan.cwd)
+
+
+def run(command: Command, supervisor: Supervisor) -> None:
+    plan = plan_of(command)
+    announce_folder(supervisor)
+    with holding(plan.folder):
+        _Cycle(plan, supervisor).run()
+
+
+class _Phase(Task):
+    """One training or evaluation. Its command is made anew for each attempt."""
+
+    def __init__(
+        self,
+        command: Callable[[Failure | None], ShellCommand],
+        cwd: Path,
+        accepted: set[int],
+        progress: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._command, self._cwd, self._progress = command, cwd, progress
+        self.accepted = frozenset(accepted)
+
+    def program(self, failure: Failure | None) -> Program:
+        command = self._command(failure)
+        return Program(command.words, str(self._cwd), command.environment)
+
+    def progress(self) -> object:
+        return self._progress()
+
+
+class _Cycle:
+    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
+        self._plan, self._options, self._supervisor = plan, plan.options, supervisor
+        self._folder = supervisor.home.folder
+        self._inspector = Inspector(supervisor)
+        self._limit: Limit | None = None
+        self._unreadable_limit: str | None = None
+        # By file and date: True once it is evaluated, False while that has only begun.
+        self._evaluated = {
+            (entry.get("file"), entry.get("written")): entry["event"] == "evaluated"
+            for entry in read_journal(self._folder.paths.journal)
+            if entry["event"] in ("evaluating", "evaluated")
+        }
+
+    def run(self) -> None:
+        options, setbacks = self._options, list[Failure]()
+        self._evaluate_pending()
+        while True:
+            before = self._last_number()
+            code = self._train()
+            number = self._last_number()
+            if is_further := number > before:
+                setbacks.clear()
+                self._folder.journal.write("trained", epoch=number[0])
+                self._folder.update(epoch=number[0])
+            if code == options.oom_code:
+                self._count_setback(setbacks, f"out of memory (exit code {code})")
+            elif code != options.finished_code and not is_further:
+                self._count_setback(setbacks, f"exit code {code}, but no new {self._plan.pattern}")
+            self._evaluate_pending()
+            if code == options.finished_code and not (is_further and code == options.trained_code):
+                return
+
+    def _count_setback(self, setbacks: list[Failure], cause: str) -> None:
+        """An exit that the protocol allows for, but that must not repeat without effect."""
+        spot = cause, self._position(), self._read_limit()
+        setbacks.append(failure := Failure(cause, 0, spot))
+        self._folder.journal.write("failure", step=0, rank=0, cause=cause, report="")
+        # A new limit is a lesson, which deserves its restart even where crashes get none.
+        if not policy.should_restart(setbacks, max(self._folder.settings.max_restarts, 1)):
+            raise RunOver(FAILED, failure, policy.tries_in_vain(setbacks))
+        self._folder.update(restarts=self._folder.record.restarts + 1)
+        limit = f"; the limit is {self._limit.size:,}" if self._limit else ""
+        self._supervisor.say(f"restart: {cause}{limit}")
+
+    def _epochs(self) -> list[Path]:
+        """Every epoch's checkpoint, newest first."""
+        found = matching(self._plan.pattern, self._plan.cwd)
+        return [
+            path
+            for path in found
+            if number_of(path) and path != self._plan.current and path.suffix != ".txt"
+        ]
+
+    def _last_epoch(self) -> Path | None:
+        return next(self._inspector.sound(self._epochs()), None)
+
+    def _last_number(self) -> tuple[int, ...]:
+        last = self._last_epoch()
+        return number_of(last) if last else ()
+
+    def _candidates(self) -> list[Path]:
+        """The mid-epoch checkpoint if it is ahead, then the last epoch's."""
+        last, current = self._last_epoch(), self._plan.current
+        if current.exists() and self._inspector.is_sound(current) and _is_ahead(current, last):
+            return [current, last] if last else [current]
+        # A torn mid-epoch file alone is no reason to stop: no epoch was ever finished.
+        if not last and (damaged := self._epochs()):
+            raise none_is_sound(damaged)
+        return [last] if last else []
+
+    def _position(self) -> object:
+        """How far training has got. A mid-epoch file that is merely written again is no further."""
+        current = self._plan.current
+        keys = skim(current)
+        within = keys.get("epoch"), keys.get("num")
+        is_told = all(isinstance(number, int) for number in within)
+        return self._last_number(), within if is_told else fingerprint(current)
+
+    def _train(self) -> int:
+        options, handover = self._options, Handover(self._supervisor, self._inspector)
+        position: object = None
+
+        def command(failure: Failure | None) -> ShellCommand:
+            checkpoint = handover.choose(self._candidates(), failure)
+            source = checkpoint.name if checkpoint else "the beginning"
+            self._supervisor.say(f"training from {source}")
+            return self._plan.training(checkpoint, self._read_limit())
+
+        def progress() -> object:
+            nonlocal position
+            if not handover.has_given_way:  # After that, the epoch is merely being repeated.
+                position = self._position()
+            return position
+
+        codes = {options.trained_code, options.oom_code, options.finished_code}
+        return self._supervisor.run(_Phase(command, self._plan.cwd, codes, progress))
+
+    def _read_limit(self) -> Limit | None:
+        """A kill can leave the file empty. The limit that was known before then stays."""
+        path = self._plan.limit_file
+        with contextlib.suppress(OSError):
+            text = path.read_text(errors="replace").strip()
+            if match := re.fullmatch(r"([0-9]{1,18})\s*;\s*([0-9]{1,18})", text):
+                self._limit = Limit(int(match[1]), int(match[2]))
+            elif text != self._unreadable_limit:
+                self._unreadable_limit = text
+                self._supervisor.say(f"ignoring {path}: found {text[:40]!r}, expected EPOCH;SIZE")
+        return self._limit
+
+    def _evaluate_pending(self) -> None:
+        if self._options.only_training:
+            return
+        pending = [path for path in reversed(self._epochs()) if not self._is_evaluated(path)]
+        if len(pending) > 1:
+            self._supervisor.say(f"{counted(len(pending), 'epoch')} are not evaluated yet")
+        for checkpoint in self._inspector.sound(pending):
+            self._evaluate(checkpoint)
+
+    def _is_evaluated(self, checkpoint: Path) -> bool:
+        state, scores = self._evaluated.get(_identity(checkpoint)), _scores(checkpoint)
+        # An empty file from an evaluation that was cut off is no result.
+        return bool(state or (scores.exists() and (state is None or scores.stat().st_size)))
+
+    def _evaluate(self, checkpoint: Path) -> None:
+        self._supervisor.say(f"evaluating {checkpoint.name}")
+        self._note("evaluating", checkpoint)
+        code = self._launch_evaluation(checkpoint, None)
+        if code != self._options.evaluated_code and not _scores(checkpoint).exists():
+            if config := self._config_with_room(checkpoint):
+                code = self._launch_evaluation(checkpoint, config)
+            if code != self._options.evaluated_code:
+                self._supervisor.say(f"{checkpoint.name} has no scores: the exit code was {code}")
+        self._note("evaluated", checkpoint)
+
+    def _launch_evaluation(self, checkpoint: Path, config: Path | None) -> int:
+        def command(failure: Failure | None) -> ShellCommand:
+            scores = _scores(checkpoint)
+            with contextlib.suppress(OSError):
+                if not scores.stat().st_size:  # The program would take it for a result.
+                    scores.unlink()
+            return self._plan.evaluation(checkpoint, config)
+
+        accepted = {self._options.evaluated_code, 0}
+        return self._supervisor.run(_Phase(command, self._plan.cwd, accepted))
+
+    def _config_with_room(self, checkpoint: Path) -> Path | None:
+        """dcm-net evaluates inside its loop over the remaining epochs, and so never the last."""
+        config, epoch = self._plan.config, number_of(checkpoint)[0]
+        epochs = config.get("trainer", {}).get("epochs")
+        if self._options.evaluate or not isinstance(epochs, int) or epoch < epochs:
+            return None
+        path = self._folder.paths.source / "last-evaluation.json"
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            trainer = {**config["trainer"], "epochs": epoch + 1}
+            path.write_text(json.dumps({**config, "trainer": trainer}, indent=4))
+            return path
+        return None
+
+    def _note(self, event: str, checkpoint: Path) -> None:
+        file, written = identity = _identity(checkpoint)
+        self._evaluated[identity] = event == "evaluated"
+        self._folder.journal.write(
+            event, epoch=number_of(checkpoint)[0], file=file, written=written
+        )
+        with contextlib.suppress(OSError):
+            self._folder.journal.sync()
+
+
+def _is_ahead(current: Path, last: Path | None) -> bool:
+    """Its `epoch` is the last one that was finished. Where it has none, the dates decide."""
+    if not last:
+        return True
+    epoch = skim(current).get("epoch")
+    if isinstance(epoch, int):
+        return epoch >= number_of(last)[0]
+    return current.stat().st_mtime_ns > last.stat().st_mtime_ns
+
+
+def _scores(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(".txt")
+
+
+def _identity(checkpoint: Path) -> tuple[str, int]:
+    with contextlib.suppress(OSError):
+        return checkpoint.name, checkpoint.stat().st_mtime_ns
+    return checkpoint.name, 0

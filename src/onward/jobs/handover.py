@@ -1,0 +1,123 @@
+"""Which of a program's own checkpoints its next attempt is handed."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import xxhash
+
+from onward.errors import CheckpointError
+from onward.store.newest import number_of
+from onward.store.soundness import damage_of
+from onward.supervisor.policy import Failure
+from onward.supervisor.supervisor import Supervisor
+
+# The causes that say nothing against the checkpoint that the program was given.
+_BLAMELESS = ("killed by SIGKILL", "killed by the kernel", "hang")
+_CRASHES_TO_GIVE_WAY = 2
+
+# A checkpoint as it is now: one that was written again under its name is another.
+_Version = tuple[Path, tuple[tuple[int, int], ...]]
+
+
+class Inspector:
+    """Judges each version of a file once, and names the damaged ones."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._damage: dict[_Version, str | None] = {}
+
+    def is_sound(self, path: Path) -> bool:
+        version = _version(path)
+        if version not in self._damage:
+            self._damage[version] = damage = damage_of(path)
+            if damage:
+                self._supervisor.say(f"passing over the checkpoint {path}: {damage}")
+                journal = self._supervisor.home.folder.journal
+                journal.write("passed_over", file=str(path), cause=damage)
+        return not self._damage[version]
+
+    def sound(self, paths: Iterable[Path]) -> Iterator[Path]:
+        return filter(self.is_sound, paths)
+
+
+class Handover:
+    """Hands over the newest sound checkpoint, unless the program keeps crashing with it."""
+
+    def __init__(self, supervisor: Supervisor, inspector: Inspector | None = None) -> None:
+        self._supervisor = supervisor
+        self._inspector = inspector or Inspector(supervisor)
+        self._handed: _Version | None = None
+        self._crashes = 0  # since the handed checkpoint came to be the one to hand
+        self._given_up: set[_Version] = set()
+        self._doubted_up_to: tuple[int, ...] | None = None
+        self._progress: object = None
+
+    @property
+    def has_given_way(self) -> bool:
+        return bool(self._given_up)
+
+    def choose(self, candidates: Sequence[Path], failure: Failure | None) -> Path | None:
+        """`candidates` come newest first. None means that the program has saved nothing yet."""
+        usable = self._usable(candidates)
+        chosen = next(usable, None)
+        if not chosen:
+            if candidates:
+                raise none_is_sound(candidates)
+            return None
+        is_same = _version(chosen) == self._handed
+        crashed = failure is not None and not failure.cause.startswith(_BLAMELESS)
+        self._crashes = self._crashes * is_same + crashed
+        # The last try of the budget goes to the checkpoint before.
+        enough = min(_CRASHES_TO_GIVE_WAY, self._supervisor.home.folder.settings.max_restarts)
+        if is_same and crashed and self._crashes >= enough and (older := next(usable, None)):
+            self._give_up(chosen)
+            chosen = older
+        self._handed = _version(chosen)
+        return chosen
+
+    def _usable(self, candidates: Sequence[Path]) -> Iterator[Path]:
+        return self._inspector.sound(p for p in candidates if _version(p) not in self._given_up)
+
+    def _give_up(self, path: Path) -> None:
+        self._given_up.add(_version(path))
+        self._doubted_up_to = max(self._doubted_up_to or (), number_of(path))
+        self._supervisor.say(f"the program keeps crashing with {path}; trying the one before")
+        journal = self._supervisor.home.folder.journal
+        journal.write("passed_over", file=str(path), cause="the program keeps crashing with it")
+
+    def progress(self, candidates: Sequence[Path]) -> object:
+        """A value that changes when the program has saved something new.
+
+        Writing again what was given up is no progress, or a bug that follows a checkpoint would
+        be restarted for ever.
+        """
+        newest = next(self._usable(candidates), None)
+        if newest and (self._doubted_up_to is None or number_of(newest) > self._doubted_up_to):
+            self._progress = number_of(newest), fingerprint(newest)
+        return self._progress
+
+
+def none_is_sound(candidates: Sequence[Path]) -> CheckpointError:
+    others = f", nor is any of the {len(candidates) - 1} before it" * (len(candidates) > 1)
+    return CheckpointError(
+        f"The checkpoint {candidates[0]} is not sound{others}. "
+        "Put back a sound one, or move them away to train from the beginning."
+    )
+
+
+def fingerprint(path: Path) -> object:
+    """By content, since a program that saves as it crashes gives the same state a new date."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, cast(Any, xxhash.xxh3_64)).hexdigest()
+    return path
+
+
+def _version(path: Path) -> _Version:
+    try:
+        stats = [file.stat() for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+    except OSError:
+        stats = []
+    return path, tuple((stat.st_size, stat.st_mtime_ns) for stat in stats)

@@ -1,0 +1,86 @@
+"""The job of `onward run -- COMMAND`: any program, unchanged, with its own checkpoints."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onward.errors import UsageError
+from onward.jobs.handover import Handover
+from onward.jobs.shell import ShellCommand, fill, read_template
+from onward.protocol.target import calls_start
+from onward.runs.record import Command
+from onward.store.newest import matching
+from onward.supervisor.policy import Failure
+from onward.supervisor.supervisor import Supervisor
+from onward.supervisor.task import Program, Task
+
+
+def script_of(command: Command) -> Path:
+    shell = ShellCommand.of(command.words, "The command line")
+    shell.check(Path(command.cwd))
+    resume_words(command.options)
+    return shell.script(Path(command.cwd))
+
+
+def run(command: Command, supervisor: Supervisor) -> None:
+    shell = ShellCommand.of(command.words, "The command line")
+    uses_onward = calls_start(shell.script(Path(command.cwd)))
+    run_program(
+        Program(shell.words, command.cwd, shell.environment, uses_onward), command, supervisor
+    )
+
+
+def run_program(program: Program, command: Command, supervisor: Supervisor) -> None:
+    if not program.uses_onward:  # One that does may still choose its folder.
+        announce_folder(supervisor)
+    if command.options.get("checkpoints"):
+        supervisor.run(_Resuming(program, command.options, supervisor))
+    else:
+        supervisor.run(Task(program))
+
+
+def announce_folder(supervisor: Supervisor) -> None:
+    supervisor.say(f"run folder {supervisor.home.folder.paths.root}")
+
+
+def resume_words(options: Mapping[str, Any]) -> list[str]:
+    """The checked arguments of `--resume-with`, with their placeholder."""
+    if (template := options.get("resume_with")) is None:
+        return []
+    if not options.get("checkpoints"):
+        raise UsageError(
+            "--resume-with needs to know where the program saves. "
+            "Add, say, --checkpoints 'checkpoints/*.pt'."
+        )
+    return read_template(template, "--resume-with", "checkpoint")
+
+
+class _Resuming(Task):
+    """A program that saves checkpoints of its own. Each new one renews its restarts."""
+
+    def __init__(
+        self, program: Program, options: Mapping[str, Any], supervisor: Supervisor
+    ) -> None:
+        super().__init__(program)
+        self._pattern, self._resume_words = options["checkpoints"], resume_words(options)
+        self._supervisor, self._handover = supervisor, Handover(supervisor)
+
+    def _candidates(self) -> list[Path]:
+        return matching(self._pattern, Path(self._program.cwd))
+
+    def program(self, failure: Failure | None) -> Program:
+        if not self._resume_words:  # It finds its checkpoints by itself.
+            return self._program
+        checkpoint = self._handover.choose(self._candidates(), failure)
+        if not checkpoint:
+            if failure:
+                self._supervisor.say(f"nothing matches {self._pattern} yet, so it begins again")
+            return self._program
+        self._supervisor.say(f"going on from {checkpoint}")
+        self._supervisor.home.folder.journal.write("handed_over", file=str(checkpoint))
+        added = fill(self._resume_words, checkpoint=checkpoint)
+        return replace(self._program, words=[*self._program.words, *added])
+
+    def progress(self) -> object:
+        return self._handover.progress(self._candidates())
