@@ -1,0 +1,138 @@
+"""The config of `onward pipeline`: three sections, from Open3D-ML's files and flags."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onward.config.layers import load_layers
+from onward.config.merging import SETTINGS_SECTION, Layer
+from onward.config.overrides import apply_overrides, parse_override, section_overrides
+from onward.config.reading import missing_file, read_file
+from onward.config.tree import Tree, plain
+from onward.config.words import settle_words
+from onward.errors import UsageError, suggestion
+
+SECTIONS = ("dataset", "model", "pipeline")
+DEFAULT_PIPELINE = "SemanticSegmentation"
+IMPORTS = "imports"
+
+Keys = Mapping[tuple[str, str], object]  # by section and key; None is "not given"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What the command line says about the config, in rising precedence."""
+
+    files: Sequence[Path] = ()
+    section_files: Mapping[str, Path | None] = field(default_factory=dict)
+    names: Mapping[str, str | None] = field(default_factory=dict)
+    shortcuts: Keys = field(default_factory=dict)
+    dotted: Sequence[str] = ()  # --section.key value
+    overrides: Sequence[str] = ()  # --set
+    on_top: Keys = field(default_factory=dict)
+    imports: Sequence[str] = ()
+
+
+def merge_sections(sources: Sources) -> Tree:
+    """The merged config, with its references unresolved."""
+    layer = load_layers(None, sources.files)
+    for section, path in sources.section_files.items():
+        if path:
+            inner = read_file(path.expanduser())
+            origins = {(section, *at): place for at, place in inner.origins.items()}
+            layer = layer.under(Layer({section: inner.tree}, origins))
+    layer = Layer(plain(layer.tree), layer.origins)
+    for section in SECTIONS:
+        layer.tree[section] = _named(section, layer.tree.get(section), sources.names.get(section))
+    set_keys(layer.tree, sources.shortcuts)
+    overrides = section_overrides(sources.dotted)
+    _check_sections(overrides, layer.tree)
+    layer = settle_words(apply_overrides(layer, [*overrides, *sources.overrides]))
+    tree = layer.tree
+    set_keys(tree, sources.on_top)
+    for section in SECTIONS:
+        name_of(tree, section)
+    # A config's own code lies beside it, wherever the command is run from.
+    beside = Path(layer.origins.get((IMPORTS,), "").rpartition(":")[0]).parent
+    imports = [_located(name, beside) for name in imports_of(tree)]
+    if imports := [*imports, *(_located(name, Path()) for name in sources.imports)]:
+        tree[IMPORTS] = list(dict.fromkeys(imports))
+    return tree
+
+
+def _is_typed(section: Mapping[str, Any]) -> bool:
+    return "type" in section and ("args" in section or "name" not in section)
+
+
+def arguments_of(section: dict[str, Any]) -> dict[str, Any]:
+    """Where a section of either spelling keeps its constructor's arguments."""
+    if not _is_typed(section):
+        return section
+    if not isinstance(section.get("args") or {}, dict):
+        raise UsageError(f"The args of {section['type']} are {section['args']!r}, not a section.")
+    section["args"] = section.get("args") or {}
+    arguments: dict[str, Any] = section["args"]
+    return arguments
+
+
+def name_of(tree: Mapping[str, Any], section: str) -> str:
+    found = tree.get(section)
+    name = found.get("type" if _is_typed(found) else "name") if isinstance(found, dict) else None
+    if not name or not isinstance(name, str):
+        raise UsageError(
+            f"No {section} is named. Give -c FILE with a section `{section}: {{name: NAME}}`, "
+            f"or --{section} NAME."
+        )
+    return name
+
+
+def set_keys(tree: Tree, keys: Keys) -> None:
+    for (section, key), value in keys.items():
+        if value is not None:
+            name_of(tree, section)
+            arguments_of(tree[section])[key] = _literal(value)
+
+
+def imports_of(tree: Mapping[str, Any]) -> list[str]:
+    found = tree.get(IMPORTS) or []
+    names = [found] if isinstance(found, str) else found
+    if not isinstance(names, list) or not all(name and isinstance(name, str) for name in names):
+        raise UsageError(f"{IMPORTS} is {found!r}; expected a list of modules and .py files.")
+    return names
+
+
+def _literal(value: object) -> object:
+    """A path is never a reference."""
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _named(kind: str, section: object, name: str | None) -> Tree:
+    section = {} if section is None else section
+    if not isinstance(section, dict):
+        raise UsageError(f"{kind} is {section!r}; expected a section, such as {{name: NAME}}.")
+    key = "type" if _is_typed(section) else "name"
+    name = name or section.get(key) or (DEFAULT_PIPELINE if kind == "pipeline" else None)
+    return {key: name, **section} | {key: name}
+
+
+def _check_sections(overrides: Sequence[str], tree: Tree) -> None:
+    """Any key may be new, but one in a misspelt section would be read by nobody."""
+    known = [*map(str, tree), SETTINGS_SECTION]
+    for names in (parse_override(text).names for text in overrides):
+        if names[0] not in known:
+            raise UsageError(
+                f"--{'.'.join(names)} names the section {names[0]!r}; expected one of "
+                f"{', '.join(SECTIONS)}.{suggestion(names[0], known)}"
+            )
+
+
+def _located(name: str, beside: Path) -> str:
+    if not name.endswith(".py") or "${" in name:
+        return name
+    places = [folder / Path(name).expanduser() for folder in (beside, Path())]
+    for path in places:
+        if path.is_file():
+            return os.path.abspath(path)
+    raise missing_file(places[0], str(places[0]))

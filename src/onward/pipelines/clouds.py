@@ -1,0 +1,111 @@
+"""One split of a point cloud data set, as samples and batches."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import Dataset, default_collate
+
+from onward.errors import UsageError
+from onward.runs import durable
+
+Cloud = dict[str, Any]
+
+
+class Clouds(Dataset[Cloud]):
+    """A sample is a dict with one row per point under `point`, and perhaps `label` and others."""
+
+    def __init__(
+        self, split: Any, name: str, model: Any, *, stacks: bool, cache: Path | None
+    ) -> None:
+        self._split, self._name, self._stacks, self._cache = split, name, stacks, cache
+        self._preprocess = getattr(model, "preprocess", None)
+        self._transform = getattr(model, "transform", None)
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def attributes(self, number: int) -> dict[str, Any]:
+        own = self._split.get_attr(number) if hasattr(self._split, "get_attr") else {}
+        return {"idx": number, "name": f"{number:06d}", "split": self._name, **own}
+
+    def __getitem__(self, number: int) -> Cloud:
+        cloud = self._preprocessed(number)
+        if self._transform:
+            cloud = self._transform(cloud, self.attributes(number))
+        if not isinstance(cloud, Mapping) or "point" not in cloud:
+            found = f"has {', '.join(cloud)}" if isinstance(cloud, Mapping) else "is no dict"
+            raise UsageError(f"A {self._name} sample {found}; expected the keys point and label.")
+        given = {key: value for key, value in cloud.items() if value is not None}
+        for key in given.keys() & {"label", "index"}:
+            if len(given[key]) != point_count(given):
+                raise UsageError(
+                    f"A {self._name} sample has {point_count(given)} points and "
+                    f"{len(given[key])} values of {key}; expected one for each point."
+                )
+        return {**given, "number": number}
+
+    def _preprocessed(self, number: int) -> Any:
+        path = self._cache and self._cache / f"{self._name}-{number:06d}.npz"
+        if path and path.exists():
+            with numpy.load(path) as arrays:
+                return dict(arrays)
+        read = getattr(self._split, "get_data", None) or self._split.__getitem__
+        if not self._preprocess:
+            return read(number)
+        cloud = self._preprocess(read(number), self.attributes(number))
+        if not path:
+            return cloud
+        arrays = {key: numpy.asarray(value) for key, value in cloud.items() if value is not None}
+        if objects := [key for key, array in arrays.items() if array.dtype.hasobject]:
+            raise UsageError(
+                f"use_cache stores arrays only, but preprocess returns {', '.join(objects)}. "
+                "Make that in transform, or turn use_cache off."
+            )
+        content = io.BytesIO()
+        numpy.savez(content, **arrays)  # type: ignore[arg-type]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")  # Two workers may have the same sample.
+        durable.write_new(draft, [content.getbuffer()])
+        durable.rename(draft, path)
+        return arrays
+
+    def collate(self, clouds: Sequence[Cloud]) -> dict[str, Any]:
+        """The model's `inputs`, and beside them what only the pipeline may see."""
+        lengths = torch.tensor([len(cloud["point"]) for cloud in clouds])
+        keys = [key for key in clouds[0] if key not in ("label", "index", "number")]
+        join = _stacked if self._stacks else _end_to_end
+        inputs = {key: _single(join([cloud[key] for cloud in clouds])) for key in keys}
+        inputs |= {"lengths": lengths, "batch": torch.repeat_interleave(lengths)}
+        batch = {"inputs": inputs, "numbers": [cloud["number"] for cloud in clouds]}
+        for key in ("label", "index"):
+            if all(key in cloud for cloud in clouds):
+                batch[key] = _end_to_end([cloud[key] for cloud in clouds]).reshape(-1).long()
+        return batch
+
+
+def point_count(cloud: Cloud) -> int:
+    return len(cloud["point"])
+
+
+def _end_to_end(values: list[Any]) -> Any:
+    if getattr(values[0], "ndim", 0):
+        return torch.cat([torch.as_tensor(value) for value in values])
+    return values
+
+
+def _stacked(values: list[Any]) -> Any:
+    if len({getattr(value, "shape", None) for value in values}) > 1:
+        raise UsageError(
+            "DefaultBatcher stacks clouds of one size, but these differ. Use ConcatBatcher."
+        )
+    return default_collate(values)
+
+
+def _single(value: Any) -> Any:
+    """NumPy computes in double precision, and networks do not."""
+    return value.float() if getattr(value, "dtype", None) is torch.float64 else value

@@ -1,0 +1,228 @@
+"""The `SemanticSegmentation` pipeline: a class for every point of a cloud."""
+
+import difflib
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.utils.data import RandomSampler
+
+from onward.config.tree import Config
+from onward.errors import UsageError, announce
+from onward.loop.actor import Actor
+from onward.loop.loader import Loader
+from onward.loop.monitor import whole
+from onward.loop.start import current_run, start
+from onward.loop.trainer import Trainer
+from onward.pipelines.clouds import Clouds, point_count
+from onward.pipelines.optimizers import make_optimizer
+from onward.pipelines.predictions import Predictions
+from onward.pipelines.scores import IGNORED, Classes
+from onward.runs import durable
+
+_DEFAULTS = {
+    **dict.fromkeys(("optimizer", "learning_rate", "scheduler", "scheduler_gamma")),
+    **dict.fromkeys(("num_classes", "class_weights", "ignored_label_inds", "grad_clip_norm")),
+    **dict.fromkeys(("steps_per_epoch_train", "steps_per_epoch_valid", "use_cache", "cache_dir")),
+    **dict.fromkeys(("save_ckpt_freq", "monitor", "early_stop", "ckpt_path", "test_result_folder")),
+    "max_epoch": 100,
+    "batch_size": 4,
+    "val_batch_size": 4,
+    "test_batch_size": 1,
+    "validation_freq": 1,
+    "batcher": "ConcatBatcher",
+    "num_workers": 0,
+    "pin_memory": False,
+    "is_resume": True,
+}
+_WHOLE = {"max_epoch": 0, "num_workers": 0, "validation_freq": 1, "num_classes": 1}
+_WHOLE |= dict.fromkeys(("batch_size", "val_batch_size", "test_batch_size", "save_ckpt_freq"), 1)
+_WHOLE |= dict.fromkeys(("steps_per_epoch_train", "steps_per_epoch_valid"), 1)
+_THE_LAUNCHER_S = ("name", "seed", "rank", "device", "main_log_dir")
+_BATCH_SIZES = {"train": "batch_size", "validation": "val_batch_size", "test": "test_batch_size"}
+
+
+class SemanticSegmentation:
+    """`model(inputs)` gives a row of scores for each point of `dataset.get_split(...)`."""
+
+    def __init__(self, model: torch.nn.Module, dataset: Any, **keys: Any) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(dataset, "get_split"):
+            raise UsageError(
+                "SemanticSegmentation needs a torch module and a data set with get_split(name); "
+                f"found a {type(model).__name__} and a {type(dataset).__name__}."
+            )
+        self.run, self.model, self.dataset = current_run() or start(), model, dataset
+        self.cfg = cfg = _checked(keys, has_reader=hasattr(model, "get_optimizer"))
+        count = cfg.num_classes or getattr(model, "num_classes", None)
+        if not count:
+            raise UsageError("SemanticSegmentation needs model.num_classes. Add it to the config.")
+        names = getattr(dataset, "label_to_names", {})
+        self.classes = Classes(count, cfg.ignored_label_inds or [], cfg.class_weights, names)
+
+    def run_train(self) -> None:
+        cfg, model = self.cfg, self.run.prepare(self.model)
+        loaders = [self._loader("train", "train", cfg.steps_per_epoch_train)]
+        if self.dataset.get_split("validation"):
+            loaders.append(self._loader("validation", "val", cfg.steps_per_epoch_valid))
+            vars(loaders[1])["epoch_interval"] = cfg.validation_freq
+        actor = _Segmenter(model, self.classes)
+        trainer = _ScoringTrainer(
+            actor,
+            loaders,
+            *make_optimizer(self.model, cfg),
+            clip=cfg.grad_clip_norm if (cfg.grad_clip_norm or 0) > 0 else None,
+            count=actor.count,
+            monitor=cfg.monitor,
+            early_stop=cfg.early_stop,
+            checkpoint_interval=cfg.save_ckpt_freq,
+            print_interval=0,
+        )
+        if cfg.ckpt_path and cfg.is_resume:
+            trainer.load_checkpoint(str(cfg.ckpt_path))
+            if trainer.epoch >= cfg.max_epoch:
+                raise UsageError(
+                    f"{cfg.ckpt_path} has {trainer.epoch} epochs done, and max_epoch is "
+                    f"{cfg.max_epoch}. Raise that, or begin anew with --model.is_resume false."
+                )
+        trainer.train(cfg.max_epoch)
+
+    def run_valid(self) -> dict[str, float]:
+        return self._score(self._loader("validation", "val"), None)
+
+    def run_test(self) -> dict[str, float]:
+        loader = self._loader("test", "test")
+        folder = Path(self.cfg.test_result_folder or self.run.dir / "predictions").expanduser()
+        return self._score(loader, Predictions(self.dataset, loader.dataset, self.classes, folder))
+
+    def _score(self, loader: Loader, predictions: Predictions | None) -> dict[str, float]:
+        actor = _Segmenter(self.run.prepare(self.model), self.classes)
+
+        def score(batch: Mapping[str, Any]) -> Any:
+            logits = actor.logits(batch)
+            crops = predictions.take(batch, logits) if predictions else None
+            return *(actor.judge(batch, logits) if "label" in batch else (math.nan, {})), crops
+
+        result = self.run.evaluate(score, loader, count=actor.count)
+        found = {}
+        if "confusion" in result.metrics:
+            found = {"loss": result.loss, **self.classes.scores(result.metrics["confusion"])}
+        self.run.log(**{f"{loader.name}/{key}": value for key, value in found.items()})
+        if self.run.rank == 0:
+            print(f"{loader.name}: {_in_words(found) or 'no point has a label to score'}")
+            scores = {key: value if math.isfinite(value) else None for key, value in found.items()}
+            durable.replace_file(self.run.dir / "scores.json", json.dumps(scores).encode())
+            if predictions:
+                predictions.join(result.outputs or [])
+                announce(f"predictions saved {predictions.place}")
+        return found
+
+    def _loader(self, split: str, name: str, samples: int | None = None) -> Loader:
+        cfg, training, sampler = self.cfg, split == "train", None
+        if not (source := self.dataset.get_split(split)):
+            raise UsageError(f"The data set's {split} split is empty. Check dataset_path.")
+        stacks = cfg.batcher == "DefaultBatcher"
+        clouds = Clouds(source, split, self.model, stacks=stacks, cache=self._cache())
+        if samples:
+            in_turn = [number % len(clouds) for number in range(samples)]
+            sampler = RandomSampler(clouds, num_samples=samples) if training else in_turn
+        return self.run.loader(
+            clouds,
+            cfg[_BATCH_SIZES[split]],
+            shuffle=training and not sampler,
+            training=training,
+            name=name,
+            cost=point_count,
+            sampler=sampler,
+            collate_fn=clouds.collate,
+            num_workers=cfg.num_workers,
+            pin_memory=cfg.pin_memory and self.run.device.type == "cuda",
+        )
+
+    def _cache(self) -> Path | None:
+        """A folder for each config of data set and model, since either changes the content."""
+        if not self.cfg.use_cache:
+            return None
+        model = {k: v for k, v in self.run.config.get("model", {}).items() if k != "ckpt_path"}
+        key = hashlib.sha256(repr([self.run.config.get("dataset"), model]).encode()).hexdigest()
+        return Path(self.cfg.cache_dir or self.run.dir / "cache").expanduser() / key[:16]
+
+
+class _Segmenter(Actor):
+    def __init__(self, net: torch.nn.Module, classes: Classes) -> None:
+        super().__init__(net)
+        self.classes = classes
+
+    def __call__(self, batch: Mapping[str, Any], /) -> tuple[Tensor, dict[str, Tensor]]:
+        if "label" not in batch:
+            raise UsageError("A sample has no label. Only those of the test split may lack one.")
+        return self.judge(batch, self.logits(batch))
+
+    def logits(self, batch: Mapping[str, Any]) -> Tensor:
+        shape = (len(batch["inputs"]["batch"]), len(self.classes.names))
+        logits = self.net(batch["inputs"])
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else ()
+        if (math.prod(found[:-1]), *found[-1:]) != shape:
+            raise UsageError(
+                f"The model returned {found or type(logits).__name__}; expected a tensor of "
+                f"{shape}: a row for each point and a column for each class."
+            )
+        rows: Tensor = logits.reshape(shape).float()
+        return rows
+
+    def judge(self, batch: Mapping[str, Any], logits: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        targets, weights = self.classes.targets(batch["label"]), self.classes.weights
+        loss = cross_entropy(logits, targets, weights.to(logits.device), ignore_index=IGNORED)
+        # Metrics are averaged with the weights of `count`. This undoes them, so that every point
+        # counts once, however the batches are cut.
+        confusion = self.classes.confusion(targets, logits.argmax(1))
+        return loss, {"confusion": confusion / self.classes.weight(targets)}
+
+    def count(self, batch: Mapping[str, Any]) -> Tensor | int:
+        return self.classes.weight(self.classes.targets(batch["label"])) if "label" in batch else 0
+
+
+class _ScoringTrainer(Trainer):
+    """An IoU is no mean over batches, so it is taken from the whole pass's confusion matrix."""
+
+    def cycle_dataset(self, loader: Loader) -> None:
+        super().cycle_dataset(loader)
+        if confusion := self.stats[loader.name].pop("confusion", None):
+            self.stats.add(loader.name, self.actor.classes.scores(confusion.avg))
+            if self.run.rank == 0:
+                print(
+                    f"epoch {self.epoch} {loader.name}: {_in_words(self.stats.means(loader.name))}"
+                )
+
+
+def _in_words(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.3f}" for name, value in scores.items())
+
+
+def _checked(keys: Mapping[str, Any], has_reader: bool) -> Config:
+    """Unknown keys are accepted, since the model's `get_optimizer` may be their reader."""
+    unknown = [key for key in keys if key not in _DEFAULTS and key not in _THE_LAUNCHER_S]
+    for key in unknown:
+        if near := difflib.get_close_matches(key, _DEFAULTS, n=1, cutoff=0.9):
+            raise UsageError(f"The pipeline has no key {key!r}. Did you mean {near[0]!r}?")
+    if unknown and not has_reader:
+        announce(f"these keys of the pipeline have no effect: {', '.join(unknown)}")
+    cfg = Config({**_DEFAULTS, **keys})
+    cfg.update({key: default for key, default in _DEFAULTS.items() if cfg[key] is None})
+    for key, least in _WHOLE.items():
+        if cfg[key] is not None:
+            whole(key, cfg[key], least)
+    for key in ("learning_rate", "scheduler_gamma", "grad_clip_norm"):
+        if not isinstance(cfg[key], int | float | None):
+            raise UsageError(f"{key} is {cfg[key]!r}; expected a number.")
+    ignored = cfg.ignored_label_inds or []
+    if not isinstance(ignored, list | tuple) or not all(type(label) is int for label in ignored):
+        raise UsageError(f"ignored_label_inds is {ignored!r}; expected a list, such as [-1, 0].")
+    if cfg.batcher not in ("ConcatBatcher", "DefaultBatcher"):
+        raise UsageError(f"batcher is {cfg.batcher!r}; expected ConcatBatcher or DefaultBatcher.")
+    return cfg

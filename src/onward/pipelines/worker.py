@@ -1,0 +1,102 @@
+"""The script that `onward pipeline` launches: data set, model and pipeline, built by name."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from onward.config.components import build
+from onward.config.registry import find_registered, register
+from onward.config.sections import DEFAULT_PIPELINE, arguments_of
+from onward.config.tree import Config
+from onward.errors import UsageError
+from onward.loop.load import load
+from onward.loop.reloading import load_net
+from onward.loop.run import Run
+from onward.loop.start import start
+from onward.pipelines.segmentation import SemanticSegmentation
+
+# Keys that Open3D-ML's configs keep in these sections, though they steer the loop. The pipeline
+# is offered them too, and no constructor has to take them.
+_LOOP_KEYS = {
+    "dataset": (
+        *("class_weights", "ignored_label_inds", "test_result_folder", "use_cache", "cache_dir"),
+        *("steps_per_epoch_train", "steps_per_epoch_valid"),
+    ),
+    "model": ("ckpt_path", "is_resume", "grad_clip_norm", "batcher", "ignored_label_inds"),
+    "pipeline": ("main_log_dir", "device"),
+}
+
+
+def main(framework: str, split: str, *imports: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd()  # Import paths start from the user's project, not from ours.
+    # Before `start`, so that a restart need not import them again.
+    for name in imports:
+        import_code(name)
+    run_pipeline(start(), framework, split)
+
+
+def import_code(name: str) -> None:
+    """A module or a file. A file is imported under its stem, so that spawned workers find it."""
+    path = Path(name) if name.endswith(".py") else None
+    if path:
+        sys.path.insert(0, str(path.parent))
+        name = path.stem
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(
+            f"Cannot import {name}: {error}. Name an installed module, or a file ending in .py."
+        ) from None
+    if path and not (module.__file__ and path.samefile(module.__file__)):
+        raise UsageError(f"{path} has the name of the module {module!r}. Rename the file.")
+
+
+def run_pipeline(run: Run, framework: str, split: str) -> None:
+    if not find_registered(DEFAULT_PIPELINE, "pipeline", framework):  # The user's own wins.
+        register("pipeline", framework=framework)(SemanticSegmentation)
+    generator = numpy.random.default_rng(run._engine.attempt.settings.seed)
+    run.track(generator=generator)
+    common = {"seed": generator, **({"rank": run.rank} if run.world_size > 1 else {})}
+
+    dataset, of_dataset = _build(run.config, "dataset", framework, common)
+    model, of_model = _build(run.config, "model", framework, common)
+    if source := of_model.get("ckpt_path"):
+        if not isinstance(model, torch.nn.Module):
+            raise UsageError(f"ckpt_path needs a torch module, not a {type(model).__name__}.")
+        load_net(model, load(str(source)))
+    classes = arguments_of(run.config.model).get("num_classes")
+    offered = {**common, **of_dataset, **of_model, "device": run.device}
+    offered |= {"num_classes": classes} if classes else {}
+    pipeline, _ = _build(run.config, "pipeline", framework, offered, model, dataset)
+    if not callable(method := getattr(pipeline, f"run_{split}", None)):
+        raise UsageError(
+            f"--split {split} calls run_{split}(), which the pipeline "
+            f"{type(pipeline).__name__} lacks. Add that method, or choose another split."
+        )
+    method()
+
+
+def _build(
+    config: Config, kind: str, framework: str, offered: Mapping[str, Any], *args: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The section's object, and those of its keys that steer the loop."""
+    section = Config(config[kind].to_dict())
+    arguments = arguments_of(section)
+    steering = {key: arguments.pop(key) for key in _LOOP_KEYS[kind] if key in arguments}
+    # What the section says beats what is offered, but the device is the run's.
+    offered = {key: value for key, value in offered.items() if key not in arguments}
+    made = build(section, kind, framework, args=args, offered=steering | offered)
+    return made, {key: value for key, value in steering.items() if value is not None}
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
