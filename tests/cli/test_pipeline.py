@@ -21,6 +21,8 @@ def launch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(pipeline, "launch_run", lambda launch, flags: launch)
     Path("all.yml").write_text(CONFIG)
+    for checkpoint in "b", "${x}", "w.pt":
+        Path(checkpoint).touch()
     return lambda line: pipeline.command(line.split(), standalone_mode=False)
 
 
@@ -32,12 +34,18 @@ def test_flags_beat_files_in_open3d_ml_s_order(launch, tmp_path, capsys):
     )
     assert found.config.dataset == {"name": "Scans", "dataset_path": "010"}
     assert found.config.model == {
-        "name": "nets.Net", "depth": 2, "augment": {"noise": -1e-4, "scale": 2},
-        "ckpt_path": "b", "new": [1, 2], "mode": "fast",
+        "name": "nets.Net",
+        "depth": 2,
+        "augment": {"noise": -1e-4, "scale": 2},
+        "ckpt_path": "b",
+        "new": [1, 2],
+        "mode": "fast",
     }
     assert found.config.pipeline == {
-        "name": "SemanticSegmentation", "batch_size": 7,
-        "max_epoch": 3, "main_log_dir": "logs",
+        "name": "SemanticSegmentation",
+        "batch_size": 7,
+        "max_epoch": 3,
+        "main_log_dir": "logs",
     }
     folder = str(tmp_path / "logs" / "Net_Scans_torch" / "000")
     assert found.given({}) == {"root": "logs", "seed": "4", "device": "gpu", "dir": folder}
@@ -77,6 +85,8 @@ def test_a_config_s_imports_are_found_beside_it(launch, tmp_path):
         ("torch -c all.yml --split tset", "'tset' is not one of"),
         ("torch -c all.yml --split test", "needs a checkpoint"),
         ("torch -c all.yml --split valid", "needs a checkpoint"),
+        ("torch -c all.yml --ckpt_path v.pt", "Did you mean 'w.pt'"),
+        ("torch -c all.yml --ckpt_path b --weights b", "Leave one out"),
         ("torch -d Scans", "No model is named"),
         ("torch -c all.yml --modle.depth 2", "Did you mean 'model'"),
         ("torch -c all.yml --model.depth", "has no value"),
@@ -85,7 +95,6 @@ def test_a_config_s_imports_are_found_beside_it(launch, tmp_path):
         ("torch -c all.yml --import nets.py", "no such file"),
         ("torch -c all.yml --seed x", "whole number"),
         ("torch -c all.yml --device_ids", "expected numbers"),
-        ("torch -c all.yml --node_rank NO_SUCH_RANK", "variable that is set"),
     ],
 )
 def test_wrong_usage_is_explained_and_leaves_no_folder(launch, words, message):
@@ -97,7 +106,6 @@ def test_wrong_usage_is_explained_and_leaves_no_folder(launch, words, message):
 
 def test_distributed_flags_become_settings(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MY_RANK", "1")
     seen = []
 
     def plan(framework, split, tree, settings):
@@ -110,7 +118,7 @@ def test_distributed_flags_become_settings(monkeypatch, tmp_path):
         with pytest.raises(click.Abort):
             pipeline.command(f"torch {line} -m M -d D".split(), standalone_mode=False)
     assert seen == [
-        {"gpus": "2,3", "nproc": 2, "nodes": "2", "node_rank": "1", "port": "9"},
+        {"gpus": "2,3", "nproc": 2, "nodes": "2", "node_rank": "MY_RANK", "port": "9"},
         {"device": "cuda:1"},
         {},
         {"device": "cpu", "nproc": 2},
@@ -127,6 +135,8 @@ def test_a_test_takes_the_newest_checkpoint_and_leaves_its_run_alone(launch, sta
         assert Path(found.config.model.ckpt_path).parents[1] == folder.with_name(source)
         assert found.given({})["dir"].endswith("_test")
     assert json.loads((folder / "run.json").read_text())["command"] == record["command"]
+    tuned = launch("torch -c all.yml --ckpt_path 1:step-2")
+    assert tuned.config.model.ckpt_path == f"{folder}:step-2"
     assert launch("torch -c all.yml --split test --weights w.pt").config.model.ckpt_path == "w.pt"
 
 

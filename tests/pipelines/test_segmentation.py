@@ -158,12 +158,11 @@ def test_ckpt_path_goes_on_from_its_epoch_unless_told_not_to(start, tmp_path):
     source = {"ckpt_path": str(built(start, tmp_path / "first").dir)}
     with pytest.raises(onward.UsageError, match="has 2 epochs done"):
         built(start, tmp_path / "done", model=source)
-    for name, model, steps, rate in [
-        ("on", source, 2, 0.001 / 8),
-        ("anew", {**source, "is_resume": False}, 6, 0.001 / 8),
-    ]:
+    for name, model, steps in ("on", source, 2), ("anew", {**source, "is_resume": False}, 6):
         loaded = onward.load(built(start, tmp_path / name, model=model, max_epoch=3).dir)
-        assert (loaded.step, loaded["optimizer"]["param_groups"][0]["lr"]) == (steps, rate)
+        assert (loaded.step, loaded["optimizer"]["param_groups"][0]["lr"]) == (steps, 0.001 / 8)
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert built(start, tmp_path / "on", model=source, max_epoch=4).step == 4
     assert isinstance(onward.load_model(tmp_path / "on"), Pointwise)
     torch.save({"model_state_dict": {"bias": torch.zeros(3)}}, tmp_path / "part.pth")
     with pytest.raises(onward.CheckpointError, match="missing weight"):

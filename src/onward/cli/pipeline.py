@@ -1,6 +1,5 @@
 """`onward pipeline`, with the command line of Open3D-ML's launcher."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -114,7 +113,6 @@ def command(context: click.Context, /, framework: str, split: str, **flags: Any)
         imports=take("imports"),
     )
     flags |= _devices(take("device_ids"), flags["device"])
-    flags["node_rank"] = _node_rank(flags["node_rank"])
     settings = {name: value for name, value in flags.items() if value is not None}
     launch = plan(_FRAMEWORKS[framework], split, merge_sections(sources), settings)
     click.echo(dump(launch.saved_tree), nl=False)
@@ -131,13 +129,3 @@ def _devices(ids: str | None, device: str | None) -> dict[str, object]:
     if device == "cpu" or ids == "0":
         return processes
     return {"gpus": ids, **processes} if processes else {"device": f"cuda:{ids}"}
-
-
-def _node_rank(given: str | None) -> str | None:
-    if given is None or given.isdecimal():
-        return given
-    if given not in os.environ:
-        raise UsageError(
-            f"--node_rank is {given!r}; expected a number, or an environment variable that is set."
-        )
-    return os.environ[given]

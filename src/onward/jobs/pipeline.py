@@ -16,7 +16,7 @@ from onward.runs.numbering import new_run_folder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
 from onward.store.checkpoints import Checkpoints
-from onward.store.choosing import choose_checkpoint
+from onward.store.choosing import Choice, choose_checkpoint, locate, split_source
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
@@ -39,21 +39,27 @@ def run(command: Command, supervisor: Supervisor) -> None:
 
 
 def plan(framework: str, split: str, tree: Tree, flags: Mapping[str, object]) -> Launch:
-    """A launch with its folder made, and for `valid` and `test` with its checkpoint chosen."""
+    """A launch with its checkpoint chosen and its folder made."""
     command = Command(KIND, [framework, split], os.getcwd())
     script_of(command)
     launch = Launch(command, None, tree)
     launch = launch.with_flags(_settings_in(launch) | launch.given({})).with_flags(flags)
     given = launch.given({})
-    parent = runs_root(launch.config, given.get("root")) / _folder_name(launch.config, framework)
+    root = runs_root(launch.config, given.get("root"))
+    parent = root / _folder_name(launch.config, framework)
     folder = Path(os.path.abspath(os.path.expanduser(given["dir"]))) if "dir" in given else None
     holds = _split_of(folder) if folder else None
+    source = arguments_of(launch.config["model"]).get("ckpt_path")
+    if source and "weights" in given:
+        raise UsageError("Both model.ckpt_path and --weights are given. Leave one out.")
     if split != TRAIN:
-        launch = _with_checkpoint(
-            launch, [folder] if folder and holds == TRAIN else all_runs(parent)
-        )
+        runs = [folder] if folder and holds == TRAIN else all_runs(parent)
+        source = source or given.get("weights") or _newest_trained(runs, split)
+        launch = _with_checkpoint(launch, _pinned(source, root, to_checkpoint=True))
         # Scoring a run must not replace its command, config and metrics.
         folder = None if holds == TRAIN else folder
+    elif source and not holds:
+        launch = _with_checkpoint(launch, _pinned(source, root, to_checkpoint=False))
     if folder and holds not in (None, split):
         raise UsageError(f"{folder} holds no --split {split} run. Choose another --dir.")
     suffix = given.get("name") or (None if split == TRAIN else split)
@@ -75,24 +81,35 @@ def _folder_name(config: Mapping[str, Any], framework: str) -> str:
 
 def _split_of(folder: Path) -> str | None:
     """None if there is no run. A script's run counts as training."""
-    record = RunPaths(folder).record
-    command = read_record(record).command if record.exists() else None
-    return command and (command.words[1] if command.kind == KIND else TRAIN)
+    if not (record := RunPaths(folder).record).exists():
+        return None
+    command = read_record(record).command
+    return command.words[1] if command.kind == KIND else TRAIN
 
 
-def _with_checkpoint(launch: Launch, runs: list[Path]) -> Launch:
-    """The checkpoint is written into the config, so that a restart scores the same weights."""
-    if arguments_of(launch.config["model"]).get("ckpt_path"):
-        return launch
-    if not (source := launch.given({}).get("weights")):
-        saved = [run for run in runs if Checkpoints(RunPaths(run).checkpoints).by_step()]
-        if not (trained := [run for run in saved if _split_of(run) == TRAIN]):
-            raise UsageError(
-                f"--split {launch.command.words[1]} needs a checkpoint, and no run of this model "
-                "and data set has one. Train first, or give --ckpt_path."
-            )
-        source, _ = choose_checkpoint(trained[-1])
-        announce(f"no --ckpt_path is given, so the newest is used: {source}")
+def _newest_trained(runs: list[Path], split: str) -> Path:
+    for run in reversed(runs):
+        if Checkpoints(RunPaths(run).checkpoints).by_step() and _split_of(run) == TRAIN:
+            announce(f"no --ckpt_path is given, so the newest checkpoint of {run} is scored")
+            return run
+    raise UsageError(
+        f"--split {split} needs a checkpoint, and no run of this model and data set has one. "
+        "Train first, or give --ckpt_path."
+    )
+
+
+def _pinned(source: Any, root: Path, to_checkpoint: bool) -> str:
+    """A spelling that means the same after a restart, as `latest` does not."""
+    spec, choice = split_source(source, Choice())
+    place = locate(spec, root)
+    if to_checkpoint and RunPaths(place).record.is_file():
+        return str(choose_checkpoint(place, **vars(choice))[0])
+    if os.path.abspath(spec) == str(place):
+        return str(source)
+    return str(place) + str(source).removeprefix(spec)
+
+
+def _with_checkpoint(launch: Launch, source: str) -> Launch:
     tree = plain(launch.tree)
-    set_keys(tree, {("model", "ckpt_path"): str(source)})
+    set_keys(tree, {("model", "ckpt_path"): source})
     return replace(launch, tree=tree)

@@ -63,8 +63,8 @@ def load_net(net: nn.Module, loaded: Loaded) -> None:
         )
     weights = weights_of(loaded)[field]
     if (fit := compare(net, weights)).missing:
-        raise misfit(fit, origin(loaded, field), name)
-    put_weights(net, weights, origin(loaded, field))
+        raise misfit(fit, origin(loaded.path, field), name)
+    put_weights(net, weights, origin(loaded.path, field))
 
 
 def _fields(given: Collection[str], known: list[str]) -> list[str]:

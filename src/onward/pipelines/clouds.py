@@ -67,7 +67,7 @@ class Clouds(Dataset[Cloud]):
                 "Make that in transform, or turn use_cache off."
             )
         content = io.BytesIO()
-        numpy.savez(content, **arrays)  # type: ignore[arg-type]
+        numpy.savez(content, **arrays)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}")  # Two workers may have the same sample.
         durable.write_new(draft, [content.getbuffer()])

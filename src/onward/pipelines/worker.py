@@ -14,7 +14,7 @@ from onward.config.components import build
 from onward.config.registry import find_registered, register
 from onward.config.sections import DEFAULT_PIPELINE, arguments_of
 from onward.config.tree import Config
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError, announce
 from onward.loop.load import load
 from onward.loop.reloading import load_net
 from onward.loop.run import Run
@@ -70,9 +70,10 @@ def run_pipeline(run: Run, framework: str, split: str) -> None:
     dataset, of_dataset = _build(run.config, "dataset", framework, common)
     model, of_model = _build(run.config, "model", framework, common)
     if source := of_model.get("ckpt_path"):
-        if not isinstance(model, torch.nn.Module):
-            raise UsageError(f"ckpt_path needs a torch module, not a {type(model).__name__}.")
-        load_net(model, load(str(source)))
+        goes_on = split == "train" and run._engine.attempt.plan.saved is not None
+        _load(model, str(source), goes_on)
+        if goes_on:
+            del of_model["ckpt_path"]
     classes = arguments_of(run.config.model).get("num_classes")
     offered = {**common, **of_dataset, **of_model, "device": run.device}
     offered |= {"num_classes": classes} if classes else {}
@@ -83,6 +84,17 @@ def run_pipeline(run: Run, framework: str, split: str) -> None:
             f"{type(pipeline).__name__} lacks. Add that method, or choose another split."
         )
     method()
+
+
+def _load(model: object, source: str, goes_on: bool) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"ckpt_path needs a torch module, not a {type(model).__name__}.")
+    try:
+        load_net(model, load(source))
+    except OnwardError as error:
+        if not goes_on:
+            raise
+        announce(f"ckpt_path cannot be used again: {error} Going on from the saved state alone.")
 
 
 def _build(
