@@ -87,7 +87,7 @@ def peak_memory(shards, megabytes, workers):
             with contextlib.suppress(psutil.Error):
                 members = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_full_info().pss for member in members))
-            time.sleep(0.01)
+            time.sleep(0.03)
         if process.returncode:
             raise SystemExit(f"the epoch over {shards} shards failed")
         return peak, max(map(int, (Path(folder) / "held").read_text().split()))
@@ -105,6 +105,7 @@ def slow_load(rows, seconds, computes, number):
 
 def speed_ratio(shards, steps, workers):
     rows = torch.randn(shards, steps * BATCH + 7, WIDTH)
+    train(rows[0], 0)  # The first steps of a process are slow.
     seconds = rows.shape[1] / train(rows[0], 0) / 3
     sharded = onward.Shards(range(shards), functools.partial(slow_load, rows, seconds, workers > 0))
     return train(sharded, workers) / train(rows.flatten(0, 1), workers)
@@ -112,7 +113,9 @@ def speed_ratio(shards, steps, workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="only prove that it runs")
+    parser.add_argument(
+        "--tiny", action="store_true", help="only prove that it runs; its figures mean nothing"
+    )
     parser.add_argument("--hold", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.hold:
@@ -133,7 +136,7 @@ def main():
         row(name, f"{high / low:.2f}", "at most 1.1", high / low <= 1.1)
         row(f"Most shards held, num_workers={workers}", held, "at most 2", held <= 2)
     for workers in (0, 1):
-        ratio = speed_ratio(3, 5, workers) if options.tiny else speed_ratio(12, 150, workers)
+        ratio = speed_ratio(3, 5, workers) if options.tiny else speed_ratio(16, 150, workers)
         name = f"Samples per second against data in memory, num_workers={workers}"
         row(name, f"{ratio:.2f}", "at least 0.95", ratio >= 0.95)
 

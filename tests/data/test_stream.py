@@ -134,6 +134,16 @@ def test_a_generator_goes_on_from_pass_to_pass(start):
     assert [index for epoch in range(3) for index in indices(whole, epoch)] == list(range(24))
 
 
+def test_a_generator_resumes_after_a_look_before_the_loop(start, capsys):
+    def make(run):
+        loader = run.loader((noisy(index) for index in itertools.count()), 4)
+        next(iter(loader))
+        return loader
+
+    assert train(start, make, kills=[3], per_epoch=2) == train(start, make, per_epoch=2)
+    assert "replaying 4 batches" in capsys.readouterr().err
+
+
 def test_a_generator_that_is_used_up_is_not_taken_for_an_empty_epoch(start):
     with pytest.raises(UsageError, match="can be read only once"):
         train(start, streaming(lambda: map(noisy, ALL)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from onward.data.attributes import Attributes, holds_more_than
 from onward.data.batch import Batch, Lane, Visit
 from onward.data.collation import Collation
 from onward.data.kept import KNOWN_UNREADABLE, Kept, KeptLane, assemble
+from onward.data.stream_kinds import is_one_shot, why_replay
 from onward.data.stream_reader import Chunk, Mark, Reading, WorkerReader, read_chunks
 from onward.data.workers import Workers, pinned
 from onward.errors import CheckpointError, UsageError, announce
@@ -60,17 +60,14 @@ class StreamSource:
     ) -> None:
         self._stream, self._collation, self._options = stream, collation, options
         self._batch_size, self._drop_last = batch_size, drop_last
-        self._why_replay = _why_replay(stream)
+        self._why_replay = why_replay(stream)
         self._first_state, self._is_moved = None, False
         if not self._why_replay:
             with contextlib.suppress(Exception):  # Some have no state until they have begun.
                 self._first_state = copy.deepcopy(stream.state_dict())
         self._attributes = Attributes(stream if self._why_replay else None, _is_data)
         self._workers = self._asked_workers = options.get("num_workers") or 0
-        # A generator or an open file. Each pass goes on where the last one stopped.
-        self._is_one_shot = isinstance(stream, Iterator) and not inspect.isfunction(
-            type(stream).__iter__
-        )
+        self._is_one_shot = is_one_shot(stream)
         if self._is_one_shot and self._workers:
             announce(f"a {type(stream).__name__} cannot be shared out, so num_workers is not used")
             self._workers = self._asked_workers = 0
@@ -149,7 +146,8 @@ class StreamSource:
             )
         if visit.batches_done:
             record = self._passes[visit.number]
-            self._attributes.set(record.attributes)
+            if not all(mark.ended for mark in record.marks):  # The replay changes them again.
+                self._attributes.set(record.attributes)
             return record
         if peeked := self._passes.get(visit.number):  # The script has had a look before its loop.
             self._attributes.set(peeked.attributes)
@@ -167,8 +165,9 @@ class StreamSource:
         record = self._passes.setdefault(0, _Pass([Mark()]))
         mark, lasting = record.marks[0], self._lasting
         self._lasting_seeds = self._lasting_seeds or list(visit.sample_seeds)
-        if lasting is None:
+        if lasting is None or lasting.peek().mark.batches < mark.batches:
             self._announce_replay(0 if mark.ended else mark.batches)
+        if lasting is None:
             reading = self._reading(replace(visit, sample_seeds=self._lasting_seeds), mark, 0)
             lasting = self._lasting = _Reader(reading, read_chunks(self._stream, reading))
         while lasting.peek().batch and lasting.peek().mark.batches <= mark.batches:
@@ -241,21 +240,6 @@ class StreamSource:
 
     def close(self) -> None:
         """Each pass ends its own workers."""
-
-
-def _why_replay(stream: Any) -> str | None:
-    if not all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict")):
-        return "it has no state_dict and load_state_dict"
-    if _has_shuffle_buffer(getattr(stream, "_ex_iterable", None)):
-        return "its state_dict leaves out the samples in its shuffle buffer"
-    return None
-
-
-def _has_shuffle_buffer(stage: Any) -> bool:
-    """For the stages of a Hugging Face stream."""
-    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    is_buffer = type(stage).__name__ == "BufferShuffledExamplesIterable"
-    return is_buffer or any(map(_has_shuffle_buffer, filter(None, inner)))
 
 
 def _copy_of(stream: Any) -> Any:
