@@ -52,8 +52,8 @@ def test_wrong_options_are_refused(plan):
         plan("--dump_path", "data/split1/out")
     with pytest.raises(UsageError, match="has no --corpus"):
         plan(data_flag="--corpus")
-    with pytest.raises(UsageError, match="either in a file"):
-        plan(command_file="command")
+    with pytest.raises(UsageError, match="takes a file that holds the command"):
+        plan(command_file="python train.py")
 
 
 def test_runs_are_numbered_through_the_passes(plan):

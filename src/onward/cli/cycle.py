@@ -54,5 +54,7 @@ def command(**flags: Any) -> int:
     options = {name: value for name, value in typed.items() if value is not None}
     plan = Plan(Options(**options), Path.cwd())
     options[OUTPUT] = os.path.realpath(plan.folder)
-    asked = Command("cycle", plan.training(None, None).words, os.getcwd(), options)
+    # Only for showing. A variable in --train stays unexpanded, as it may hold a secret.
+    words = typed["train"].split() if typed["train"] else plan.training(None, None).words
+    asked = Command("cycle", words, os.getcwd(), options)
     return continue_run(program_launch(asked), flags)

@@ -69,7 +69,11 @@ def command(words: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) 
     if as_json and not dry_run:
         raise UsageError("--json prints the plan. Add --dry-run, or leave it out.")
     options = {each.name: flags.pop(each.name) for each in fields(Options)}
-    asked = Command("splits", list(words), os.getcwd(), options)
+    if bool(words) == bool(file := options["command_file"]):
+        raise UsageError(
+            "Give the training command either in a file, with --command FILE, or after `--`."
+        )
+    asked = Command("splits", list(words or ["splits", "--command", file]), os.getcwd(), options)
     plan = Plan(asked)
     launch = program_launch(replace(asked, options={**options, OUTPUT: str(plan.output)}))
     turns = plan.turns(Settings.of(launch.with_flags(flags).given({})).seed)

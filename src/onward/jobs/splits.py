@@ -16,7 +16,6 @@ from onward.jobs.corpus import unlink
 from onward.jobs.handover import Inspector, none_is_sound
 from onward.jobs.output import holding
 from onward.jobs.program import announce_folder
-from onward.jobs.shell import flag_value
 from onward.jobs.splits_plan import Plan, Turn
 from onward.runs import durable
 from onward.runs.record import Command
@@ -32,7 +31,8 @@ _RECEIPT = ".onward-finished.json"
 class Receipt:
     shard: str
     checkpoint: str  # below the turn's folder
-    words: list[str]  # the command as it was given
+    command: str
+    experiment: str | None
 
 
 def script_of(command: Command) -> Path:
@@ -59,9 +59,9 @@ def _run_turns(plan: Plan, supervisor: Supervisor) -> None:
         supervisor.say(f"all {len(turns)} runs in {plan.output} are finished already")
         _tidy(plan, turns[-1], done[-1], supervisor)
         return
-    if done and done[-1].words != plan.command.words:
-        supervisor.say(f"the command has changed since run{len(done) - 1}: {plan.command}")
-        facts = {"old": " ".join(done[-1].words), "new": " ".join(plan.command.words)}
+    if done and done[-1].command != plan.text:
+        supervisor.say(f"the command has changed since run{len(done) - 1}: {plan.text}")
+        facts = {"old": done[-1].command, "new": plan.text}
         folder.journal.write("changed", step=0, key="command", **facts)
     checkpoints = [
         turn.folder / receipt.checkpoint for turn, receipt in zip(turns, done, strict=False)
@@ -79,7 +79,8 @@ def _run_turns(plan: Plan, supervisor: Supervisor) -> None:
         )
         supervisor.run(_Shard(plan, turn, checkpoint, supervisor, inspector))
         checkpoint = _result(plan, turn, inspector)
-        receipt = Receipt(turn.shard, str(checkpoint.relative_to(turn.folder)), plan.command.words)
+        name = str(checkpoint.relative_to(turn.folder))
+        receipt = Receipt(turn.shard, name, plan.text, plan.experiment)
         _write_receipt(turn, receipt)
         facts = {"shard": turn.shard, "file": str(checkpoint)}
         folder.journal.write("shard_finished", run=turn.number, **facts)
@@ -102,9 +103,7 @@ def finished(plan: Plan, turns: list[Turn]) -> list[Receipt]:
                 f"{turn.folder} was trained on {receipt.shard}, but would now get {turn.shard}. "
                 f"Keep the shards, --shuffle and --seed as they were. {advice}"
             )
-        was, now = (
-            flag_value(words, "--exp_name") for words in (receipt.words, plan.command.words)
-        )
+        was, now = receipt.experiment, plan.experiment
         if was != now:
             raise UsageError(f"{turn.folder} belongs to --exp_name {was}, not {now}. {advice}")
         receipts.append(receipt)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,7 +49,14 @@ class Plan:
         self.options = options = Options(**given)
         self.cwd = Path(command.cwd)
         self._check_options()
-        self.command = _read(command.words, options.command_file, self.cwd)
+        # As it was written. Only this is recorded, since a variable may hold a secret.
+        if file := options.command_file:
+            self.text = _read(self.cwd / file)
+            self.command = read_command(self.text, file)
+        else:
+            self.text = shlex.join(command.words)
+            self.command = ShellCommand.of(command.words, "The command line")
+        self.experiment = flag_value(self.command.words, "--exp_name")
         self.command.check(self.cwd)
         is_xlm = options.data_flag == Options.data_flag
         self.data = self._folder(options.data_flag, "--data-flag", None)
@@ -123,15 +131,9 @@ class Plan:
         return has_both or encoder_only.lower() in ("false", "off", "0")
 
 
-def _read(words: list[str], file: str | None, cwd: Path) -> ShellCommand:
-    if bool(words) == bool(file):
-        raise UsageError(
-            "Give the training command either in a file, with --command FILE, or after `--`."
-        )
-    if not file:
-        return ShellCommand.of(words, "The command line")
+def _read(file: Path) -> str:
     try:
-        text = (cwd / file).read_text(encoding="utf-8-sig", errors="surrogateescape")
+        text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
         raise UsageError(
             f"Cannot read {file}: {error.strerror}. --command takes a file that holds the "
@@ -139,4 +141,4 @@ def _read(words: list[str], file: str | None, cwd: Path) -> ShellCommand:
         ) from None
     if "\0" in text:
         raise UsageError(f"{file} is not UTF-8 text; expected a file that holds the command.")
-    return read_command(text, file)
+    return text.strip()

@@ -27,8 +27,8 @@ def call_function(script: str, name: str, supervisor: Link) -> None:
     function = _find_function(_import(file, Path(script)), name, script)
     supervisor.config = config = _filled(welcome, script)
     config.update(of_attempt)
-    if "torch" in sys.modules and not calls_start(file):
-        _set_up_torch(config, joins_itself=b"init_process_group" in file.read_bytes())
+    if config.distributed and "torch" in sys.modules:
+        _join_group(config.device, [file, *_project_files(Path(script))])
     function(config)
 
 
@@ -114,12 +114,24 @@ def _device(name: str, local_rank: int) -> Any:
     return torch.device(name) if torch else name
 
 
-def _set_up_torch(config: Config, joins_itself: bool) -> None:
-    """What RITM's launcher does for a function, and `onward.start` for one that calls it."""
+def _project_files(script: Path) -> list[Path]:
+    """The modules that the script has imported, other than libraries."""
+    folders = (script.resolve().parent, Path.cwd())
+    libraries = (os.path.join(sys.prefix, "lib"), str(Path(__file__).parents[1]))
+    names = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    files = (Path(name) for name in names if name and not name.startswith(libraries))
+    return [file for file in files if any(map(file.is_relative_to, folders)) and file.is_file()]
+
+
+def _join_group(device: Any, project: list[Path]) -> None:
+    """RITM's launcher does this for its scripts. Others do it themselves, or through `start`."""
     import torch
 
-    on_gpu = config.device.type == "cuda"
-    if config.distributed and on_gpu:
-        torch.cuda.set_device(config.device)
-    if config.distributed and not joins_itself and not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
+    if any(calls_start(file) for file in project):
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # Only the script counts: RITM's project has the call too, for its launcher.
+    joins_itself = b"init_process_group" in project[0].read_bytes()
+    if not joins_itself and not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
