@@ -205,6 +205,11 @@ def test_stop_without_waiting(runs):
     assert runs[0].stop_request.exists()
 
 
+def test_a_misspelt_command_gets_a_suggestion():
+    with pytest.raises(click.UsageError, match="Did you mean 'show'"):
+        call("shwo")
+
+
 def on_terminal(*words, **variables):
     env = {key: value for key, value in os.environ.items() if key not in ("NO_COLOR", "COLUMNS")}
     env |= {"TERM": "xterm", "PYTHONUTF8": "1", **variables}

@@ -78,6 +78,11 @@ def test_a_rollback_reaches_the_files_and_a_reader_that_is_open(paths, back_to):
     assert [point.step for point in served.Reload().Tensors("loss")] == list(range(7))
 
 
+def test_many_rows_at_once(paths):
+    launch(paths, 0, [{"step": step, "train/loss": step / 2} for step in range(300)])
+    assert curve(paths.tensorboard / "train") == [(step, step / 2) for step in range(300)]
+
+
 def test_a_later_launch_cuts_across_files(paths, monkeypatch):
     monkeypatch.setattr(event_files, "_FILE_SIZE", 300)
     monkeypatch.setattr(tensorboard, "_CHUNK", 100)

@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from onward.errors import INTERRUPTED, OnwardError
+from onward.errors import INTERRUPTED, OnwardError, suggestion
 
 
 class _LazyGroup(click.Group):
@@ -24,6 +24,18 @@ class _LazyGroup(click.Group):
             return None
         command: click.Command = importlib.import_module(f"onward.cli.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        names = self.list_commands(ctx)
+        if (
+            not ctx.resilient_parsing
+            and args[0] not in names
+            and (hint := suggestion(args[0], names))
+        ):
+            ctx.fail(f"No such command {args[0]!r}.{hint}")
+        return super().resolve_command(ctx, args)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -113,7 +113,9 @@ class Logbook:
 
 def _held(name: str, value: Any) -> object:
     """The value as it is now. A GPU's tensor is copied there, since reading it means waiting."""
-    if isinstance(value, torch.Tensor) and value.numel() <= LONGEST_LIST and value.dim() <= 1:
+    if isinstance(value, torch.Tensor) and value.numel() <= (
+        LONGEST_LIST if value.dim() == 1 else 1
+    ):
         return _plain(value) if value.is_cpu else value.detach().clone()
     if is_number(value):
         return value.item() if hasattr(value, "item") else float(value)

@@ -10,10 +10,12 @@ import os
 import re
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 
 from onward.runs import durable
@@ -22,6 +24,7 @@ from onward.runs import durable
 _FILE_SIZE = 8 << 20
 _NAME = re.compile(r"events\.out\.tfevents\.([0-9]+)\.onward\.from-step-([0-9]+)")
 _HEADER, _FOOTER = 12, 4
+_MANY = 32  # records of one size, from which on NumPy is the faster
 
 
 class EventFolder:
@@ -36,7 +39,7 @@ class EventFolder:
         if self._current is None or self._current.stat().st_size > _FILE_SIZE:
             self._begin_file(events[0].step)
         assert self._current
-        durable.append(self._current, b"".join(map(_record, events)), wait=False)
+        durable.append(self._current, _records(events), wait=False)
 
     def cut(self, first_step: int) -> None:
         """Remove the events from that step on, and a record that a kill has torn."""
@@ -62,7 +65,7 @@ class EventFolder:
         version = Event(wall_time=now, step=step, file_version="brain.Event:2")
         start = Event(wall_time=now, step=step, session_log=SessionLog(status=SessionLog.START))
         self._folder.mkdir(parents=True, exist_ok=True)
-        durable.append(path, _record(version) + _record(start), wait=False)
+        durable.append(path, _records([version, start]), wait=False)
         self._current = path
 
     def _files(self) -> list[tuple[int, int, Path]]:
@@ -90,9 +93,16 @@ def _end_before(content: bytes, step: int) -> int:
     return bounds[bisect.bisect_left(range(len(bounds) - 1), True, key=is_dropped)]
 
 
-def _record(event: Any) -> bytes:
-    data: bytes = event.SerializeToString()
-    return _header(len(data)) + data + _checksum(data)
+def _records(events: Sequence[Any]) -> bytes:
+    contents: list[bytes] = [event.SerializeToString() for event in events]
+    by_size = defaultdict(list)
+    for data in contents:
+        by_size[len(data)].append(data)
+    checksums: dict[bytes, bytes] = {}
+    for alike in by_size.values():
+        found = _checksums(alike) if len(alike) >= _MANY else map(_checksum, alike)
+        checksums.update(zip(alike, found, strict=True))
+    return b"".join(_header(len(data)) + data + checksums[data] for data in contents)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -115,5 +125,17 @@ def _checksum(data: bytes) -> bytes:
     crc, table = 0xFFFFFFFF, _CRC_TABLE
     for byte in data:
         crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return struct.pack("<I", _masked(crc))
+
+
+def _checksums(alike: Sequence[bytes]) -> list[bytes]:
+    """The same for records of one size, all at once. Most rows of a run make such records."""
+    crcs, table = numpy.full(len(alike), 0xFFFFFFFF, numpy.int64), numpy.array(_CRC_TABLE)
+    for column in numpy.frombuffer(b"".join(alike), numpy.uint8).reshape(len(alike), -1).T:
+        crcs = table[(crcs ^ column) & 0xFF] ^ (crcs >> 8)
+    return [struct.pack("<I", crc) for crc in _masked(crcs).tolist()]
+
+
+def _masked(crc: Any) -> Any:
+    crc = crc ^ 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

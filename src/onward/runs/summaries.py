@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import shlex
 import struct
 import textwrap
@@ -27,27 +28,36 @@ _NO_LOADER = "script"
 def row_events(paths: RunPaths, row: Entry, wall_time: float) -> dict[str, Any]:
     """An event for each loader that the row names. Their tags are alike, so curves overlay."""
     events: dict[str, Any] = {}
+    adders: dict[str, Any] = {}  # Each look-up inside a message makes a new Python object.
     step = row["step"]
 
     def add(name: str) -> Any:
-        loader, tag = split_name(name)
-        loader = loader or _NO_LOADER
+        loader, tag = _place(name)
         if loader not in events:
             events[loader] = Event(wall_time=wall_time, step=step)
-        return events[loader].summary.value.add(tag=tag if tag.isascii() else _utf8(tag).decode())
+            adders[loader] = events[loader].summary.value.add
+        return adders[loader](tag=tag)
 
     for name, number in numbers_in(row):
         add(name).simple_value = number
     for name, value in row.items():
+        if not isinstance(value, str):
+            continue
         if is_image(name, step, value):
             with contextlib.suppress(OSError, struct.error):  # Someone has tidied `vis/`.
                 png = (paths.root / value).read_bytes()
                 width, height = struct.unpack_from(">II", png, 16)
                 image = add(name).image
                 image.width, image.height, image.encoded_image_string = width, height, png
-        elif isinstance(value, str):
+        else:
             _set_text(add(name), value)
     return events
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(name: str) -> tuple[str, str]:
+    loader, tag = split_name(name)
+    return loader or _NO_LOADER, _utf8(tag).decode()
 
 
 def launch_event(

@@ -26,8 +26,8 @@ def image_path(name: str, step: int) -> str:
     return (folder / f"{step_name(step)}.png").as_posix()
 
 
-def is_image(name: str, step: int, value: object) -> bool:
-    return isinstance(value, str) and value.endswith(".png") and value == image_path(name, step)
+def is_image(name: str, step: int, value: str) -> bool:
+    return value.endswith(".png") and value == image_path(name, step)
 
 
 def write_image(path: Path, png: bytes) -> None:
