@@ -17,5 +17,8 @@ def test_the_demo_survives_real_kills_and_real_allocator_failures(lab):
     assert len(causes) == len(re.findall(r"SIGKILL +at step \d+ cost [\d.]+ s", output))
     assert events(capped, "out_of_memory")
     assert events(capped, "split")
+    page = lab.folder / "runs/demo/report.html"
+    assert page.as_uri() in output
+    assert "killed by SIGKILL" in page.read_text()
     losses = [row["train/loss"] for row in read_lines(capped / "metrics.jsonl")]
     assert losses[-1] < 0.6 * losses[0]

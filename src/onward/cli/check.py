@@ -1,7 +1,6 @@
 """`onward check`."""
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import click
 
 from onward.cli._launching import config_options, setting_options
+from onward.cli._looking import json_option
 from onward.config.layers import load_layers
 from onward.config.units import format_duration
 from onward.errors import FAILED, FINISHED
@@ -20,6 +20,7 @@ from onward.jobs.kinds import job_for
 from onward.protocol.probing import Point
 from onward.report.check import details, headline
 from onward.report.narrator import Narrator
+from onward.report.terminal import print_json
 from onward.runs.launch import Launch
 from onward.runs.record import Command
 
@@ -39,7 +40,7 @@ from onward.runs.record import Command
     metavar="NAME",
     help="An object or part that may differ, such as run.state/seconds. May be repeated.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @setting_options()
 @config_options
 @click.argument("words", nargs=-1, required=True, metavar="SCRIPT.py [ARGS]...")
@@ -74,7 +75,7 @@ def command(
     for line in details(finding):
         narrator.say(line and f"  {line}")
     if as_json:
-        click.echo(json.dumps(_with_named_points(asdict(finding)), indent=2))
+        print_json(_with_named_points(asdict(finding)))
     return FINISHED if finding.verdict == Verdict.RESUMABLE else FAILED
 
 

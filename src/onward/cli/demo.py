@@ -1,6 +1,5 @@
 """`onward demo`."""
 
-import json
 import os
 import tempfile
 from dataclasses import asdict
@@ -9,10 +8,12 @@ from pathlib import Path
 
 import click
 
+from onward.cli._looking import json_option
 from onward.errors import FAILED, FINISHED
 from onward.jobs.demo import CAN_CAP, Demo, Outcome, problems
 from onward.report import demo as story
 from onward.report.narrator import Narrator
+from onward.report.terminal import print_json
 from onward.runs.find import runs_root
 
 
@@ -25,7 +26,7 @@ from onward.runs.find import runs_root
     help="How many functions to train on, from 100 to 4000. Default: 640.",
 )
 @click.option("--root", metavar="PATH", help="Where numbered runs go. Default: runs.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def command(functions: int, root: str | None, as_json: bool) -> int:
     """See a training survive kills and too little memory, in about a minute.
 
@@ -38,13 +39,21 @@ def command(functions: int, root: str | None, as_json: bool) -> int:
     undisturbed, killed, capped = _three_runs(demo, narrator)
     found = problems(undisturbed, killed, capped)
     story.conclude(narrator, killed, capped, found)
-    narrator.say()
-    narrator.say("The runs are in ", (min(str(folder), os.path.relpath(folder), key=len), "bold"))
+    runs = {"undisturbed": undisturbed, "killed": killed, "capped": capped}
+    page = _write_page([outcome.dir for outcome in runs.values() if outcome], folder)
+    story.point_onward(narrator, page, killed)
     if as_json:
-        runs = {"undisturbed": undisturbed, "killed": killed, "capped": capped}
         facts = {name: outcome and asdict(outcome) for name, outcome in runs.items()}
-        click.echo(json.dumps({**facts, "problems": found}, default=str))
+        print_json({**facts, "page": page, "problems": found})
     return FAILED if found else FINISHED
+
+
+def _write_page(runs: list[Path], folder: Path) -> Path:
+    from onward.report.page import write_page  # Not at the top: help should not wait for NumPy.
+
+    page = folder / "report.html"
+    write_page({run: f"{folder.name}/{run.name}" for run in runs}, page)
+    return page
 
 
 def _folder(root: str | None) -> Path:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from onward.cli._looking import complete_run, root_option
 from onward.jobs.replay import replay
 from onward.report.progress import ProgressDisplay
 from onward.runs.find import find_run
@@ -11,7 +12,7 @@ from onward.runs.paths import RunPaths
 
 
 @click.command()
-@click.argument("run", default="latest")
+@click.argument("run", default="latest", shell_complete=complete_run)
 @click.option(
     "--step",
     type=click.IntRange(0),
@@ -25,11 +26,10 @@ from onward.runs.paths import RunPaths
     is_flag=True,
     help="Open the debugger: at the exception if the run failed there, else as the step begins.",
 )
-@click.option("--root", metavar="PATH", help="Where numbered runs are. Default: runs.")
-def command(run: str, step: int, debug: bool, root: str | None) -> int:
+@root_option
+def command(run: str, step: int, debug: bool, root: Path | None) -> int:
     """Run one step of a run again, and leave the run as it is.
 
     RUN is a path, a number, a prefix, a name or `latest`, which is the default.
     """
-    paths = RunPaths(find_run(run, Path(root) if root else None))
-    return replay(paths, step, debug, ProgressDisplay())
+    return replay(RunPaths(find_run(run, root)), step, debug, ProgressDisplay())

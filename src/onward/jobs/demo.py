@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from safetensors.numpy import load_file
+from safetensors import safe_open
 
 from onward.errors import FAILED, FINISHED, OnwardError
 from onward.jobs.quiet import QuietDisplay
@@ -162,17 +162,20 @@ def problems(undisturbed: Outcome, killed: Outcome, capped: Outcome | None) -> l
 
 def _kills(folder: Path) -> list[Kill]:
     """Those from which the run has come back so far."""
-    events = read_journal(RunPaths(folder).journal)
-    return [
-        Kill(entry["step"] + entry["steps_lost"], entry["steps_lost"], entry["seconds_lost"])
-        for entry in events
-        if entry["event"] == "restart"
-    ]
+    kills, was_killed = [], False
+    for entry in read_journal(RunPaths(folder).journal):
+        if entry["event"] == "failure":
+            was_killed = "SIGKILL" in entry["cause"]
+        elif entry["event"] == "restart" and was_killed:
+            steps = entry["steps_lost"]
+            kills.append(Kill(entry["step"] + steps, steps, entry["seconds_lost"]))
+    return kills
 
 
 def _hash_weights(checkpoint: Path) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(load_file(checkpoint / STATE_FILE).items()):
-        if name.startswith("model/"):
-            digest.update(tensor.tobytes())
+    with safe_open(checkpoint / STATE_FILE, "numpy") as file:
+        for name in sorted(file.keys()):
+            if name.startswith("model/"):
+                digest.update(file.get_tensor(name).tobytes())
     return digest.hexdigest()

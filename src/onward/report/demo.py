@@ -1,6 +1,9 @@
 """What `onward demo` says about its runs."""
 
+import os
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
 from onward.config.units import counted, format_duration, format_size
@@ -72,6 +75,14 @@ def conclude(
         narrator.verdict(True, "Memory ran out, and every sample was trained on all the same.")
     else:
         narrator.say("This system does not enforce the memory cap, so nothing had to be split.")
+
+
+def point_onward(narrator: Narrator, page: Path, killed: Outcome) -> None:
+    run = min(str(killed.dir), os.path.relpath(killed.dir), key=len)
+    narrator.say()
+    narrator.say("Curves and incidents:  ", (page.as_uri(), "bold"))
+    narrator.say("One run's story:       ", (f"onward show {shlex.quote(run)}", "bold"))
+    narrator.say("Your own script:       ", ("onward check train.py", "bold"))
 
 
 def sparkline(values: Sequence[float], blocks: str) -> str:

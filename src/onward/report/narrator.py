@@ -8,20 +8,23 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
+from onward.report.terminal import can_draw, printable
 from onward.supervisor.display import Status
 
 
 class Narrator:
     def __init__(self, silent: bool) -> None:
         self._console = Console(quiet=silent, highlight=False, soft_wrap=True)
-        self.has_unicode = self._console.encoding.startswith("utf")
+        self.has_unicode = can_draw()
         self._progress: Progress | None = None
 
     def say(self, *parts: str | tuple[str, str]) -> None:
         """One line. A pair is a text and its style; no text is read as markup."""
-        line = Text.assemble(*parts)
         encoding = sys.stdout.encoding or "utf-8"
-        line.plain = line.plain.encode(encoding, "replace").decode(encoding)
+        line = Text()
+        for text, style in (part if isinstance(part, tuple) else (part, "") for part in parts):
+            safe = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+            line.append(safe, style)
         self._console.print(line)
 
     def verdict(self, good: bool, text: str) -> None:
