@@ -28,6 +28,11 @@ def test_a_launch_without_an_end_has_died():
     assert [incident[:2] for incident in found] == [("died", 40), ("stopped", 50)]
 
 
+def test_a_checkpoint_of_another_program_that_was_passed_over():
+    found = told(event("passed_over", file="last.pth", cause="cut short"))
+    assert found == [("damaged checkpoint", None, "last.pth: cut short", "")]
+
+
 def test_repeats_are_counted():
     sample = {"loader": "train", "index": "7", "cause": "OSError"}
     assert [

@@ -97,6 +97,8 @@ def _told(entry: Entry) -> tuple[str, str] | None:
             return "stopped", "the run was asked to stop"
         case "damaged_checkpoint":
             return "damaged checkpoint", f"{fact('name')}: {fact('cause')}"
+        case "passed_over":
+            return "damaged checkpoint", f"{fact('file')}: {fact('cause')}"
         case "save_failed":
             return "failed save", fact("cause", "")
         case "changed":
