@@ -118,3 +118,11 @@ def test_with_no_earlier_checkpoint_it_starts_from_the_beginning(failed):
 
 def test_a_step_that_the_run_never_came_to_is_refused(failed):
     assert "expected a step from 0 to 7" in replay(failed, "--step", 8, code=2)
+
+
+def test_an_unchanged_program_is_not_run_again(lab):
+    lab.write("plain.py", "open('ran', 'a').write('x'); raise SystemExit(1)")
+    lab.onward("run", "--dir", "run", "--max-restarts", 0, "plain.py").finish(1)
+
+    assert "no steps of Onward's loop" in replay(lab.folder / "run", "--step", 0, code=2)
+    assert (lab.folder / "ran").read_text() == "x"

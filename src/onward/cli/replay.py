@@ -32,4 +32,4 @@ def command(run: str, step: int, debug: bool, root: Path | None) -> int:
 
     RUN is a path, a number, a prefix, a name or `latest`, which is the default.
     """
-    return replay(RunPaths(find_run(run, root)), step, debug, ProgressDisplay())
+    return replay(RunPaths(find_run(run, root).absolute()), step, debug, ProgressDisplay())

@@ -1,5 +1,7 @@
 """`onward replay`: one step of a run again, in a copy of what it takes to get there."""
 
+import contextlib
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -30,6 +32,11 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
     """Returns the exit code. The run's folder is only read, and its lock is not taken."""
     record, events = read_record(run.record), list(read_journal(run.journal))
     _check_step(run, record, step)
+    if not os.access(record.command.cwd, os.X_OK):
+        raise UsageError(
+            f"The run was launched from {record.command.cwd}, which cannot be entered. "
+            "Replay it where its script and data are."
+        )
     script = job_for(record.command).script_of(record.command)
     tree = load_saved(run.config, script=script).tree
     raised = record.state == "failed" and raised_at(events, step)
@@ -41,7 +48,7 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
         for lesson in lessons_for(events, step):
             folder.journal.write(**lesson)
 
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, contextlib.chdir(record.command.cwd):
         copy = RunPaths(scratch / run.root.name)
         start = _copy_run(run, copy, step)
         source = "the beginning" if start is None else f"the checkpoint of step {start}"
@@ -55,6 +62,12 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
 
 
 def _check_step(run: RunPaths, record: Record, step: int) -> None:
+    # Such a program could not be stopped after a step, and would overwrite its own results.
+    if not record.fixed or record.command.kind in ("splits", "cycle"):
+        raise UsageError(
+            f"{run.root} has no steps of Onward's loop to replay. That takes one script which "
+            "calls onward.start. `onward logs` shows what this run has printed."
+        )
     last = record.step - (record.state == "finished")
     # The record of a run that is live, or died without notice, is behind.
     if step > last and record.state != "running":
@@ -70,7 +83,7 @@ def _copy_run(run: RunPaths, copy: RunPaths, step: int) -> int | None:
     Links would be cheaper, but the script could write through them.
     """
     ours = {run.record, run.config, run.journal, run.metrics, run.lock, run.holder}
-    ours |= {run.stop_request, run.checkpoints, run.logs, run.source, run.tensorboard, run.vis}
+    ours |= {run.stop_request, run.checkpoints, run.logs, run.tensorboard, run.vis}
     try:
         copy.checkpoints.mkdir(parents=True)
         for path in [*set(run.root.iterdir()) - ours, *Checkpoints(run.checkpoints).named()]:
