@@ -167,5 +167,5 @@ def test_by_default_a_hang_is_ended_and_a_suspended_job_is_left_alone(lab, undis
     assert "hang in a step: no sign of life for 30 s" in by_default.finish()
     assert time.monotonic() - suspended_at > 4
     launched.process.send_signal(signal.SIGCONT)
-    assert "hang" not in launched.finish()
+    assert "restart" not in launched.finish()
     assert hung.outcome() == suspended.outcome() == undisturbed

@@ -70,7 +70,12 @@ class Tripwire(torch.Tensor):
 model = run.prepare(network(config.get("width", 12)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=config.get("lr", 0.01))
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
-train = run.loader(Data(30), batch_size=8, shuffle=True, num_workers=config.get("workers", 0))
+train = run.loader(
+    Data(config.get("samples", 30)),
+    batch_size=8,
+    shuffle=True,
+    num_workers=config.get("workers", 0),
+)
 val = run.loader(Noisy(7), batch_size=4, training=False, name="val")
 tripwire = torch.zeros(config.get("ballast", 1)).as_subclass(Tripwire)
 run.track(model=model, tripwire=tripwire, optimizer=optimizer, scheduler=scheduler)

@@ -9,6 +9,8 @@ from typing import Any, Self
 from onward.config.units import parse_duration, parse_size
 from onward.errors import UsageError, suggestion
 
+AUTO = "auto"
+
 
 @dataclass(frozen=True)
 class Cadence:
@@ -77,6 +79,39 @@ def _device(value: object) -> str:
     return name
 
 
+def _nproc(value: object) -> int | str:
+    if value != AUTO and not re.fullmatch(r"0*[1-9][0-9]*", str(value)):
+        raise ValueError("a whole number from 1 up, or auto")
+    return AUTO if value == AUTO else int(str(value))
+
+
+def _gpus(value: object) -> tuple[int, ...]:
+    words = re.split(r"[,\s]+", str(value).strip("[]() "))
+    if not all(map(str.isdecimal, words)) or len(set(words)) != len(words):
+        raise ValueError("the numbers of different GPUs, such as 0,1")
+    return tuple(map(int, words))
+
+
+def _nodes(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]*)(?::([1-9][0-9]*))?", str(value))
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise ValueError("a number of machines, or a range such as 2:4")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _node_rank(value: object) -> int:
+    number = os.environ.get(str(value), str(value))
+    if not number.isdecimal():
+        raise ValueError("a number from 0 up, or the name of an environment variable that has one")
+    return int(number)
+
+
+def _port(value: object) -> int:
+    if not str(value).isdecimal() or not 0 < int(str(value)) < 1 << 16:
+        raise ValueError("a number from 1 to 65535")
+    return int(str(value))
+
+
 def _cadence(value: object) -> Cadence:
     parts: dict[str, Any] = {}
     for word in str(value).lower().replace(" ", "").split(","):
@@ -134,7 +169,25 @@ class Settings:
         "fp32", _one_of("fp32", "bf16", "fp16"), "KIND", "fp32 (default), bf16 or fp16."
     )
     deterministic: bool = _setting(False, _switch, "", "Use only repeatable GPU kernels.")
-    lanes: int = _setting(1, _whole(1), "N", "Cut each batch into N parts and add their gradients.")
+    lanes: int = _setting(
+        1, _whole(1), "N", "Cut each batch into N parts. Default: one for each process."
+    )
+    nproc: int | str | None = _setting(
+        None, _nproc, "N", "Processes on this machine; auto is one for each GPU. Default: 1."
+    )
+    gpus: tuple[int, ...] = _setting((), _gpus, "LIST", "Train on these GPUs, such as 0,1.")
+    strategy: str = _setting(
+        "ddp", _one_of("ddp", "fsdp"), "KIND", "ddp (default), or fsdp to shard the model."
+    )
+    backend: str = _setting(
+        AUTO, _one_of(AUTO, "gloo", "nccl"), "KIND", "Default: nccl on CUDA, else gloo."
+    )
+    nodes: tuple[int, int] = _setting((1, 1), _nodes, "N|MIN:MAX", "Machines. Default: 1.")
+    node_rank: int | None = _setting(
+        None, _node_rank, "N", "This machine's number, or the environment variable that has it."
+    )
+    host: str | None = _setting(None, _text, "HOST", "The address of machine 0.")
+    port: int | None = _setting(None, _port, "N", "The port that the machines meet at.")
     weights: str | None = _setting(
         None, _text, "SOURCE", "Begin with the weights of another run, checkpoint or file."
     )

@@ -22,9 +22,17 @@ class Decoder:
     """Every value that it returns owns its memory, so that no later step writes into a snapshot."""
 
     def __init__(
-        self, tree: Node, read: Callable[[str], torch.Tensor], device: torch.device | None
+        self,
+        tree: Node,
+        read: Callable[[str], torch.Tensor],
+        device: torch.device | None,
+        read_shard: Callable[[str], torch.Tensor] | None = None,
     ) -> None:
-        """`read` gives a stored tensor. What was on an accelerator goes to `device`, if any."""
+        """`read` gives a stored tensor. What was on an accelerator goes to `device`, if any.
+
+        With `read_shard`, what was sharded stays so, and only this rank's rows are read.
+        """
+        self._read_shard, self._sharded = read_shard, tree["sharded"] if read_shard else {}
         self._shared, self._aliases = tree["shared"], tree["aliases"]
         self._read = read
         self._device = device or torch.device("cpu")
@@ -88,6 +96,8 @@ class Decoder:
 
     def view(self, node: Node) -> torch.Tensor:
         """A tensor's stored values, not copied: for reading at once."""
+        if self._read_shard and node["v"] in self._sharded:
+            return self._read_shard(node["v"])
         stored = self._read(node["v"])
         if "dtype" not in node:
             return stored
@@ -108,6 +118,8 @@ class Decoder:
 
     def _copy(self, node: Node) -> torch.Tensor:
         stored = self.view(node)
+        if node["v"] in self._sharded:
+            return stored
         device = self._device if "device" in node else stored.device
         stride = node.get("stride") or torch.empty_like(stored, device="meta").stride()
         if node["v"] in self._aliases:

@@ -7,7 +7,7 @@ import torch
 from onward.errors import UsageError
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
     """Make the device current. This starts CUDA, so no fork may follow."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -16,12 +16,16 @@ def choose_device(name: str) -> torch.device:
         raise UsageError("--device is mps, but torch finds no such device. Use --device cpu.")
     if device.type != "cuda":
         return device
-    index, count = device.index or 0, torch.cuda.device_count()
+    if ranks > 1 and ":" in name:
+        raise UsageError(
+            f"--device is {name}, but there are {ranks} processes. Use --gpus instead."
+        )
+    index, count = device.index or local_rank, torch.cuda.device_count()
     if index >= count:
         found = f"only cuda:0 to cuda:{count - 1}" if count else "no CUDA device"
         raise UsageError(
-            f"--device is {name}, but torch {torch.__version__} finds {found}. "
-            "Choose another, or use --device cpu."
+            f"This process needs cuda:{index}, but torch {torch.__version__} finds {found}. "
+            "Choose another device or fewer processes, or use --device cpu."
         )
     torch.cuda.set_device(index)
     torch.cuda.init()

@@ -24,6 +24,7 @@ from onward.config.tree import Config
 from onward.errors import CheckpointError
 from onward.frameworks.images import DTYPE_NAMES
 from onward.frameworks.modules import is_lazy
+from onward.frameworks.sharding import is_cut_by_rows, is_sharded, local_part
 
 Node = Any
 
@@ -68,6 +69,7 @@ class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.shared: list[Node] = []  # values that appear more than once, by their number
+        self._sharded: dict[str, list[int]] = {}  # the whole shape of each that is only some rows
         self._seen: dict[int, tuple[object, Node]] = {}
         self._names: dict[object, str] = {}
         self._views: dict[object, dict[str, torch.Tensor]] = collections.defaultdict(dict)
@@ -95,7 +97,14 @@ class Encoder:
 
     def tree(self, **sections: Node) -> Node:
         """The encoded sections, with the tables that a `Decoder` needs for them."""
-        return {**sections, "shared": self.shared, "aliases": self._aliases()}
+        tables = {"shared": self.shared, "aliases": self._aliases(), "sharded": self._sharded}
+        return sections | tables
+
+    def with_only_shards(self) -> "Encoder":
+        """A new encoder for the file of a rank other than 0, which has no copy of the rest."""
+        encoder = Encoder()
+        encoder.tensors = {name: self.tensors[name] for name in self._sharded}
+        return encoder
 
     def _aliases(self) -> dict[str, list[int]]:
         """For different views of one storage: its number and size, and each view's offset."""
@@ -142,6 +151,10 @@ class Encoder:
         ]
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
+        if is_sharded(tensor) and is_cut_by_rows(tensor):
+            rows = self._tensor(local_part(tensor), path)
+            self._sharded[rows["v"]] = list(tensor.shape)
+            return rows
         plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if not plain or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
             raise unstorable(tensor, path)

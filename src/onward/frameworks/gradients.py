@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from onward.frameworks.sharding import is_sharded, local_part
+
 _APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
 _FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
 
@@ -24,6 +26,7 @@ def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
     """Divide the gradients by the loss scale, and tell whether all are finite."""
     if not gradients:
         return True
+    gradients = [g if type(g) is torch.Tensor else local_part(g) for g in gradients]
     first = gradients[0]
     dtype, device = first.dtype, first.device
     if dtype in _FUSED_TYPES and all(
@@ -39,8 +42,22 @@ def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
     return bool(torch.stack([value.isfinite().all().to(device) for value in values]).all())
 
 
+def clip_norm(parameters: list[torch.Tensor], limit: float) -> None:
+    with_gradients = [parameter for parameter in parameters if parameter.grad is not None]
+    sharded = [parameter for parameter in with_gradients if is_sharded(parameter)]
+    if len(sharded) in (0, len(with_gradients)):
+        torch.nn.utils.clip_grad_norm_(with_gradients, limit)
+        return
+    # Torch cannot take the norm of sharded and whole tensors together.
+    kinds: Any = [sharded, [parameter for parameter in with_gradients if not is_sharded(parameter)]]
+    norms: Any = [torch.nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds]
+    total = torch.hypot(norms[0].full_tensor(), norms[1])
+    for kind in kinds:
+        torch.nn.utils.clip_grads_with_norm_(kind, limit, total)
+
+
 def _values(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient._values() if gradient.is_sparse else gradient
+    return gradient._values() if gradient.is_sparse else local_part(gradient)
 
 
 class HandWrittenSteps:
@@ -109,4 +126,7 @@ class HandWrittenSteps:
 
 
 def _is_unapplied(gradient: torch.Tensor) -> bool:
-    return getattr(gradient, _APPLIED, None) != gradient._version and bool(_values(gradient).any())
+    if getattr(gradient, _APPLIED, None) == gradient._version:
+        return False
+    # Every rank must judge a sharded one alike, whatever its own rows hold.
+    return is_sharded(gradient) or bool(_values(gradient).any())

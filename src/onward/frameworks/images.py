@@ -1,16 +1,19 @@
 """Copying tensors into a snapshot's file, and reading them out of one."""
 
 import ctypes
+import functools
 import json
 import mmap
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from onward.frameworks.sharding import Sharder, rows_of
+from onward.runs.paths import rank_file
 from onward.store.image import TREE, Layout, Spec, lay_out, read_header
 
 # Tensors of any other type are stored as their bytes.
@@ -77,6 +80,8 @@ class Image:
                     file.write(self.text)
                 elif self.tensors[name].numel():
                     file.write(_as_bytes(self.tensors[name].cpu()).numpy().data)
+            file.flush()
+            os.fsync(file.fileno())  # The keeper may be on another machine, and cannot do it.
 
 
 def _storable(tensor: torch.Tensor) -> torch.Tensor:
@@ -163,15 +168,46 @@ class StoredImage:
     The safetensors library would copy each tensor before a restore copies it again.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, files: Mapping[str, Path] | None = None) -> None:
+        """`files` has the other ranks' files, unless they lie beside this one."""
+        self._path, self._files = path, files or {}
         with path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._entries, start = read_header(memoryview(mapping))
         self._data = torch.frombuffer(mapping, dtype=torch.uint8)[start:]
-        self.tree = json.loads(self.tensor(TREE).numpy().tobytes())
+        self.tree = json.loads(self._own(TREE).numpy().tobytes())
 
     def tensor(self, name: str) -> torch.Tensor:
-        """A view of the file, not a copy."""
+        """A view of the file, not a copy, unless it has to be put together from shards."""
+        shape = self.tree["sharded"].get(name)
+        return self._rows(name, range(shape[0])) if shape else self._own(name)
+
+    def sharded_reader(self, sharder: Sharder | None) -> Callable[[str], torch.Tensor] | None:
+        """Reads one rank's rows of a sharded tensor, however many ranks have stored it."""
+
+        def read(name: str) -> torch.Tensor:
+            assert sharder
+            shape = self.tree["sharded"][name]
+            rows = rows_of(sharder.rank, sharder.ranks, shape[0])
+            return sharder.wrap(self._rows(name, rows), shape)
+
+        return read if sharder else None
+
+    def _rows(self, name: str, wanted: range) -> torch.Tensor:
+        parts = [self._own(name)[:0]]
+        for rank in range(self.tree["ranks"]):
+            held = rows_of(rank, self.tree["ranks"], self.tree["sharded"][name][0])
+            start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
+            if start < stop:
+                parts.append(self._all[rank]._own(name)[start - held.start : stop - held.start])
+        return torch.cat(parts)
+
+    @functools.cached_property
+    def _all(self) -> list["StoredImage"]:
+        names = map(rank_file, range(self.tree["ranks"]))
+        return [StoredImage(self._files.get(n) or self._path.with_name(n)) for n in names]
+
+    def _own(self, name: str) -> torch.Tensor:
         entry = self._entries[name]
         start, end = entry["data_offsets"]
         return self._data[start:end].view(_DTYPES[entry["dtype"]]).view(entry["shape"])

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from onward.errors import CheckpointError
+from onward.frameworks.batches import map_tensors
 
 _MOST_LISTED = 10
 
@@ -121,6 +122,7 @@ def lone_sample_norms(modules: Iterable[nn.Module]) -> Iterator[None]:
 
     parts = {part for module in modules for part in module.modules()}
     norms = [part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)]
+    norms = [norm for norm in norms if not isinstance(norm, nn.SyncBatchNorm)]
     hooks = [norm.register_forward_pre_hook(switch) for norm in norms]
     try:
         yield
@@ -129,6 +131,21 @@ def lone_sample_norms(modules: Iterable[nn.Module]) -> Iterator[None]:
             hook.remove()
         for norm in switched:
             norm.training = True
+
+
+@contextlib.contextmanager
+def silenced(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Backward passes through the modules' outputs run as usual, but add zero to each gradient."""
+
+    def mute(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach() + 0 * tensor if tensor.requires_grad else tensor
+
+    hooks = [m.register_forward_hook(lambda _, __, out: map_tensors(mute, out)) for m in modules]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 class BufferCopy:
@@ -142,6 +159,10 @@ class BufferCopy:
         self._copies: list[torch.Tensor] = []
         self._reusable = False
 
+    def present(self) -> list[torch.Tensor]:
+        held = (owner[key] for owner, key in self._places)
+        return [buffer for buffer in held if buffer is not None and not is_lazy(buffer)]
+
     def take(self) -> None:
         if not self._places:
             return
@@ -151,7 +172,7 @@ class BufferCopy:
                 torch._foreach_copy_(self._copies, self._buffers)
                 return
         self._held = held
-        self._buffers = [buffer for buffer in held if buffer is not None and not is_lazy(buffer)]
+        self._buffers = self.present()
         self._copies = [buffer.detach().clone() for buffer in self._buffers]
         self._reusable = bool(self._buffers) and not any(
             buffer is not None and (is_lazy(buffer) or buffer.requires_grad) for buffer in held

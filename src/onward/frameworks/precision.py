@@ -1,11 +1,13 @@
 """`--precision`: forward passes in a narrow type, while weights and updates stay in fp32."""
 
-import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from onward.frameworks.batches import map_tensors
+
+T = TypeVar("T")
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -16,10 +18,11 @@ class Precision:
         self._device = device.type
         self.needs_scaling = name == "fp16"
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
         if self._dtype is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self._device, self._dtype)
+            return function(*arguments)
+        with torch.autocast(self._device, self._dtype):
+            return function(*arguments)
 
     def apply_to(self, module: torch.nn.Module) -> None:
         """Make the module's forward pass narrow also where the script calls it by hand."""

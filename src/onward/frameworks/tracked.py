@@ -12,8 +12,9 @@ from onward.frameworks import hyperparameters
 from onward.frameworks.constructors import encode_constructors
 from onward.frameworks.decoding import Decoder
 from onward.frameworks.encoding import Encoder, Node
-from onward.frameworks.gradients import HandWrittenSteps
+from onward.frameworks.gradients import HandWrittenSteps, parameters_of
 from onward.frameworks.modules import hidden_state, is_lazy, load_hidden_state, load_module, unwrap
+from onward.frameworks.sharding import local_part
 from onward.frameworks.stateful import can_track, load_into, misfit, state_of
 
 
@@ -53,6 +54,13 @@ class Tracked:
         """Every module that Onward knows of, tracked or only prepared."""
         return list(dict.fromkeys([*self.named_modules().values(), *self.prepared]))
 
+    def parameters(self) -> list[torch.Tensor]:
+        """Every weight that Onward knows of, in an order that is the same on all ranks."""
+        optimizers = [v for v in self.objects.values() if isinstance(v, torch.optim.Optimizer)]
+        found = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        found += [parameter for module in self.modules() for parameter in module.parameters()]
+        return list(dict.fromkeys(found))
+
     def freeze(self, is_new: bool) -> None:
         """The loop begins: note what the script declared, before any restore overwrites it."""
         self.frozen = True
@@ -64,7 +72,7 @@ class Tracked:
         for name, module in self.named_modules().items():
             for key, value in module.state_dict().items():
                 if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_sparse:
-                    yield f"{name}/{key}", value
+                    yield f"{name}/{key}", local_part(value)
 
     def nonfinite_weights(self) -> Iterator[str]:
         for name, weight in self._weights():

@@ -1,61 +1,79 @@
 """A run with no supervisor: the script's own process holds the folder and the keeper."""
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from onward.config.layers import load_layers
 from onward.errors import FAILED, INTERRUPTED, STOPPED, OnwardError, announce
+from onward.frameworks.group import Group
 from onward.loop.crash import explain
 from onward.loop.engine import Engine
+from onward.loop.follower import Follower
 from onward.protocol.board import Board
 from onward.protocol.messages import STOP_SIGNALS, Plan, Welcome
 from onward.protocol.pulse import Pulse
 from onward.runs.folder import RunFolder
+from onward.runs.journal import append_event
 from onward.runs.launch import Launch
-from onward.runs.record import Command
-from onward.store.keeper import Keeper
+from onward.runs.paths import RunPaths
+from onward.store.keeper import Keeper, Poisoned
 
 
 class Alone:
-    def __init__(self, keywords: Mapping[str, Any]) -> None:
-        launch = _this_launch()
-        self._folder = RunFolder(launch.make_folder(keywords), launch, announce)
-        self.keeper = Keeper(self._folder)
+    """Under torchrun, rank 0 holds the folder for all."""
+
+    def __init__(self, launch: Launch, keywords: Mapping[str, Any], group: Group) -> None:
         self.board = Board()
-        self._pulse = Pulse(self._folder, self.board)
         self._engine: Engine | None = None
         self._pid = os.getpid()
         self._crashed = False
         self._handlers: dict[signal.Signals, Any] = {}
         self._timer: threading.Timer | None = None
+        self._held: tuple[RunFolder, Pulse] | None = None
+        opened: tuple[Welcome, Plan] | OnwardError | None = None
         try:
-            self._folder.adopt(keywords, threads=torch.get_num_threads())
-            self._folder.journal.write("attempt", pid=self._pid)
-            self.plan = Plan(self.keeper.newest(), list(self._folder.journal.lessons))
-        except BaseException:
+            opened = self._open(launch, keywords, group.size) if group.leads else None
+        except OnwardError as error:
             self._release("failed")
-            raise
-        settings, threads = self._folder.settings, self._folder.record.fixed["threads"]
-        self.welcome = Welcome(self._folder.paths.root, settings, launch.config, threads)
+            opened = error
+        opened = group.exchange(opened)[0]
+        if not isinstance(opened, tuple):
+            raise opened or OnwardError("Rank 0 has not opened the run.")
+        self.welcome, self.plan = opened
+        if not group.leads:
+            journal = RunPaths(self.welcome.dir).journal
+            self.keeper = cast(Keeper, Follower(partial(append_event, journal)))
+
+    def _open(
+        self, launch: Launch, keywords: Mapping[str, Any], ranks: int
+    ) -> tuple[Welcome, Plan]:
+        folder = RunFolder(launch.make_folder(keywords), launch, announce)
+        self.keeper = Keeper(folder)
+        self._held = folder, Pulse(folder, self.board)
+        folder.adopt(keywords, ranks, torch.get_num_threads())
+        folder.journal.write("attempt", pid=self._pid)
+        threads = folder.record.fixed["threads"]
+        welcome = Welcome(folder.paths.root, folder.settings, launch.config, threads)
+        return welcome, Plan(self.keeper.newest(), list(folder.journal.lessons))
 
     def attend(self, engine: Engine) -> None:
         """Do for this engine what a supervisor would, apart from restarting it."""
         self._engine = engine
         engine.loops.on_stretch.append(self._mind_signals)
-        if seconds := self._folder.settings.time_limit:
+        if seconds := self.welcome.settings.time_limit:
             self._timer = threading.Timer(seconds, setattr, (self.board, "stop", STOPPED))
             self._timer.daemon = True
             self._timer.start()
-        announce(f"run folder {self._folder.paths.root}")
+        engine.attempt.say(f"run folder {self.welcome.dir}")
         atexit.register(self._at_exit)
 
     def _mind_signals(self) -> None:
@@ -89,7 +107,8 @@ class Alone:
         state = "failed"
         try:
             if engine and self._crashed:
-                self.keeper.drain()
+                with contextlib.suppress(Poisoned):
+                    self.keeper.drain()
             elif engine:
                 engine.finish(also_torn=False)
                 is_whole = not engine.loops.torn
@@ -105,9 +124,11 @@ class Alone:
     def _release(self, state: str) -> None:
         if self._timer:
             self._timer.cancel()
-        self.keeper.close()
-        self._pulse.close()
-        self._folder.close(state)
+        if self._held:
+            folder, pulse = self._held
+            self.keeper.close()
+            pulse.close()
+            folder.close(state)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
@@ -142,14 +163,3 @@ def _exit_now(code: int) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)
-
-
-def _this_launch() -> Launch:
-    main = sys.modules["__main__"]
-    file = getattr(main, "__file__", None)
-    # Not for `python -m tool`, such as a notebook's kernel, or for input that is piped in.
-    is_script = file and not getattr(main, "__spec__", None) and file.endswith(".py")
-    script = Path(os.path.abspath(file)) if file and is_script else None
-    words = [str(script), *sys.argv[1:]] if script else []
-    command = Command("script" if script else "interactive", words, os.getcwd())
-    return Launch(command, script, load_layers(script).tree)

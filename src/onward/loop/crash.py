@@ -49,7 +49,15 @@ def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
     # Leaving the debugger with `q` is the user's wish.
     exit_code = FAILED if type(error).__name__ == "BdbQuit" else None
     lines = [frame.lineno for frame in script_frames(error)[:1]]
-    return Crash(describe(error), report, exit_code, kind=f"{type(error).__name__} {lines}")
+    kind = f"{type(error).__name__} {lines}"
+    return Crash(describe(error), report, exit_code, secondhand=_is_secondhand(error), kind=kind)
+
+
+def _is_secondhand(error: BaseException) -> bool:
+    """Whether this is what a rank sees when another one has died."""
+    words = ("gloo", "Connection closed by peer", "Connection reset by peer", "NCCL")
+    is_torchs = type(error).__module__ == "torch.distributed"
+    return is_torchs or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
 
 
 def _traceback(error: BaseException) -> str:

@@ -24,9 +24,11 @@ class Delivery:
 
     def for_script(self, device: torch.device, several_lanes: bool) -> Any:
         """A plain batch on the device if there is one; else a value for `update` or `lanes`."""
-        lane = self.lanes[0]
         if several_lanes:
-            return Lanes(self, "This batch is cut into lanes, as --lanes asks")
+            return Lanes(self, "This process has several lanes of the batch")
+        if not self.lanes:
+            return Lanes(self, "The batch is too short to give this process a sample")
+        lane = self.lanes[0]
         try:
             lane.data = to_device(lane.data, device)
         except Exception as error:

@@ -1,7 +1,6 @@
 """Puts the parts of a worker's loop together, and takes them down at the end."""
 
 from collections.abc import Callable
-from functools import partial
 
 from onward.errors import announce
 from onward.frameworks.precision import Precision
@@ -9,6 +8,7 @@ from onward.loop.attempt import Attempt
 from onward.loop.clock import Clock
 from onward.loop.evaluate import Evaluator
 from onward.loop.feed import Feeds
+from onward.loop.lanes import LaneRunner
 from onward.loop.leaks import LeakWatch
 from onward.loop.logbook import Logbook
 from onward.loop.loops import Loops
@@ -17,6 +17,7 @@ from onward.loop.saver import Saver
 from onward.loop.skips import Skips
 from onward.loop.splitter import Splitter
 from onward.loop.state import State
+from onward.loop.strategies import choose_strategy
 from onward.loop.update import Updater
 from onward.loop.weights import StartingWeights
 from onward.protocol.board import Phase
@@ -27,11 +28,13 @@ class Engine:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.on_crash: list[Callable[[BaseException], None]] = []  # called before it is reported
-        self.state = State(attempt)
+        self.strategy = strategy = choose_strategy(attempt)
+        self.state = State(attempt, strategy.sharder)
         self.tracked = tracked = self.state.tracked
         self.precision = Precision(attempt.settings.precision, attempt.device)
         self.logbook = Logbook(attempt, on_best=lambda: self.saver.take_named(BEST))
-        self.saver: Saver = Saver(attempt, self.state, self.logbook)
+        self.lanes = lanes = LaneRunner(attempt, tracked, strategy)
+        self.saver: Saver = Saver(attempt, self.state, self.logbook, lanes)
         self.clock = clock = Clock(attempt, self.state, self.saver)
         self.loops = Loops(attempt, self.state, self.saver, clock)
         self.skips = Skips(attempt)
@@ -40,15 +43,18 @@ class Engine:
         self._leaks = LeakWatch(attempt, self.saver)
         poison = PoisonWatch(attempt, tracked, self.skips)
         splitter = Splitter(attempt, tracked, self.skips, self._leaks)
-        self.updater = Updater(attempt, tracked, splitter, self.skips, poison, self.precision)
-        self.evaluator = Evaluator(attempt, tracked, clock, splitter, self.precision)
+        self.updater = Updater(attempt, tracked, lanes, splitter, poison, self.precision)
+        self.evaluator = Evaluator(
+            attempt, tracked, clock, splitter, self.precision, strategy, lanes
+        )
 
         clock.watchers += [poison.at_safe_point, self._leaks.at_safe_point]
         clock.on_skipped_step = poison.count_skipped_step
         if self.precision.needs_scaling:
             clock.watchers.append(self._warn_of_unscaled_steps)
-        self.loops.on_stretch += [self.feeds.free_inner_names, self.updater.find_buffers]
+        self.loops.on_stretch += [self.feeds.free_inner_names, lanes.find_buffers]
         self.loops.on_stretch.append(self.starting_weights.loop_begins)
+        self.state.own_parts = {"skips", "limits"}
         self.state.parts |= {
             "logbook": self.logbook,
             "loaders": self.feeds,
@@ -61,7 +67,7 @@ class Engine:
     def _warn_of_unscaled_steps(self) -> None:
         if self.tracked.hand_written.ever_by_hand:
             self.clock.watchers.remove(self._warn_of_unscaled_steps)
-            announce(
+            self.attempt.say(
                 "--precision fp16 scales the loss only in run.update. "
                 "For a hand-written backward, use bf16, or track a GradScaler of your own."
             )
@@ -70,7 +76,7 @@ class Engine:
         """Wait until every checkpoint that was asked for is on disk."""
         if not self.attempt.catching_up_to:
             self.loops.settle()
-            self.saver.drain()
+            self.attempt.keeper.drain()
 
     def finish(self, also_torn: bool) -> None:
         """The script has ended without an error. Make the last save, or raise.
@@ -82,21 +88,23 @@ class Engine:
             self.loops.settle(also_torn=True)
         if not self.attempt.catching_up_to:
             is_between_loops = self.tracked.frozen and not self.loops.torn
-            if is_between_loops and saver.asked:
-                saver.take(save=True)
+            if is_between_loops:
+                saver.take_if_due()
             self.logbook.finish_row()
             self.logbook.flush()
-            saver.insist(partial(saver.take, save=True) if is_between_loops else None)
-            if is_between_loops:
+            saver.insist(saver.take_if_due if is_between_loops else None)
+            if is_between_loops and self.attempt.group.leads:
                 self.logbook.warn_of_missing_goal()
         self.report_skips()
         self.attempt.board.alive(Phase.DONE)
 
     def report_skips(self) -> None:
         if summary := self.skips.summary():
-            announce(f"in all: {summary}")
+            group = self.attempt.group
+            announce(f"in all{f', on rank {group.rank}' * (group.size > 1)}: {summary}")
 
     def close(self) -> None:
         self.feeds.close()
         self.saver.close()
         self._leaks.close()
+        self.attempt.group.close()

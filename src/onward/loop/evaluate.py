@@ -3,21 +3,33 @@
 import itertools
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from onward.frameworks.batches import reorder
+from onward.frameworks.batches import concatenate, map_tensors, reorder
 from onward.frameworks.modules import evaluating
 from onward.frameworks.precision import Precision
 from onward.frameworks.tracked import Tracked
 from onward.loop.attempt import Attempt
 from onward.loop.clock import Clock
+from onward.loop.delivery import Delivery
 from onward.loop.feed import Feed
-from onward.loop.result import Result, Totals, unpack
-from onward.loop.splitter import Piece, Splitter
+from onward.loop.lanes import LaneRunner
+from onward.loop.piece import Piece
+from onward.loop.result import Result, Term, Totals, unpack
+from onward.loop.splitter import Splitter
+from onward.loop.strategies import STAND_IN, Strategy
+
+
+class _Evaluated(NamedTuple):
+    """One piece's result, off the device."""
+
+    order: tuple[int, ...]
+    terms: list[Term]
+    keys: list[Any]
+    outputs: list[Any]  # empty, or the one value that the function returned
 
 
 class Evaluator:
@@ -28,9 +40,12 @@ class Evaluator:
         clock: Clock,
         splitter: Splitter,
         precision: Precision,
+        strategy: Strategy,
+        lanes: LaneRunner,
     ) -> None:
         self._attempt, self._tracked, self._clock = attempt, tracked, clock
         self._splitter, self._precision = splitter, precision
+        self._strategy, self._lanes = strategy, lanes
         # Results that a script comes past again on its way to the saved position, where the
         # weights are no longer those that it evaluated: this epoch's, and those between loops.
         self._in_epoch: dict[str, Any] = {}
@@ -66,44 +81,50 @@ class Evaluator:
         count: Callable[[Any], Any] | None,
         limit: int | None,
     ) -> Result:
-        totals, keys = Totals(), []
+        group, batches = self._attempt.group, []
+        if group.size > 1:
+            self._lanes.share_buffers()
         with (
             closing(feed.validate(each_once=True)) as deliveries,
             evaluating(self._tracked.modules()),
             torch.no_grad(),
         ):
             for delivery in itertools.islice(deliveries, limit):
-                seeds = {lane.number: lane.compute_seed for lane in delivery.lanes}
                 # Updates count their work upward from 0, so evaluations count downward.
                 work = -1 - self._attempt.position.count("evaluated batch")
-                compute = partial(self._batch, function, count, seeds)
-                found, used = self._splitter.run(
-                    delivery, f"evaluation {feed.name}", work, compute, undo=lambda: None
+                compute = partial(self._batch, function, count, delivery)
+                purpose, together = f"evaluation {feed.name}", self._strategy.shares_each_pass
+                batches += self._splitter.run(
+                    delivery, purpose, work, compute, lambda: None, together
                 )
-                totals.absorb(found)
-                keys += used
-        result = Result(
-            totals.loss(), totals.metrics(), totals.outputs(whole=False), count=totals.count()
-        )
-        if feed.recipe.batch_sampler is None:
-            return result
-        order = sorted(range(len(keys)), key=keys.__getitem__)
-        return replace(result, outputs=reorder(result.outputs, order))
+        found = sorted(itertools.chain(*group.exchange(batches)), key=lambda piece: piece.order)
+        totals = Totals.of(piece.terms for piece in found)
+        parts = [outputs for piece in found for outputs in piece.outputs]
+        outputs = concatenate(parts) if parts else None
+        if feed.recipe.batch_sampler is not None:
+            keys = [key for piece in found for key in piece.keys]
+            outputs = reorder(outputs, sorted(range(len(keys)), key=keys.__getitem__))
+        return Result(totals.loss(), totals.metrics(), outputs, count=totals.count())
 
     def _batch(
         self,
         function: Callable[[Any], Any],
         count: Callable[[Any], Any] | None,
-        seeds: Mapping[int, int],
+        delivery: Delivery,
         pieces: list[Piece],
-    ) -> tuple[Totals, list[Any]]:
-        totals = Totals()
-        for piece, data in self._splitter.each(pieces):
-            weight = piece.weight(count)
+    ) -> list[_Evaluated]:
+        seeds = {lane.number: lane.compute_seed for lane in delivery.lanes}
+        found = []
+        for piece, data in self._splitter.each(self._strategy.for_evaluation(pieces)):
+            if piece.lane == STAND_IN:
+                self._precision.call(function, data)
+                continue
+            order, totals = (delivery.batch.number, piece.lane, piece.part), Totals()
             self._attempt.generators.seed(seeds[piece.lane] + (piece.part << 20))
-            with self._precision.autocast():
-                totals.add(weight, *unpack(function(data)))
-        return totals, [key for piece in pieces for key in piece.keys or ()]
+            totals.add(order, piece.weigh(count), *unpack(self._precision.call(function, data)))
+            outputs = map_tensors(torch.Tensor.cpu, totals.pieces_outputs)
+            found.append(_Evaluated(order, totals.terms(), piece.keys or [], outputs))
+        return found
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_epoch": self._in_epoch, "between_loops": self._between_loops}

@@ -19,19 +19,24 @@ class Feed:
         self.name, self.training, self.recipe = name, training, recipe
         self.attempt, self.clock, self.skips = feeds.attempt, feeds.clock, feeds.skips
         self.source, self._collation = recipe.source(), recipe.collation
+        self._has_others = self.attempt.group.size > 1
         self.delivered: Delivery | None = None
         # By an open pass's number: who reads it, and in which of the clock's eras.
         self.holders: dict[int, tuple[object, int]] = {}
 
-    def accept(self, visit_name: str, batch: Batch) -> Delivery | None:
-        """Account for a batch's unreadable samples. None if it has no others."""
+    def accept(self, visit_name: str, batch: Batch, shared: bool = True) -> Delivery | None:
+        """Account for a batch's unreadable samples. None if it has no others.
+
+        Ranks that share a batch take every one, as each knows only its own lanes.
+        """
         if batch.unreadable:
             self.skips.unreadable(self.name, self.source.sample_count(), visit_name, batch)
-        return Delivery(batch, self.name, self.source, self._collation) if batch.lanes else None
+        is_empty = len(batch.unreadable) == batch.samples and not (shared and self._has_others)
+        return None if is_empty else Delivery(batch, self.name, self.source, self._collation)
 
     def deliver(self, delivery: Delivery) -> Any:
         self.delivered = delivery
-        several_lanes = self.training and self.attempt.settings.lanes > 1
+        several_lanes = self.training and len(self.attempt.own_lanes) > 1
         return delivery.for_script(self.attempt.device, several_lanes)
 
     def look(self) -> Iterator[Any]:
@@ -53,7 +58,7 @@ class Feed:
             number=position.epoch,
             order_seed=attempt.seeds("order", name),
             sample_seeds=[attempt.seeds("samples", name, lane) for lane in lanes],
-            own_lanes=lanes,
+            own_lanes=attempt.own_lanes if each_once else lanes,
             each_once=each_once,
             unreadable=self.skips.known_unreadable(name),
         )
@@ -64,7 +69,7 @@ class Feed:
         ):
             for batch in batches:
                 self.clock.validating()
-                if delivery := self.accept(name, batch):
+                if delivery := self.accept(name, batch, shared=each_once):
                     yield delivery
 
 

@@ -55,7 +55,8 @@ class LeakWatch:
         if rose and self._growth(_RESTART_AT) and self._saver.can_take():
             give_back(self._attempt.device)
             if cause := self._growth(_RESTART_AT):
-                self._saver.take_waiting()
+                if self._attempt.group.size == 1:  # Other ranks do not know of this.
+                    self._saver.take_waiting()
                 self._act(cause)
 
     def restart_if_to_blame(self) -> None:

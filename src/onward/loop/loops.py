@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 
-from onward.errors import UsageError, announce
+from onward.errors import UsageError
 from onward.loop.attempt import Attempt
 from onward.loop.clock import Clock
 from onward.loop.saver import Saver
@@ -106,7 +106,7 @@ class Loops:
     def _end_epoch(self) -> None:
         position = self._position
         if self._attempt.catching_up_to:
-            announce(
+            self._attempt.say(
                 f"the run was saved within the pass {self._clock.resume_within}, "
                 "which the script did not come to again; going on after that epoch"
             )
@@ -236,6 +236,5 @@ class Loops:
 
     def _save_end(self) -> None:
         self._clock.watch()
-        if self._saver.moved or self._saver.asked:
-            self._saver.take(save=True)
+        self._saver.take_if_due()
         self._attempt.board.in_loop = self._saver.drain() is not None

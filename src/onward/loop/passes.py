@@ -114,7 +114,7 @@ class Pass:
             number=cursor.number,
             order_seed=attempt.seeds("order", name) + cursor.number,
             sample_seeds=[attempt.seeds("samples", name, n) + cursor.first_batch for n in lanes],
-            own_lanes=lanes,
+            own_lanes=attempt.own_lanes,
             resumed=resumed,
             batches_done=cursor.batches,
             samples_done=cursor.samples,

@@ -1,4 +1,4 @@
-"""Weights that have turned non-finite: finding the step that did it, and leaving that step out.
+"""Non-finite values: an update that has them is left out, and so is a step that spoils weights.
 
 Checking every weight after every step would be slow. The keeper checks each snapshot instead. If
 one is spoilt, the run goes back, and only then checks each step up to there.
@@ -9,18 +9,32 @@ from onward.frameworks.tracked import Tracked
 from onward.loop.attempt import Attempt
 from onward.loop.faults import Diverged, Restart
 from onward.loop.skips import Skips
-from onward.runs.journal import POISONOUS_STEP
+from onward.runs.journal import NONFINITE_UPDATE, POISONOUS_STEP
 from onward.store.keeper import Poisoned
 
 
 class PoisonWatch:
     def __init__(self, attempt: Attempt, tracked: Tracked, skips: Skips) -> None:
         self._attempt, self._tracked, self._skips = attempt, tracked, skips
+        self._skipped_updates = attempt.lessons(NONFINITE_UPDATE)
 
-    def check_now(self) -> None:
-        """A loss or gradient is non-finite. Spoilt weights would explain that."""
-        if weight := next(self._tracked.nonfinite_weights(), None):
-            raise Poisoned(weight, self._attempt.position.step + 1)
+    def was_skipped(self, update: int) -> bool:
+        """Whether the journal says to leave this update out. If so, it is counted."""
+        for lesson in self._skipped_updates.get(self._attempt.position.step, ()):
+            if lesson["work"] == update:
+                self._skips.nonfinite(lesson["cause"].capitalize())
+                return True
+        return False
+
+    def skip(self, update: int, what: str) -> None:
+        """A loss or gradient is non-finite on all ranks. Spoilt weights would explain that."""
+        attempt = self._attempt
+        for weight in attempt.group.exchange(next(self._tracked.nonfinite_weights(), None)):
+            if weight:
+                raise Poisoned(weight, attempt.position.step + 1)
+        attempt.learn(NONFINITE_UPDATE, all_know=True, work=update, cause=what)
+        self._skips.nonfinite(what.capitalize())
+        attempt.say(f"skipped: an update of step {attempt.position.step}, as {what} is non-finite")
 
     def at_safe_point(self) -> None:
         attempt = self._attempt

@@ -1,8 +1,10 @@
 """What a loss function returns, and how the results of a batch's pieces add up."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,59 +37,78 @@ def unpack(returned: Any) -> tuple[Any, Mapping[str, Any], Any]:
     return loss, metrics or {}, outputs
 
 
+class Term(NamedTuple):
+    """One piece's share of a result."""
+
+    order: tuple[int, ...]  # Adding up in this order makes the sums the same on any process count.
+    weight: float
+    loss: Any
+    metrics: Mapping[str, Any]
+
+
 class Totals:
-    """Weighted means. Tensors stay on their device until the end, so that nothing waits for it."""
+    """Weighted means. Tensors stay on their device until asked for, so that nothing waits."""
 
     def __init__(self) -> None:
-        self._losses: list[tuple[Any, float]] = []
-        self._metrics: dict[str, list[tuple[Any, float]]] = {}
-        self._outputs: list[Any] = []
+        self._terms: list[Term] = []
+        self.pieces_outputs: list[Any] = []
 
-    def add(self, weight: float, loss: Any, metrics: Mapping[str, Any], outputs: Any) -> None:
+    @classmethod
+    def of(cls, by_rank: Iterable[list[Term]]) -> "Totals":
+        totals = cls()
+        totals._terms = sorted(itertools.chain(*by_rank), key=lambda term: term.order)
+        return totals
+
+    def add(
+        self,
+        order: tuple[int, ...],
+        weight: float,
+        loss: Any,
+        metrics: Mapping[str, Any],
+        outputs: Any,
+    ) -> None:
         if outputs is not None:
-            self._outputs.append(map_tensors(torch.Tensor.detach, outputs))
+            self.pieces_outputs.append(map_tensors(torch.Tensor.detach, outputs))
         if weight:  # A mean over no terms is NaN, and counts for nothing.
-            self._losses.append((_detached(loss), weight))
-            for name, value in metrics.items():
-                self._metrics.setdefault(name, []).append((_detached(value), weight))
+            metrics = {name: _detached(value) for name, value in metrics.items()}
+            self._terms.append(Term(order, weight, _detached(loss), metrics))
 
-    def absorb(self, other: "Totals") -> None:
-        """Take in one batch of a long pass, moving it off the device."""
-        if other._losses:
-            self._losses.append(_mean(other._losses))
-        for name, terms in other._metrics.items():
-            self._metrics.setdefault(name, []).append(_mean(terms))
-        self._outputs += [map_tensors(torch.Tensor.cpu, outputs) for outputs in other._outputs]
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._losses
-
-    def loss(self) -> float:
-        return _mean(self._losses)[0] if self._losses else float("nan")
+    def terms(self) -> list[Term]:
+        """With plain numbers, which hold no device memory and can go to another rank."""
+        return [
+            Term(order, weight, _number(loss), {name: _number(v) for name, v in metrics.items()})
+            for order, weight, loss, metrics in self._terms
+        ]
 
     def count(self) -> float:
-        return sum(weight for _, weight in self._losses)
+        return sum([term.weight for term in self._terms])
+
+    def loss(self) -> float:
+        mean: float = _mean([(term.loss, term.weight) for term in self._terms])
+        return mean
 
     def metrics(self) -> dict[str, Any]:
-        return {name: _mean(terms)[0] for name, terms in self._metrics.items()}
+        by_name: dict[str, list[tuple[Any, float]]] = {}
+        for term in self._terms:
+            for name, value in term.metrics.items():
+                by_name.setdefault(name, []).append((value, term.weight))
+        return {name: _mean(values) for name, values in by_name.items()}
 
-    def outputs(self, whole: bool) -> Any:
-        """With `whole`, the only piece's outputs are returned as they are."""
-        if not self._outputs:
-            return None
-        return self._outputs[0] if whole and len(self._outputs) == 1 else concatenate(self._outputs)
+    def outputs(self) -> Any:
+        """A single piece's outputs stay as they are."""
+        parts = self.pieces_outputs
+        return concatenate(parts) if len(parts) > 1 else parts[0] if parts else None
 
 
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-def _mean(terms: list[tuple[Any, float]]) -> tuple[Any, float]:
-    if len(terms) == 1:
-        return _number(terms[0][0]), terms[0][1]
-    total = sum(weight for _, weight in terms)
-    return sum(_number(value) * weight for value, weight in terms) / total, total
+def _mean(values: list[tuple[Any, float]]) -> Any:
+    if len(values) == 1:
+        return _number(values[0][0])
+    total = sum(weight for _, weight in values)
+    return sum(_number(value) * weight for value, weight in values) / total if total else math.nan
 
 
 def _number(value: Any) -> Any:

@@ -3,18 +3,20 @@
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader
 
 from onward.config.tree import Config
 from onward.data.recipe import make_recipe
-from onward.errors import UsageError, announce
+from onward.errors import UsageError
+from onward.frameworks.modules import unwrap
 from onward.loop.engine import Engine
+from onward.loop.lanes import HandLanes
 from onward.loop.loader import Loader
 from onward.loop.result import Result, as_logged
-from onward.loop.update import Clip, HandLanes, Request
+from onward.loop.update import Clip, Request
 from onward.store.checkpoints import check_name
 
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -30,8 +32,8 @@ class Run:
         self.config = config
         self.dir: Path = engine.attempt.dir
         self.device: torch.device = engine.attempt.device
-        self.rank = 0
-        self.world_size = 1
+        self.rank: int = engine.attempt.group.rank
+        self.world_size: int = engine.attempt.group.size
 
     @property
     def step(self) -> int:
@@ -49,18 +51,22 @@ class Run:
         return self._engine.state.values
 
     def prepare(self, module: Module, *, compile: bool = False, **wrapper_options: Any) -> Module:
-        """Put a module on the run's device, in the run's precision."""
+        """Put a module on the run's device, in its precision, and under DDP or FSDP2 if need be.
+
+        `wrapper_options` go to `DistributedDataParallel` or `fully_shard`.
+        """
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"run.prepare takes a torch module, not a {type(module).__name__}.")
-        module.to(self.device)
-        self._engine.starting_weights.offer(module, None)
-        if module not in self._engine.tracked.prepared:
-            self._engine.precision.apply_to(module)
-            self._engine.tracked.prepared.append(module)
+        engine, inner = self._engine, unwrap(module)
+        if inner not in engine.tracked.prepared:
+            engine.starting_weights.offer(inner, None)
+            engine.precision.apply_to(inner)
+            engine.tracked.prepared.append(inner)
         if compile:
-            module.compile()
-        self._engine.updater.find_buffers()
-        return module
+            inner.compile()
+        wrapped = engine.strategy.wrap(module, wrapper_options)
+        engine.lanes.find_buffers()
+        return cast(Module, wrapped)
 
     def track(self, **objects: object) -> None:
         """Save these objects with every snapshot, and restore them in place."""
@@ -68,7 +74,7 @@ class Run:
             self._engine.tracked.add(name, value)
             if isinstance(value, torch.nn.Module):
                 self._engine.starting_weights.offer(value, name)
-        self._engine.updater.find_buffers()
+        self._engine.lanes.find_buffers()
 
     def loader(
         self,
@@ -117,7 +123,9 @@ class Run:
         engine = self._engine
         if not engine.clock.in_loop and not self._warned_of_no_loop:
             self._warned_of_no_loop = True
-            announce("run.update outside run.epochs or run.steps makes no step that a resume keeps")
+            engine.attempt.say(
+                "run.update outside run.epochs or run.steps makes no step that a resume keeps"
+            )
         delivery = None if batch is None else engine.feeds.find(batch)
         request = Request(optimizer, loss_fn, batch, delivery, count, clip, split)
         result = engine.updater.update(request)
@@ -149,7 +157,7 @@ class Run:
 
     def lanes(self, batch: Any) -> HandLanes:
         """This process's lanes of a batch, each under its own seed, for a hand-written backward."""
-        return self._engine.updater.lanes(batch, self._engine.feeds.find(batch))
+        return self._engine.lanes.by_hand(batch, self._engine.feeds.find(batch))
 
     def log(self, /, **values: object) -> None:
         """Record metrics at the current step."""

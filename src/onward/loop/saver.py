@@ -1,18 +1,17 @@
-"""When snapshots are taken, and taking them."""
+"""When snapshots are taken, and making sure of the last one."""
 
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from onward.config.units import format_duration
-from onward.errors import CheckpointError, announce
-from onward.frameworks.images import Buffer, Image, identify
+from onward.errors import CheckpointError
 from onward.loop.attempt import Attempt
+from onward.loop.capture import Capture
+from onward.loop.lanes import LaneRunner
 from onward.loop.logbook import Logbook
 from onward.loop.state import State
 from onward.protocol.board import Phase
-from onward.store.keeper import Place
 from onward.store.slots import Snapshot
 
 SHARE_OF_TIME = 0.01
@@ -24,10 +23,11 @@ _PATIENCE = (15.0, 3600.0)
 
 
 class Saver:
-    def __init__(self, attempt: Attempt, state: State, logbook: Logbook) -> None:
+    def __init__(self, attempt: Attempt, state: State, logbook: Logbook, lanes: LaneRunner) -> None:
         self._attempt, self._state, self._logbook = attempt, state, logbook
         self._keeper, self._board, self._position = attempt.keeper, attempt.board, attempt.position
-        self._buffers: dict[Path, Buffer] = {}
+        self._group, self._lanes = attempt.group, lanes
+        self._capture = Capture(attempt, state)
         self.asked = False  # for a checkpoint at the next safe point
         self.moved = False  # whether the position is ahead of the last snapshot
         self.stopped_with: int | None = None
@@ -41,10 +41,8 @@ class Saver:
 
     def begin(self) -> None:
         """Training is about to begin or go on. State that cannot be stored is named now."""
-        images = self._state.images()
-        self._keeper.began(self._position.step, sum(i.layout.size for i in images.values()))
-        for image in images.values():
-            image.release()
+        self._keeper.began(self._position.step, self._capture.size())
+        self._board.began = True
         self.moved, self.stopped_with = False, None
         self._plan_next_save()
 
@@ -54,26 +52,34 @@ class Saver:
             self._gap, self._pass_ended_at, self._reserve = now - self._pass_ended_at, None, None
         if pass_ended:
             return self._at_end_of_pass(now)
-        save = self._is_save_due()
-        due = save or self._board.stop or (self.moved and now >= self._snapshot_at)
-        if not due:
+        timed = self.moved and now >= self._snapshot_at and self._group.leads
+        stop, save = self._board.stop, self._is_save_due()
+        if self._group.size > 1:  # What any rank wants, all do.
+            wishes = self._group.exchange((stop, save, timed, self._lanes.buffers_differ))
+            stop, save, timed, differ = map(max, zip(*wishes, strict=True))
+            if differ:
+                self._lanes.share_buffers()
+        self.asked = save  # It stays due on every rank, whichever asked.
+        if not (stop or save or timed):
             return self._logbook.flush_if_due(now)
-        if not self.can_take():
+        if not all(self._group.exchange(self.can_take())):
             return None
-        if self._board.stop:
-            self.take(save=True)
-            self._stop()
-        return self.take(save)
+        self.take(save or bool(stop))
+        return self._stop(stop) if stop else None
 
     def can_take(self) -> bool:
         return not self._state.tracked.hand_written.waiting()
+
+    def _is_save_due(self) -> bool:
+        position = self._position
+        return self.asked or position.step >= self._save_step or position.epoch >= self._save_epoch
 
     def _at_end_of_pass(self, now: float) -> None:
         """A run that went on from here would skip the pass, and the script would miss the local
         variables that its steps set. So wait for the next safe point, unless that is far off."""
         self._pass_ended_at = now
-        if self._gap > _SHORT_WAIT and self.can_take():
-            self._reserve = self._capture(wait=False)
+        if self._gap > _SHORT_WAIT and self._group.size == 1 and self.can_take():
+            self._reserve = self._fill(wait=False)
 
     def during_validation(self) -> None:
         """Validation starts over after a resume, so a stop goes back to just before it."""
@@ -82,12 +88,12 @@ class Saver:
         if time.monotonic() - self._pass_ended_at > _SHORT_WAIT:
             self._keeper.publish(self._reserve, True)
             self.moved = self.asked = False
-            self._stop()
+            self._stop(self._board.stop)
 
     def take(self, save: bool) -> None:
         """Take a snapshot. One that is to be saved waits for a slot; another is put off."""
         began = time.monotonic()
-        snapshot = self._capture(wait=save)
+        snapshot = self._fill(wait=save)
         if save:
             self.asked = False
             self._plan_next_save()
@@ -100,17 +106,18 @@ class Saver:
         pause = max((now - began) * (1 / SHARE_OF_TIME - 1), 0 if snapshot else _LOOK_AGAIN)
         self._snapshot_at = now + min(pause, self._attempt.settings.save_every.seconds or math.inf)
 
+    def take_if_due(self) -> None:
+        """At a loop's end, or the script's: save whatever is not saved."""
+        if any(self._group.exchange(self.moved or self.asked)):
+            self.take(save=True)
+
     def take_waiting(self) -> None:
         """Take a snapshot now, waiting for a slot if need be."""
-        if snapshot := self._capture(wait=True):
+        if snapshot := self._fill(wait=True):
             self._keeper.publish(snapshot, self._is_save_due())
 
-    def _is_save_due(self) -> bool:
-        position = self._position
-        return self.asked or position.step >= self._save_step or position.epoch >= self._save_epoch
-
     def take_named(self, name: str) -> None:
-        if not self._attempt.catching_up_to and (snapshot := self._capture(wait=True, name=name)):
+        if not self._attempt.catching_up_to and (snapshot := self._fill(wait=True, name=name)):
             self._keeper.publish(snapshot, True)
 
     def _plan_next_save(self) -> None:
@@ -120,7 +127,7 @@ class Saver:
         if every.epochs:
             self._save_epoch = (position.epoch // every.epochs + 1) * every.epochs
 
-    def _capture(self, wait: bool, name: str | None = None) -> Snapshot | None:
+    def _fill(self, wait: bool, name: str | None = None) -> Snapshot | None:
         """Copy the state into a place of the keeper's, without publishing it."""
         self._reserve = None
         self._logbook.flush()
@@ -129,64 +136,36 @@ class Saver:
         snapshot = Snapshot(
             position.step, position.epoch, time.time(), at_epoch_end, name, self._logbook.latest()
         )
-        images = self._state.images()
-        try:
-            with self._board.during(Phase.SAVE):
-                place = self._keeper.claim({n: i.layout.size for n, i in images.items()}, wait)
-                return snapshot if place and self._fill(place, images, wait) else None
-        except OSError as error:
-            self._keeper.give_up(snapshot, error)
-            return None
-        finally:
-            for image in images.values():
-                image.release()
-
-    def _fill(self, place: Place, images: dict[str, Image], wait: bool) -> bool:
-        if not place.in_memory:
-            for name, image in images.items():
-                image.write(place.files[name])
-            return True
-        buffers = {name: self._buffer(place.files[name]) for name in images}
-        if not wait and not all(buffer.warm for buffer in buffers.values()):
-            return False
-        for name, image in images.items():
-            buffers[name].fill(image)
-        return True
-
-    def _buffer(self, path: Path) -> Buffer:
-        if path in self._buffers and self._buffers[path].identity != identify(path):
-            self._buffers.pop(path).close()
-        if path not in self._buffers:
-            self._buffers[path] = Buffer(path, self._attempt.device)
-        return self._buffers[path]
+        return snapshot if self._capture.take(snapshot, wait) else None
 
     def drain(self) -> str | None:
-        """Wait for the disk. Returns what is wrong if something is still not on it."""
+        """All ranks wait for the disk. Returns what is wrong if something is still not on it."""
         with self._board.during(Phase.SAVE):
-            return self._keeper.drain()
+            return self._group.exchange(self._keeper.drain())[0]
 
     def insist(self, retake: Callable[[], None] | None) -> None:
         """The last save: retry it for a while, and fail if the disk still refuses."""
         patience = min(max(_PATIENCE[0], time.monotonic() - self._began), _PATIENCE[1])
         deadline = time.monotonic() + patience
         if trouble := self.drain():
-            announce(f"{trouble}. Retrying for {format_duration(patience)}: make room now.")
+            self._attempt.say(
+                f"{trouble}. Retrying for {format_duration(patience)}: make room now."
+            )
         while trouble:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and self._group.leads:
                 raise CheckpointError(
                     f"The last save failed: {trouble}. Older checkpoints are whole. "
                     "Mend the disk, and the same command goes on from the newest of them."
                 )
             time.sleep(0.5)
-            if retake and self.moved:  # There was no memory to hold the state.
+            if retake:  # There may have been no memory to hold the state.
                 retake()
             trouble = self.drain()
 
-    def _stop(self) -> None:
-        self.insist(lambda: self.take(save=True))
-        self.stopped_with = self._board.stop
-        raise SystemExit(self.stopped_with)
+    def _stop(self, code: int) -> None:
+        self.insist(self.take_if_due)
+        self.stopped_with = code
+        raise SystemExit(code)
 
     def close(self) -> None:
-        while self._buffers:
-            self._buffers.popitem()[1].close()
+        self._capture.close()

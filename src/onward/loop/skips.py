@@ -40,7 +40,7 @@ class Skips:
         for place, key, cause in batch.unreadable:
             is_news = place not in known
             if is_news:
-                where = {"pass": visit_name, "batch": batch.number, "place": place}
+                where: dict[str, Any] = {"pass": visit_name, "batch": batch.number, "place": place}
                 self._attempt.learn(
                     UNREADABLE_SAMPLE, loader=loader, index=str(key), cause=cause, **where
                 )

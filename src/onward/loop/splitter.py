@@ -4,8 +4,8 @@ Only failures are journalled as lessons. The limit is part of the state and the 
 it, so a replay that applies the same failures at the same step cuts the same pieces.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 from onward.data.batch import Lane, TooLarge
@@ -15,30 +15,15 @@ from onward.frameworks.modules import lone_sample_norms
 from onward.frameworks.tracked import Tracked
 from onward.loop.attempt import Attempt
 from onward.loop.delivery import Delivery
+from onward.loop.faults import Restart
 from onward.loop.leaks import LeakWatch
 from onward.loop.limit import Limit, cut, size_of
+from onward.loop.piece import Piece, whole_piece
 from onward.loop.skips import Skips
 from onward.runs.journal import OUT_OF_MEMORY
 from onward.runs.lines import Entry
 
 T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class Piece:
-    data: Any
-    lane: int
-    part: int = 0  # its number within the lane
-    samples: int = 0  # 0 for data that is not a loader's
-    first_sample: int = 0  # its place in the batch
-    size: float = 0.0
-    keys: list[Any] | None = None
-    whole: bool = True  # whether it is all of its lane
-    splittable: bool = False
-
-    def weight(self, count: Callable[[Any], Any] | None) -> float:
-        """How many terms its loss averages over."""
-        return float(count(self.data)) if count else self.samples or 1
 
 
 class Splitter:
@@ -55,18 +40,22 @@ class Splitter:
         work: int,
         compute: Callable[[list[Piece]], T],
         undo: Callable[[], None],
+        together: bool,
     ) -> T:
         """Call `compute` until it gets through. It takes its pieces from `each`.
 
         `purpose` names the limit, and `work` tells this batch from the others at the same step.
+        With `together`, other ranks are inside the same computation, so a retry takes a restart.
         """
         before = limit = self._limits.get(purpose) or Limit()
         lost: dict[int, bool] = {}  # by place in the batch: whether it failed just now
         board, step = self._board, self._attempt.position.step
         board.work_step, board.work, board.samples = step, work, 0
         for lesson in self._lessons.get(step, ()):
-            if lesson["work"] == work:
-                limit = _learn(lesson, limit, before, lost, is_news=lesson.get("killed", False))
+            # Other ranks hear of a failure only through a restart.
+            is_known = together or any(lesson["first_sample"] in x.places for x in delivery.lanes)
+            if lesson["work"] == work and is_known:
+                limit = _learn(lesson, limit, before, lost, is_news=lesson.get("restart", False))
         fresh = False
         while True:
             pieces = self._pieces(delivery, limit.bound, lost, fresh)
@@ -84,7 +73,9 @@ class Splitter:
             undo()
             give_back(self._attempt.device)
             self._leaks.restart_if_to_blame()
-            self._attempt.learn(OUT_OF_MEMORY, **lesson, limit=purpose)
+            self._attempt.learn(OUT_OF_MEMORY, **lesson, limit=purpose, restart=together)
+            if together:
+                raise Restart(f"memory ran out for a batch of size {lesson['size']:,.0f}")
             limit, fresh = _learn(lesson, limit, before, lost, is_news=True), True
         if pieces:
             limit = limit.after_success(max([piece.size for piece in pieces]))
@@ -93,23 +84,23 @@ class Splitter:
             self._account(delivery, purpose, pieces, lost)
         return result
 
-    def each(self, pieces: list[Piece]) -> Iterator[tuple[Piece, Any]]:
+    def each(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Any]]:
         """Each piece with its data on the device, shown on the board while it is computed."""
+        attempt = self._attempt
         for piece in pieces:
             self.show(piece)
-            lone = piece.samples == 1 and (len(pieces) > 1 or not piece.whole)
-            data = to_device(piece.data, self._attempt.device) if piece.samples else piece.data
-            if lone:
+            if piece.samples == 1 and (attempt.settings.lanes > 1 or not piece.whole):
                 with lone_sample_norms(self._tracked.modules()):
-                    yield piece, data
+                    yield piece, to_device(piece.data, attempt.device)
             else:
-                yield piece, data
-        self._board.samples = 0
+                yield piece, to_device(piece.data, attempt.device)
+            self._board.samples = 0
 
     def show(self, piece: Piece) -> None:
         board = self._board
         board.first_sample, board.size = piece.first_sample, piece.size
         board.samples = piece.samples if piece.splittable else 0
+        board.backward = False
         board.beat += 1
 
     def _refuse_uncollated(self, pieces: list[Piece]) -> None:
@@ -136,6 +127,7 @@ class Splitter:
         self, delivery: Delivery, purpose: str, pieces: list[Piece], lost: Mapping[int, bool]
     ) -> None:
         total = delivery.source.sample_count()
+        lost = {p: lost[p] for lane in delivery.lanes for p in lane.places if p in lost}
         for lane in delivery.lanes:
             for place, key in zip(lane.places, lane.keys, strict=True):
                 if place in lost:
@@ -155,11 +147,6 @@ class Splitter:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._limits = {purpose: Limit(**limit) for purpose, limit in state.items()}
-
-
-def whole_piece(lane: Lane, splittable: bool = True) -> Piece:
-    count, first = len(lane.keys), lane.places[0]
-    return Piece(lane.data, lane.number, 0, count, first, lane.size, lane.keys, True, splittable)
 
 
 def _learn(

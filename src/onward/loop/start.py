@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import os
 import sys
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -15,15 +16,18 @@ from onward.config.layers import load_saved
 from onward.config.settings import Settings, tidy
 from onward.errors import UsageError
 from onward.frameworks.devices import choose_device, make_deterministic
+from onward.frameworks.group import DistributedGroup, Group, choose_backend
 from onward.frameworks.memory import apply_cap
 from onward.loop import forking, probe
 from onward.loop.alone import Alone, explain_errors
 from onward.loop.attempt import Attempt
 from onward.loop.engine import Engine
+from onward.loop.follower import Follower
 from onward.loop.run import Run
 from onward.loop.supervised import Link, link
+from onward.loop.unsupervised import this_launch, torchrun_team, warn_of_launch_settings
 from onward.protocol.board import Board
-from onward.protocol.messages import Hello, Join, Plan, RemoteKeeper, Welcome
+from onward.protocol.messages import Hello, Join, Plan, RemoteKeeper, Team
 from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
@@ -94,7 +98,13 @@ def _join(supervisor: Link, keywords: dict[str, Any]) -> Run:
         sys.excepthook = lambda kind, error, trace: supervisor.crash(error)
         atexit.register(supervisor.finish_at_exit)
     keeper = cast(Keeper, RemoteKeeper(supervisor.connection))
-    supervisor.engine = _engine(welcome, plan, keeper, supervisor.board, supervised=True)
+    if plan.team.rank:
+        keeper = cast(Keeper, Follower(keeper.note))
+    device, group = _set_up(welcome.settings, plan.team, supervised=True)
+    attempt = Attempt(
+        welcome.dir, welcome.settings, device, keeper, supervisor.board, plan, True, group
+    )
+    supervisor.engine = _engine(attempt, welcome.threads)
     return Run(supervisor.engine, supervisor.config or welcome.config)
 
 
@@ -107,21 +117,34 @@ def end_current_run() -> None:
 
 def _stand_alone(keywords: dict[str, Any]) -> Run:
     end_current_run()
-    alone = _Process.alone = Alone(keywords)
-    engine = _engine(alone.welcome, alone.plan, alone.keeper, alone.board, supervised=False)
+    launch, team = this_launch(), torchrun_team()
+    settings = Settings.of(launch.given(keywords))
+    warn_of_launch_settings(settings, team)
+    device, group = _set_up(settings, team, supervised=False)
+    alone = _Process.alone = Alone(launch, keywords, group)
+    welcome, plan = alone.welcome, replace(alone.plan, team=team)
+    attempt = Attempt(
+        welcome.dir, welcome.settings, device, alone.keeper, alone.board, plan, False, group
+    )
+    engine = _engine(attempt, welcome.threads)
     alone.attend(engine)
-    return Run(engine, alone.welcome.config)
+    return Run(engine, welcome.config)
 
 
-def _engine(welcome: Welcome, plan: Plan, keeper: Keeper, board: Board, supervised: bool) -> Engine:
-    settings = welcome.settings
-    torch.set_num_threads(welcome.threads)
+def _set_up(settings: Settings, team: Team, supervised: bool) -> tuple[torch.device, Group]:
     if settings.deterministic:
         make_deterministic()
-    device = choose_device(settings.device)
-    if settings.memory_cap:
-        apply_cap(settings.memory_cap, device)
-    attempt = Attempt(welcome.dir, settings, device, keeper, board, plan, supervised)
+    device = choose_device(settings.device, team.local_rank, team.size)
+    if team.size == 1 and settings.strategy != "fsdp":
+        return device, Group()
+    backend = choose_backend(settings.backend, device)
+    return device, DistributedGroup(team.rank, team.size, team.address, backend, supervised)
+
+
+def _engine(attempt: Attempt, threads: int) -> Engine:
+    torch.set_num_threads(threads)
+    if cap := attempt.settings.memory_cap:
+        apply_cap(cap, attempt.device)
     attempt.generators.seed(attempt.seeds("start"))
     engine = Engine(attempt)
     probe.attach(engine)
@@ -133,6 +156,8 @@ def _onlooker() -> Run:
     paths = RunPaths(Path(os.environ[_FOLDER_VARIABLE]))
     record = read_record(paths.record)
     launch = Launch(record.command, None, load_saved(paths.config).tree)
-    settings = Settings(seed=record.fixed["seed"], device="cpu")
-    welcome = Welcome(paths.root, settings, launch.config, threads=1)
-    return Run(_engine(welcome, Plan(None), cast(Keeper, None), Board(), False), welcome.config)
+    settings, device = Settings(seed=record.fixed["seed"]), torch.device("cpu")
+    keeper = cast(Keeper, Follower(lambda event, facts: None))
+    attempt = Attempt(paths.root, settings, device, keeper, Board(), Plan(None), False, Group())
+    attempt.generators.seed(attempt.seeds("start"))
+    return Run(Engine(attempt), launch.config)

@@ -1,16 +1,22 @@
-"""Everything that a snapshot holds: the script's objects and values, and Onward's own parts."""
+"""Everything that a snapshot holds: the script's objects and values, and Onward's own parts.
+
+Rank 0's file has it all. Another rank's has what may differ there: its `run.state`, its
+generators, its own parts, and under FSDP2 its rows of each sharded tensor.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from onward.errors import CheckpointError, announce
-from onward.frameworks.decoding import Decoder
-from onward.frameworks.encoding import Encoder
+from onward.errors import CheckpointError, UsageError
+from onward.frameworks.decoding import Decoder, copy_generator
+from onward.frameworks.encoding import Encoder, Node
 from onward.frameworks.hyperparameters import Change
 from onward.frameworks.images import Image, StoredImage
+from onward.frameworks.seeds import GENERATORS
+from onward.frameworks.sharding import Sharder
 from onward.frameworks.tracked import Tracked
 from onward.loop.attempt import Attempt
-from onward.runs.paths import STATE_FILE
+from onward.runs.paths import STATE_FILE, rank_file
 from onward.store.keeper import Place
 
 
@@ -21,48 +27,73 @@ class Part(Protocol):
 
 
 class State:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, attempt: Attempt, sharder: Sharder | None) -> None:
+        self._attempt, self._sharder = attempt, sharder
         self.tracked = Tracked()
         self.values: dict[Any, Any] = {}  # `run.state`
         self.parts: dict[str, Part] = {"position": attempt.position}
+        self.own_parts: set[str] = set()  # the names of those that differ from rank to rank
         self.changes: list[Change] = []  # where the script now differs from the restored state
         self._misfit: CheckpointError | None = None
-        self._last: dict[str, Image] = {}
+        self._last: Image | None = None
 
     def images(self) -> dict[str, Image]:
-        """The state as it is now, by file name. The tensors are not copied yet."""
+        """This rank's state as it is now, by file name. The tensors are not copied yet."""
+        group = self._attempt.group
         encoder = Encoder()
-        sections, weights = self.tracked.encode(encoder)
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        sections: dict[str, Node] = {}
+        weights: list[str] = []
+        if group.leads or self._sharder:
+            sections, weights = self.tracked.encode(encoder)
+        if not group.leads:
+            encoder = encoder.with_only_shards()
+            weights = [name for name in weights if name in encoder.tensors]
+            objects = self.tracked.objects.items()
+            generators = {name: value for name, value in objects if isinstance(value, GENERATORS)}
+            sections = {"generators": encoder.encode(generators, "__generators__")}
+        names = self.parts.keys() if group.leads else sorted(self.own_parts)
         tree = encoder.tree(
             **sections,
             values=encoder.encode(self.values, "run.state"),
-            parts=encoder.encode(parts, "__parts__"),
+            parts=encoder.encode({n: self.parts[n].state_dict() for n in names}, "__parts__"),
+            ranks=group.size,
         )
-        self._last = {STATE_FILE: Image(tree, encoder.tensors, weights, self._last.get(STATE_FILE))}
-        return self._last
+        self._last = Image(tree, encoder.tensors, weights, self._last)
+        return {rank_file(group.rank): self._last}
 
     def restore(self, place: Place) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
-        image = StoredImage(place.files[STATE_FILE])
-        decoder = Decoder(image.tree, image.tensor, self._attempt.device)
+        group, device = self._attempt.group, self._attempt.device
+        image = StoredImage(place.files[STATE_FILE], place.files)
+        decoder = Decoder(image.tree, image.tensor, device, image.sharded_reader(self._sharder))
+        if self._sharder and not image.tree["sharded"]:
+            raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
         self.changes, self._misfit = [], None
         try:
             self.changes += self.tracked.restore(image.tree, decoder)
         except CheckpointError as misfit:
             self._misfit = misfit
+        if image.tree["ranks"] != group.size:
+            self.changes.append(("the number of processes", image.tree["ranks"], group.size))
+        parts = decoder.decode(image.tree["parts"])
+        if 0 < group.rank < image.tree["ranks"]:  # A rank that is new begins as a copy of rank 0.
+            image = StoredImage(place.files[rank_file(group.rank)])
+            decoder = Decoder(image.tree, image.tensor, device)
+            parts |= decoder.decode(image.tree["parts"])
+            for name, generator in decoder.decode(image.tree["generators"]).items():
+                if name in self.tracked.objects:
+                    copy_generator(generator, self.tracked.objects[name])
         self.values.clear()
         self.values.update(decoder.decode(image.tree["values"]))
-        for name, state in decoder.decode(image.tree["parts"]).items():
+        for name, state in parts.items():
             self.parts[name].load_state_dict(state)
 
     def confirm(self) -> None:
         """The script has arrived where the state was taken, so now all of it has to fit."""
         if self._misfit:
             raise self._misfit
-        step = self._attempt.position.step
-        for key, old, new in self.changes:
-            announce(f"{key} has changed from {old!r} to {new!r}, in effect from step {step}")
+        attempt, step = self._attempt, self._attempt.position.step
+        for key, old, new in self.changes if attempt.group.leads else ():
+            attempt.say(f"{key} has changed from {old!r} to {new!r}, in effect from step {step}")
             facts = {"step": step, "key": key, "old": repr(old), "new": repr(new)}
-            self._attempt.keeper.note("changed", facts)
+            attempt.keeper.note("changed", facts)

@@ -23,6 +23,7 @@ class Board(ctypes.Structure):
     _fields_ = (
         ("stop", ctypes.c_int64),  # the exit code to stop with; anyone may set it
         ("beat", ctypes.c_int64),  # rises with each sign of life
+        ("began", ctypes.c_int64),  # whether the state is loaded and the training has begun
         ("phase", ctypes.c_int64),
         ("waiting", ctypes.c_int64),  # for the step's batch
         ("step", ctypes.c_int64),
@@ -37,6 +38,7 @@ class Board(ctypes.Structure):
         ("work", ctypes.c_int64),
         ("first_sample", ctypes.c_int64),
         ("samples", ctypes.c_int64),  # 0 when nothing that could be split is in flight
+        ("backward", ctypes.c_int64),
         ("size", ctypes.c_double),
     )
 

@@ -60,6 +60,17 @@ class Join:
 
 
 @dataclass(frozen=True)
+class Team:
+    """A worker's place among the processes of its attempt."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    machines: int = 1
+    address: str = ""  # where they meet, as `torch.distributed` spells it
+
+
+@dataclass(frozen=True)
 class Plan:
     """What one attempt goes on from."""
 
@@ -67,6 +78,7 @@ class Plan:
     lessons: list[Entry] = field(default_factory=list)
     # Up to this step, weights are checked after every step, to find the one that spoils them.
     suspect_until: int = 0
+    team: Team = Team()
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,7 @@ class Crash:
     exit_code: int | None = None  # set if a restart cannot help
     planned: bool = False  # the worker asks for the restart, having learned something
     suspect_until: int = 0
+    secondhand: bool = False  # it has only lost its connection to another rank
     kind: str = ""  # the same for each occurrence of one bug, whatever its message says
     step: int | None = None  # the step to look at, if not the one at which the worker stands
 

@@ -84,15 +84,24 @@ class RunFolder:
         if self.record.saved_step is None:
             self.accept()
 
-    def adopt(self, keywords: Mapping[str, Any], **circumstances: object) -> None:
-        """Take in what the script gave to `start`, and fix what is not fixed yet."""
+    def adopt(self, keywords: Mapping[str, Any], ranks: int, threads: int, **more: object) -> None:
+        """Take in what the script gave to `start`, and fix what is not fixed yet.
+
+        `ranks` is the number of processes, and `threads` what torch would use in one alone.
+        """
+        given = self.launch.given(keywords)
         self._settle(keywords)
+        lanes = self.settings.lanes if "lanes" in given else ranks
+        if (ranks > 1 or "nproc" in given) and "OMP_NUM_THREADS" not in os.environ:
+            # By lanes and not by processes: the result depends on it, and must not on their number.
+            threads = max(1, threads // lanes)
+        fixed = {"seed": self.settings.seed, "lanes": lanes, "threads": threads, **more}
         keywords = {name: value for name, value in keywords.items() if name != "dir"}
         if self.record.fixed:
             self._show(changes({"start": self._keywords}, {"start": keywords}))
         self._keywords = keywords
-        chosen = {name: getattr(self.settings, name) for name in _FIXED_SETTINGS}
-        self.update(fixed={**chosen, **circumstances, **self.record.fixed})
+        self.update(fixed=fixed | self.record.fixed)
+        self._settle(keywords)
         if self.record.saved_step is None:
             self.accept()
 

@@ -1,10 +1,12 @@
 """The journal: what happened to a run, in order. It only grows."""
 
 import contextlib
+import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from onward.runs import durable
 from onward.runs.lines import Entry, LineWriter, read_entries
 
 # Events that change the result. A restart replays each at its step.
@@ -20,6 +22,13 @@ _FORGET = "lessons_dropped"
 
 def read_journal(path: Path) -> Iterator[Entry]:
     return (entry for entry in read_entries(path) if isinstance(entry.get("event"), str))
+
+
+def append_event(path: Path, event: str, facts: Entry) -> None:
+    """For a process that does not hold the run's folder, such as another rank under torchrun."""
+    line = json.dumps({"time": round(time.time(), 3), "event": event, **facts}) + "\n"
+    with contextlib.suppress(OSError):
+        durable.append(path, line.encode(), wait=event in LESSONS)
 
 
 class Journal:

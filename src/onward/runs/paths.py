@@ -17,6 +17,11 @@ DAMAGED = "damaged-"
 _STEP = re.compile(r"step-([0-9]+)")
 
 
+def rank_file(rank: int) -> str:
+    """The name of a rank's file in a checkpoint."""
+    return f"rank-{rank:04d}.safetensors" if rank else STATE_FILE
+
+
 def step_name(step: int) -> str:
     return f"step-{step:09d}"
 

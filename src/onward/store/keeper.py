@@ -106,11 +106,13 @@ class Keeper:
 
     # Taking a snapshot: claim a place, fill it, publish it
 
-    def claim(self, sizes: Mapping[str, int], wait: bool) -> Place | None:
+    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> Place | None:
         """A place for files of these sizes. Without `wait`, None unless one is free right now."""
         with self._changed:
             self._drop_claim()
             self._judge_slots(sum(sizes.values()))
+            if not in_memory:
+                self._shrink_to(0)
             if wait:
                 self._changed.wait_for(lambda: self._poisoned or self._is_free())
             if self._poisoned:
@@ -202,14 +204,17 @@ class Keeper:
         room = available_memory() + sum(slot.memory for slot in self._slots)
         count = affordable_slots(size, room)
         if count < len(self._slots):
-            self._changed.wait_for(lambda: not self._jobs_left)
-            self._slots.sort(key=lambda slot: (slot.resumable, slot.serial), reverse=True)
-            while len(self._slots) > count:
-                self._slots.pop().resize({})
+            self._shrink_to(count)
             self._folder.say(
                 f"{format_size(room)} of memory is free for a state of {format_size(size)}, so "
                 + ("one snapshot is held instead of two" if count else "saves go straight to disk")
             )
+
+    def _shrink_to(self, count: int) -> None:
+        while len(self._slots) > count:
+            self._changed.wait_for(lambda: not self._jobs_left)
+            self._slots.sort(key=lambda slot: (slot.resumable, slot.serial), reverse=True)
+            self._slots.pop().resize({})
 
     # In the background
 

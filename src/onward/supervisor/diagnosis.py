@@ -34,8 +34,12 @@ def diagnose(worker: Worker, ending: int | Hang, progress: object) -> Failure:
         )
     elif ending == -signal.SIGKILL:
         # It comes from outside at any moment, so only one at the very same point is a repeat.
-        work = (board.work, board.samples > 0) if board.work_step == board.step else None
-        kind = ending, board.epoch, board.phase, board.waiting, board.validated, work
+        work = (
+            (board.work, board.samples > 0, board.backward)
+            if board.work_step == board.step
+            else None
+        )
+        kind = ending, board.epoch, board.phase, board.waiting, board.validated, work, worker.rank
         failure = replace(failure, cause="killed by SIGKILL")
     elif ending < 0:
         kind = ending
@@ -75,6 +79,6 @@ def blame_memory(
         return failure
     if not board.samples or board.phase not in (Phase.STEP, Phase.VALIDATION):
         return replace(failure, cause="killed by the kernel for memory") if counted else failure
-    journal.write(OUT_OF_MEMORY, **board.piece_in_flight(), killed=True)
+    journal.write(OUT_OF_MEMORY, **board.piece_in_flight(), restart=True)
     cause = "killed by the kernel for memory" if counted else "killed again, likely for memory"
     return replace(failure, cause=f"{cause}, with a batch of size {board.size:,.0f}", planned=True)

@@ -4,9 +4,10 @@ import contextlib
 import os
 import random
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from onward.config.settings import Settings
 from onward.errors import UsageError
 from onward.protocol.board import Board
 from onward.protocol.messages import Hello, Plan, Welcome
@@ -52,18 +53,22 @@ class Home:
         self._plan = None
         return self.plan()
 
+    def settings_with(self, keywords: Mapping[str, object]) -> Settings:
+        """What the settings will be, once the script's own are adopted."""
+        return Settings.of(self._launch.given(keywords))
+
     def preview(self) -> Welcome:
         """What holds until the script calls `start`, if it ever does."""
         self._is_in_use = True
         return Welcome(self.folder.paths.root, self.folder.settings, self._launch.config, threads=0)
 
-    def welcome(self, hello: Hello) -> Welcome:
+    def welcome(self, hello: Hello, ranks: int) -> Welcome:
         """Settle the settings, now that the script's own are known."""
         if not self._is_settled:
             self._is_settled = True
             self._move_if_asked(hello)
             self._say(f"run folder {self.folder.paths.root}")
-        self.folder.adopt(hello.keywords, threads=hello.threads, hash_seed=self._hash_seed)
+        self.folder.adopt(hello.keywords, ranks, hello.threads, hash_seed=self._hash_seed)
         folder = self.folder
         return Welcome(
             folder.paths.root, folder.settings, self._launch.config, folder.record.fixed["threads"]

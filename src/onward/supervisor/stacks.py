@@ -13,7 +13,16 @@ from onward.supervisor.worker import Worker
 _PATIENCE = 1.0  # A child that is no fork of the worker writes nothing.
 
 
-def ask_for_stacks(worker: Worker, process: psutil.Process, role: str) -> str:
+def main_stacks(worker: Worker) -> str:
+    return "".join(_ask(worker, main, f"rank {worker.rank}") for main in worker.processes()[:1])
+
+
+def childrens_stacks(worker: Worker) -> str:
+    """Those of loader workers, mostly. The signal ends any child that is not a fork."""
+    return "".join(_ask(worker, child, "its child") for child in worker.processes()[1:])
+
+
+def _ask(worker: Worker, process: psutil.Process, role: str) -> str:
     worker.clear_stacks()
     with contextlib.suppress(ProcessLookupError):
         os.kill(process.pid, STACKS_SIGNAL)

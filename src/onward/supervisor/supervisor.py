@@ -8,19 +8,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, INTERRUPTED, STOPPED, OnwardError
-from onward.protocol.board import Phase
+from onward.protocol.board import Phase, shared_file
 from onward.protocol.messages import STOP_SIGNALS
 from onward.runs.launch import Launch
 from onward.store.keeper import Poisoned
 from onward.store.room import kernel_kills
 from onward.supervisor import policy
-from onward.supervisor.crew import Crew, Ending
+from onward.supervisor.crew import Crew, Ending, WrongCrew
 from onward.supervisor.diagnosis import blame_memory, diagnose
 from onward.supervisor.display import Display
 from onward.supervisor.home import Home
 from onward.supervisor.policy import Failure
+from onward.supervisor.roster import gpu_environment, local_roster
 from onward.supervisor.task import Task
 
 
@@ -60,6 +62,7 @@ class Supervisor:
         self.say = crew.say
         self._began_at = time.monotonic()
         self._restarts = 0
+        self._settings: Settings | None = None  # if the script's own ask for other processes
         self._loss: _Loss | None = None
         self._working_since = time.time()
 
@@ -74,9 +77,7 @@ class Supervisor:
                 kills = kernel_kills()
                 # If a fork did not even reach the loop, the process it came from may be at fault.
                 cold = failure is None or (not failure.training and len(history) > 1)
-                self._crew.start(self.home, task.program(failure), cold)
-                self.home.plan()
-                ending = self._crew.watch(self.home, task.accepted, self._on_began)
+                ending = self._attempt(task, failure, cold)
                 self._tell_loss()
                 if (code := self._outcome(ending, task)) is not None:
                     return code
@@ -84,6 +85,20 @@ class Supervisor:
                 history = self._prepare_restart([*history, failure], ending)
         finally:
             self._crew.end_programs()
+
+    def _attempt(self, task: Task, failure: Failure | None, cold: bool) -> Ending:
+        program = task.program(failure)
+        while True:
+            settings, meeting = self._settings or self.home.folder.settings, shared_file()
+            try:
+                roster = local_roster(settings, meeting)
+                self._crew.start(self.home, program, roster, gpu_environment(settings), cold)
+                self.home.plan()
+                return self._crew.watch(self.home, task.accepted, self._on_began)
+            except WrongCrew as wrong:
+                self._settings = wrong.settings
+            finally:
+                os.close(meeting)
 
     def _outcome(self, ending: Ending, task: Task) -> int | None:
         """The task's exit code if it is done, or None if it has failed. A stop raises."""
@@ -153,7 +168,11 @@ class Supervisor:
         )
         where = f" at step {failure.step}" if failure.training else ""
         lost = f"{counted(steps, 'step')} and " if failure.training else ""
-        self.say(f"restart{where}: {failure.cause}; lost {lost}{format_duration(seconds)}")
+        self.say(f"restart{where}: {self._cause(failure)}; lost {lost}{format_duration(seconds)}")
+
+    def _cause(self, failure: Failure) -> str:
+        is_alone = len(self._crew.workers) == 1 and not failure.rank
+        return failure.cause if is_alone else f"rank {failure.rank}: {failure.cause}"
 
     def conclude(self, over: RunOver) -> int:
         """Put the last sound state on disk, say how the run has ended, and free its folder."""
@@ -191,7 +210,8 @@ class Supervisor:
         if not is_explained:
             where = f" at step {failure.step}" if failure.training else ""
             after = f" after {tries} tries" if tries > 1 else ""
-            self.say(f"failed{where}{after}: {failure.cause}" if failure.spot else failure.cause)
+            cause = self._cause(failure)
+            self.say(f"failed{where}{after}: {cause}" if failure.spot else failure.cause)
         if failure.training:
             saved_step = self.home.folder.record.saved_step
             saved = f"step {saved_step} is saved. " * (saved_step is not None)

@@ -11,7 +11,7 @@ import psutil
 
 from onward.config.units import format_duration
 from onward.protocol.board import Phase
-from onward.supervisor.stacks import ask_for_stacks
+from onward.supervisor.stacks import childrens_stacks, main_stacks
 from onward.supervisor.worker import Worker
 
 # A phase may take so many times as long as it ever has, and at least the floor.
@@ -26,6 +26,10 @@ _LONGEST_TICK = 1.0  # Time in which the supervisor did not run either, as after
 
 _DEBUGGER = re.compile(r'File "[^"]*(/bdb\.py|/pdb\.py|/pydevd[^"]*|/pudb/[^"]*)"')
 _COMPILER = re.compile(r'File "[^"]*/torch/(_dynamo/convert_frame|_inductor/compile_fx)\.py"')
+# The innermost frame of a rank that only waits for the others. DDP does that in the backward pass.
+_COLLECTIVE = re.compile(
+    r'Current thread.*\n  File "[^"]*/(torch/(distributed/|futures/|autograd/graph)|ordered_sum)'
+)
 
 _WORDS = {
     Phase.STARTUP: "during start-up",
@@ -48,87 +52,94 @@ def learned_limit(phase: Phase, longest: float, is_known: bool, busy: bool, hang
 
 @dataclass(frozen=True)
 class Hang:
+    worker: Worker  # the one most likely at fault
     cause: str
     stacks: str
 
 
 class Watchdog:
-    """Watches one worker. What it learns lasts from attempt to attempt."""
+    """Watches the workers as one: ranks wait for each other, so any sign of life counts for all.
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    What it learns lasts from attempt to attempt.
+    """
+
+    def __init__(self) -> None:
         self._longest: dict[Phase, float] = defaultdict(float)
         self._hangs: Counter[int] = Counter()  # by step
         self.reset()
 
     def reset(self) -> None:
         self._sign: object = None
-        self._phase = Phase.STARTUP
+        self._phases: set[Phase] = set()
         self._silence = 0.0
         self._excused = False
         self._ticked_at = time.monotonic()
         self._cpu: tuple[float, float] | None = None  # a silence, and the CPU time used by then
 
-    def tick(self, timeout: float | None, saving: bool) -> Hang | None:
-        """`timeout` is `--hang-timeout`. With `saving`, the worker may be waiting for the disk."""
-        worker, now = self._worker, time.monotonic()
+    def tick(self, workers: list[Worker], timeout: float | None, saving: bool) -> Hang | None:
+        """`timeout` is `--hang-timeout`. With `saving`, a worker may be waiting for the disk."""
+        now = time.monotonic()
         self._silence += min(now - self._ticked_at, _LONGEST_TICK)
         self._ticked_at = now
         # A program that has not joined can show life only by its output.
-        sign = (worker.board.beat, worker.board.phase) if worker.pid else worker.relay.heard_at
+        sign = [(w.board.beat, w.board.phase) if w.pid else w.relay.heard_at for w in workers]
         if sign != self._sign:
-            if not self._excused:
-                self._longest[self._phase] = max(self._longest[self._phase], self._silence)
-            self._sign, self._phase = sign, Phase(worker.board.phase)
+            for phase in () if self._excused else self._phases:
+                self._longest[phase] = max(self._longest[phase], self._silence)
+            self._sign, self._phases = sign, {Phase(worker.board.phase) for worker in workers}
             self._silence, self._excused, self._cpu = 0.0, False, None
-        elif saving and self._phase == Phase.SAVE:
+        elif saving and Phase.SAVE in self._phases:
             self._silence = 0.0
-        elif self._silence > self._limit(timeout):
-            return self._examine()
+        elif self._silence > self._limit(workers, timeout):
+            return self._examine(workers)
         return None
 
-    def _limit(self, timeout: float | None) -> float:
-        worker, phase = self._worker, self._phase
-        is_starting = phase == Phase.STARTUP and worker.will_join
-        if timeout == math.inf or not (timeout or worker.will_join):
-            return math.inf
-        if timeout is not None and not is_starting:
-            return timeout
-        # The first turns of an attempt warm up and compile, whatever earlier ones have shown.
-        turns = (
-            worker.board.validated_here if phase == Phase.VALIDATION else worker.board.steps_here
-        )
-        facts = (phase, self._longest[phase], turns >= _KNOWN_AFTER)
-        hangs = self._hangs[worker.board.step]
-        limit = learned_limit(*facts, busy=False, hangs=hangs)
-        if self._silence > limit / 2 and self._is_busy():
-            return learned_limit(*facts, busy=True, hangs=hangs)
+    def _limit(self, workers: list[Worker], timeout: float | None) -> float:
+        limit = max(self._limit_of(worker, timeout, busy=False) for worker in workers)
+        if self._silence > limit / 2 and self._is_busy(workers):
+            return max(self._limit_of(worker, timeout, busy=True) for worker in workers)
         return limit
 
-    def _is_busy(self) -> bool:
-        """Whether the worker has used a fair share of a core since this was first asked."""
+    def _limit_of(self, worker: Worker, timeout: float | None, busy: bool) -> float:
+        board, phase = worker.board, Phase(worker.board.phase)
+        if timeout == math.inf or not (timeout or worker.will_join):
+            return math.inf
+        if timeout is not None and not (phase == Phase.STARTUP and worker.will_join):
+            return timeout
+        # The first turns of an attempt warm up and compile, whatever earlier ones have shown.
+        turns = board.validated_here if phase == Phase.VALIDATION else board.steps_here
+        hangs = self._hangs[board.step]
+        return learned_limit(phase, self._longest[phase], turns >= _KNOWN_AFTER, busy, hangs)
+
+    def _is_busy(self, workers: list[Worker]) -> bool:
+        """Whether the workers have used a fair share of a core since this was first asked."""
         used = 0.0
-        for process in self._worker.processes():
+        for process in (process for worker in workers for process in worker.processes()):
             with contextlib.suppress(psutil.Error):
                 used += sum(process.cpu_times()[:4])
         self._cpu = self._cpu or (self._silence, used)
         return used - self._cpu[1] > 0.1 * (self._silence - self._cpu[0])
 
-    def _examine(self) -> Hang | None:
-        worker, waited = self._worker, format_duration(self._silence)
-        processes = worker.processes()
-        status = None
-        with contextlib.suppress(psutil.Error, IndexError):
-            status = processes[0].status()
-        if status in (None, psutil.STATUS_TRACING_STOP):  # It has just exited, or gdb holds it.
+    def _examine(self, workers: list[Worker]) -> Hang | None:
+        statuses = [_status(worker) for worker in workers]
+        if {None, psutil.STATUS_TRACING_STOP} & set(statuses):  # just exited, or held by gdb
             return None
-        stopped = ", stopped by a signal" * (status == psutil.STATUS_STOPPED)
-        if not worker.pid:
-            return Hang(f"hang: no output for {waited}{stopped}", "")
-        stacks = ask_for_stacks(worker, processes[0], "the worker")
-        if not stopped and (_DEBUGGER.search(stacks) or _COMPILER.search(stacks)):
+        stopped = [w for w, s in zip(workers, statuses, strict=True) if s == psutil.STATUS_STOPPED]
+        waited = format_duration(self._silence) + ", stopped by a signal" * bool(stopped)
+        if not all(worker.pid for worker in workers):
+            return Hang([*stopped, *workers][0], f"hang: no output for {waited}", "")
+        stacks = {worker: main_stacks(worker) for worker in workers}
+        if not stopped and any(_DEBUGGER.search(s) or _COMPILER.search(s) for s in stacks.values()):
             self._silence, self._excused = 0.0, True
             return None
-        stacks += "".join(ask_for_stacks(worker, child, "its child") for child in processes[1:])
-        self._hangs[worker.board.step] += 1
-        return Hang(f"hang {_WORDS[self._phase]}: no sign of life for {waited}{stopped}", stacks)
+        not_waiting = [worker for worker in workers if not _COLLECTIVE.search(stacks[worker])]
+        culprit = [*stopped, *not_waiting, *workers][0]
+        self._hangs[culprit.board.step] += 1
+        cause = f"hang {_WORDS[Phase(culprit.board.phase)]}: no sign of life for {waited}"
+        return Hang(culprit, cause, "".join(stacks[w] + childrens_stacks(w) for w in workers))
+
+
+def _status(worker: Worker) -> str | None:
+    with contextlib.suppress(psutil.Error, IndexError):
+        return worker.processes()[0].status()
+    return None

@@ -24,6 +24,9 @@ from onward.supervisor.guardian import Guardian
 from onward.supervisor.relay import Relay
 from onward.supervisor.task import Program
 
+# Seconds to wait for a killed fork's end, which a template that someone has stopped never reports.
+_FORK_PATIENCE = 60
+
 
 class Exit(NamedTuple):
     code: int  # negative for a signal
@@ -54,13 +57,17 @@ class Worker:
     def _forget_attempt(self) -> None:
         self.pid: int | None = None  # of the process that has joined
         self.crash: Crash | None = None
-        self.began = False
         self.board.clear()
         self.clear_stacks()
 
     @property
     def is_warm(self) -> bool:
         return self.can_fork and self._process is not None and self._process.poll() is None
+
+    @property
+    def began(self) -> bool:
+        """Whether this attempt has loaded its state and come to its training."""
+        return bool(self.board.began)
 
     @property
     def will_join(self) -> bool:
@@ -139,7 +146,6 @@ class Worker:
             except Exception as error:
                 answer = error
             if message.method == "began":
-                self.began = True
                 self._events.put((self, Began()))
             if message.method not in RemoteKeeper.UNANSWERED:
                 with contextlib.suppress(OSError):
@@ -172,21 +178,23 @@ class Worker:
     def clear_stacks(self) -> None:
         os.ftruncate(self._stack_file, 0)
 
+    def kill_attempt(self) -> None:
+        if self.is_warm and self.pid and self._line:
+            if not self._fork_ended.is_set():  # It may not have a group of its own yet.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.pid, signal.SIGKILL)
+            _signal_group(self.pid, signal.SIGKILL)
+
     def end_attempt(self) -> None:
         """Leave nothing of the attempt running, and take in all that it has sent."""
-        has_no_fork = not self._line or self._fork_ended.is_set()
-        if self.is_warm and (self.pid or has_no_fork):
-            if self.pid and self._line:
-                if not self._fork_ended.is_set():
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(self.pid, signal.SIGKILL)
-                _signal_group(self.pid, signal.SIGKILL)
-                # A template that someone has stopped would never report the fork's end.
-                if not self._fork_ended.wait(60):
-                    self.end_program()
-                self._guardian.release(self.pid)
+        self.kill_attempt()
+        if self.is_warm and self._line:
+            # A fork that has not joined yet ends as its line closes.
             self._close_line()
-        else:
+            if not self._fork_ended.wait(_FORK_PATIENCE):
+                self.end_program()
+            self._guardian.release(self.pid or 0)
+        elif not self.is_warm:
             self.end_program()
         self.relay.settle()
 

@@ -1,0 +1,94 @@
+"""The DDP wrapper that `run.prepare` returns. To the script it looks like the module inside."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from onward.frameworks.ordered_sum import OrderedSum
+
+
+class Traffic:
+    """What all of a process's replicas share."""
+
+    def __init__(
+        self, adder: OrderedSum, unguarded: Callable[[], contextlib.AbstractContextManager[object]]
+    ) -> None:
+        self.adder = adder
+        # In `update` and `lanes` the gradients are weighted already, and are only added up.
+        # Anywhere else they are averaged, as DDP does, and each forward pass is `unguarded`.
+        self.in_lanes = False
+        self.unguarded = unguarded
+
+
+class Replica(DistributedDataParallel):
+    def __init__(self, module: torch.nn.Module, traffic: Traffic, **options: Any) -> None:
+        # Onward hands the buffers round itself, once per step, and never during validation.
+        super().__init__(module, **{**options, "broadcast_buffers": False})
+        vars(self).update(
+            _traffic=traffic,
+            _reduced=[parameter for parameter in module.parameters() if parameter.requires_grad],
+            _is_summed=False,
+        )
+        self.register_comm_hook(None, self._sum_bucket)
+
+    def _sum_bucket(
+        self,
+        state: None,
+        bucket: dist.GradBucket,  # type: ignore[name-defined]
+    ) -> torch.futures.Future[torch.Tensor]:
+        vars(self)["_is_summed"] = bucket.is_last()
+        gradients = bucket.buffer()
+        if not self._traffic.in_lanes:
+            gradients.div_(dist.get_world_size())
+        if gradients.is_sparse:
+            work = dist.all_reduce(gradients, async_op=True)
+            return work.get_future().then(lambda _: _.value()[0])  # type: ignore[no-any-return]
+        future: torch.futures.Future[torch.Tensor] = self._traffic.adder.start(gradients)
+        return future
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        is_guarded = self._traffic.in_lanes or not torch.is_grad_enabled()
+        with contextlib.nullcontext() if is_guarded else self._traffic.unguarded():
+            return super().forward(*inputs, **keywords)  # type: ignore[no-untyped-call]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "_traffic" not in vars(self):
+                raise
+            return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = "_traffic" not in vars(self) or name in vars(self) or name.startswith("_")
+        if is_own:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.module
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy, as for an average of the weights, takes no part in the training."""
+        return copy.deepcopy(self.module, memo)
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.module.state_dict(*arguments, **keywords)
+
+    def load_state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.module.load_state_dict(*arguments, **keywords)
+
+    def named_parameters(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.module.named_parameters(*arguments, **keywords)
+
+    def named_buffers(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.module.named_buffers(*arguments, **keywords)

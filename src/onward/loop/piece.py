@@ -1,0 +1,30 @@
+"""A piece: what one call of the loss function computes. Usually it is a whole lane."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from onward.data.batch import Lane
+
+
+@dataclass(slots=True)
+class Piece:
+    data: Any
+    lane: int
+    part: int = 0  # its number within the lane
+    samples: int = 0  # 0 for data that is not a loader's
+    first_sample: int = 0  # its place in the batch
+    size: float = 0.0
+    keys: list[Any] | None = None
+    whole: bool = True  # whether it is all of its lane
+    splittable: bool = False
+    weight: float = 1.0  # how many terms its loss averages over
+
+    def weigh(self, count: Callable[[Any], Any] | None) -> float:
+        self.weight = float(count(self.data)) if count else self.samples or 1
+        return self.weight
+
+
+def whole_piece(lane: Lane, splittable: bool = True) -> Piece:
+    count, first = len(lane.keys), lane.places[0]
+    return Piece(lane.data, lane.number, 0, count, first, lane.size, lane.keys, True, splittable)

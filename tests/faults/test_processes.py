@@ -1,0 +1,189 @@
+"""Several processes on one machine."""
+
+import contextlib
+import json
+import re
+import socket
+
+import pytest
+import torch
+
+import onward
+from tests.faults.conftest import VICTIM, Victim
+from tests.faults.harness import Lab, events
+
+# 26 samples in batches of 8 end with a batch of 2, which leaves lanes and ranks empty.
+FOUR_LANES = ["--lanes", "4", "--set", "+samples=26"]
+
+
+def shared(victim):
+    """The outcome without `run.state`, which is each rank's own."""
+    return victim.outcome() | {"run.state": None}
+
+
+@pytest.fixture(scope="module")
+def on_one_process(tmp_path_factory):
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("one"))) as lab:
+        (calm := Victim(lab)).run(*FOUR_LANES).finish()
+        return shared(calm)
+
+
+def test_four_ranks_with_kills_and_a_hang_end_as_one_process_does(victim, on_one_process):
+    faults = {
+        "forward 1 @3": "kill()",
+        "backward 2 @1": "raise KeyError('first')",
+        "validation 0 2 @2": "kill()",
+        "forward 6 @2": "time.sleep(999)",
+        "bottom 1 @0": "kill()",
+        "before @0": "print('listening', [c.laddr.ip for c in __import__('psutil').Process()"
+        ".net_connections() if c.status == 'LISTEN'])",
+    }
+    output = victim.run(*FOUR_LANES, "--nproc", "4", "--hang-timeout", "8s", faults=faults).finish()
+
+    assert shared(victim) == on_one_process
+    failures = events(victim.folder, "failure")
+    assert [failure["rank"] for failure in failures] == [3, 1, 2, 2, 0]
+    assert "rank 1: KeyError: 'first'" in output
+    assert "rank 2: hang in a step" in output
+    assert failures[3]["report"].count("Process ") == 4
+    assert [attempt["warm"] for attempt in events(victim.folder, "attempt")] == [False] + [True] * 5
+    assert set(eval(re.search(r"listening (.*)", output)[1])) == {"127.0.0.1"}
+    sizes = [path.stat().st_size for path in sorted(victim.folder.glob("checkpoints/*12/*.safet*"))]
+    assert len(sizes) == 4
+    assert max(sizes[:3]) < sizes[3] / 2, "only rank 0's file holds the replicated state"
+
+
+def test_a_run_changes_its_process_count_and_ends_under_torchrun(victim, on_one_process):
+    stop = "kill(signal.SIGTERM)"
+    victim.run(*FOUR_LANES, "--nproc", "3", faults={"forward 4 @2": stop}).finish(75)
+    assert onward.load(victim.folder).step == 5
+    output = victim.run(*FOUR_LANES, faults={"forward 6": stop}).finish(75)
+    assert "the number of processes has changed from 3 to 1" in output
+
+    victim.lab.write("config.yml", f"{{samples: 26, onward: {{dir: '{victim.folder}'}}}}")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}" in victim.run("--nproc", "2", "--port", port).finish(2)
+    victim.lab.python(*torchrun, f"--master-port={port}", VICTIM).finish()
+    assert shared(victim) == on_one_process
+
+
+def test_fifty_kills_of_either_rank_in_two_jobs_at_once(lab):
+    calm, killed = Victim(lab, "calm"), Victim(lab)
+    faults = {
+        f"{['forward', 'backward', 'updated'][n % 3]} {n} @{n % 2}": "kill()" for n in range(50)
+    }
+    launches = [
+        v.run("--nproc", "2", faults=f, epochs=13) for v, f in [(calm, {}), (killed, faults)]
+    ]
+    for launched in launches:
+        launched.finish()
+
+    assert [failure["rank"] for failure in events(killed.folder, "failure")] == [0, 1] * 25
+    assert killed.outcome() == calm.outcome()
+
+
+def test_all_ranks_act_together_on_one_ranks_bad_steps(victim):
+    faults = {
+        "forward 1 @1!": "spoil['factor'] = float('nan')",
+        "forward 5 @1!": "len(indices) > 2 and torch.empty(1 << 50)",
+        "sample 9!": "raise OSError('unreadable')",
+        "updated 2 @1": "run.save()",
+        "after!": "print(json.dumps([run.rank, model[0].weight.sum().item(), [*run.state['order'].values()]]))",
+    }
+    output = victim.run("--nproc", "2", "--keep", "all", faults=faults).finish()
+
+    (_, weights, first), (_, others, second) = sorted(
+        map(json.loads, re.findall(r"\[\d, .*\]", output))
+    )
+    assert weights == others
+    assert sorted(i for piece in first + second for i in piece) == sorted([*{*range(30)} - {9}] * 3)
+    assert output.count("skipped: an update of step 1") == 1
+    assert output.count("rank 1: memory ran out") == 1
+    assert onward.load(victim.folder, step=3).step == 3
+
+
+SHAPES = """
+    import copy, json, torch, onward
+    from torch import nn
+
+    run = onward.start(lanes=4, nproc=int(__import__("sys").argv[1]))
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused, self.drop = nn.Linear(3, 3), nn.Linear(3, 3), nn.Dropout()
+            self.table, self.scale = nn.Embedding(9, 3, sparse=True), 1.0
+        def forward(self, x):
+            return self.scale * self.drop(self.used(x)) + self.table(x[:, 0].abs().long())
+
+    maker, critic = run.prepare(Net()), run.prepare(nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)))
+    maker.scale, offset = 2.0, nn.Parameter(torch.zeros(1))
+    first = torch.optim.SGD([*maker.parameters(), offset], lr=0.05)
+    second = torch.optim.Adam(critic.parameters())
+    run.track(maker=maker, critic=critic, offset=offset, first=first, second=second)
+    data = torch.randn(24, 3)
+    train = run.loader(data, batch_size=12, shuffle=True)
+    for epoch in run.epochs(2):
+        for batch in train:
+            judge = lambda x: (critic(maker(x).detach()) - critic(x)).square().mean()
+            run.update(second, judge, batch, count=lambda x: (x > 0).sum(), clip=1.0)
+            run.update(first, lambda x: (critic(maker(x)) - offset - 1).square().mean(), batch)
+            second.zero_grad()
+            for lane in (lanes := run.lanes(batch)):
+                (critic(lane).exp().mean() / len(lanes)).backward()
+            second.step()
+    seen = run.evaluate(lambda x: (critic(x).mean(), {}, x), run.loader(data[:9], 4, training=False))
+    assert torch.equal(seen.outputs, data[:9])
+    assert list(copy.deepcopy(critic).state_dict()) == list(critic.state_dict())
+    print(type(critic).__mro__[1].__name__)
+"""
+
+
+def test_awkward_models_give_the_same_bits_on_one_and_two_processes(lab):
+    script, runs = lab.write("shapes.py", SHAPES), [Victim(lab, "one"), Victim(lab, "two")]
+    launches = [lab.onward("run", "--dir", v.folder, script, n + 1) for n, v in enumerate(runs)]
+
+    assert "DistributedDataParallel" not in launches[0].finish()
+    assert launches[1].finish().count("DistributedDataParallel") == 2
+    assert runs[0].outcome() == runs[1].outcome()
+
+
+def test_fsdp_resumes_exactly_and_loads_on_another_process_count(lab, on_one_process):
+    options = [*FOUR_LANES, "--strategy", "fsdp", "--keep", "all"]
+    calm, killed = Victim(lab, "calm"), Victim(lab)
+    launched = calm.run(*options, "--nproc", "3", "--best", "val/loss:min")
+    faults = {"backward 2 @1": "kill()", "validation 1 4 @0": "kill()", "updated 9 @2": "kill()"}
+    killed.run(*options, "--nproc", "3", faults=faults).finish()
+    launched.finish()
+    assert killed.outcome() == calm.outcome()
+    assert onward.load(calm.folder, name="best")["model"]["0.weight"].shape == (12, 6)
+
+    whole = onward.load(calm.folder)["model"]
+    for name in ("step-000000012", "step-000000008"):
+        (killed.folder / "checkpoints" / name / "rank-0002.safetensors").unlink()
+    assert "going on from step 4" in killed.run(*options, "--nproc", "2").finish()
+    torch.testing.assert_close(onward.load(killed.folder)["model"]["4.weight"], whole["4.weight"])
+    rows = [json.loads(line) for line in calm.outcome()["metrics"].splitlines()]
+    plain = [json.loads(line) for line in on_one_process["metrics"].splitlines()]
+    assert [r["train/loss"] for r in rows[:12]] == pytest.approx(
+        [r["train/loss"] for r in plain[:12]], rel=1e-3
+    )
+
+
+def test_an_unchanged_torchrun_script_is_restarted_on_all_ranks(lab):
+    script = """
+        import os, pathlib, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 1 and not pathlib.Path("once").exists():
+            pathlib.Path("once").touch()
+            os.abort()
+        total = torch.tensor(int(os.environ["LOCAL_RANK"]) + 1)
+        dist.all_reduce(total)
+        print(f"total {total.item()}")
+    """
+    output = lab.onward("run", "--nproc", "2", lab.write("plain.py", script)).finish()
+
+    assert output.count("total 3") == 2
+    assert "rank 1: abort" in output
