@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onward.config.registry import register as register
+    from onward.data.shards import Shards as Shards
     from onward.errors import CheckpointError as CheckpointError
     from onward.errors import OnwardError as OnwardError
     from onward.errors import UsageError as UsageError
+    from onward.loop.actor import Actor as Actor
     from onward.loop.load import load as load
+    from onward.loop.load_model import load_model as load_model
     from onward.loop.result import Result as Result
     from onward.loop.run import Run as Run
     from onward.loop.start import start as start
+    from onward.loop.trainer import Trainer as Trainer
 
 # Imported on first use, so that the supervisor and `import onward` stay free of torch.
 _HOMES = {

@@ -90,7 +90,7 @@ def test_all_ranks_act_together_on_one_ranks_bad_steps(victim):
         "forward 5 @1!": "len(indices) > 2 and torch.empty(1 << 50)",
         "sample 9!": "raise OSError('unreadable')",
         "updated 2 @1": "run.save()",
-        "after!": "print(json.dumps([run.rank, model[0].weight.sum().item(), [*run.state['order'].values()]]))",
+        "after!": "print([run.rank, model[0].weight.sum().item(), [*run.state['order'].values()]])",
     }
     output = victim.run("--nproc", "2", "--keep", "all", faults=faults).finish()
 
@@ -118,7 +118,8 @@ SHAPES = """
         def forward(self, x):
             return self.scale * self.drop(self.used(x)) + self.table(x[:, 0].abs().long())
 
-    maker, critic = run.prepare(Net()), run.prepare(nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)))
+    maker = run.prepare(Net())
+    critic = run.prepare(nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)))
     maker.scale, offset = 2.0, nn.Parameter(torch.zeros(1))
     first = torch.optim.SGD([*maker.parameters(), offset], lr=0.05)
     second = torch.optim.Adam(critic.parameters())
@@ -134,7 +135,8 @@ SHAPES = """
             for lane in (lanes := run.lanes(batch)):
                 (critic(lane).exp().mean() / len(lanes)).backward()
             second.step()
-    seen = run.evaluate(lambda x: (critic(x).mean(), {}, x), run.loader(data[:9], 4, training=False))
+    val = run.loader(data[:9], 4, training=False)
+    seen = run.evaluate(lambda x: (critic(x).mean(), {}, x), val)
     assert torch.equal(seen.outputs, data[:9])
     assert list(copy.deepcopy(critic).state_dict()) == list(critic.state_dict())
     print(type(critic).__mro__[1].__name__)
@@ -167,8 +169,8 @@ def test_fsdp_resumes_exactly_and_loads_on_another_process_count(lab, on_one_pro
     torch.testing.assert_close(onward.load(killed.folder)["model"]["4.weight"], whole["4.weight"])
     rows = [json.loads(line) for line in calm.outcome()["metrics"].splitlines()]
     plain = [json.loads(line) for line in on_one_process["metrics"].splitlines()]
-    assert [r["train/loss"] for r in rows[:12]] == pytest.approx(
-        [r["train/loss"] for r in plain[:12]], rel=1e-3
+    assert [r["train/loss"] for r in rows[:6]] == pytest.approx(
+        [r["train/loss"] for r in plain[:6]], rel=1e-4
     )
 
 

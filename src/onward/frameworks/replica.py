@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.frameworks.ordered_sum import OrderedSum
+
+# Torch has renamed this option.
+_IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_SYNC_BUFFERS = "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers"
 
 
 class Traffic:
@@ -28,12 +33,13 @@ class Traffic:
 class Replica(DistributedDataParallel):
     def __init__(self, module: torch.nn.Module, traffic: Traffic, **options: Any) -> None:
         # Onward hands the buffers round itself, once per step, and never during validation.
-        super().__init__(module, **{**options, "broadcast_buffers": False})
+        super().__init__(module, **{**options, _SYNC_BUFFERS: False})
         vars(self).update(
             _traffic=traffic,
             _reduced=[parameter for parameter in module.parameters() if parameter.requires_grad],
             _is_summed=False,
         )
+        del vars(self)["training"]  # The mode is that of the module inside.
         self.register_comm_hook(None, self._sum_bucket)
 
     def _sum_bucket(

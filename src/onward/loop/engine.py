@@ -53,7 +53,7 @@ class Engine:
         if self.precision.needs_scaling:
             clock.watchers.append(self._warn_of_unscaled_steps)
         self.loops.on_stretch += [self.feeds.free_inner_names, lanes.find_buffers]
-        self.loops.on_stretch.append(self.starting_weights.loop_begins)
+        self.loops.before_loop = self.starting_weights.loop_begins
         self.state.own_parts = {"skips", "limits"}
         self.state.parts |= {
             "logbook": self.logbook,
@@ -84,6 +84,8 @@ class Engine:
         With `also_torn`, a loop that an exception ended counts as one that `break` ended.
         """
         saver = self.saver
+        if not self.tracked.frozen:  # A script with no loop must not pass off random weights.
+            self.starting_weights.insist()
         if not saver.stopped_with and (also_torn or not self.loops.torn):
             self.loops.settle(also_torn=True)
         if not self.attempt.catching_up_to:

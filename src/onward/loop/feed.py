@@ -60,6 +60,7 @@ class Feed:
             sample_seeds=[attempt.seeds("samples", name, lane) for lane in lanes],
             own_lanes=attempt.own_lanes if each_once else lanes,
             each_once=each_once,
+            training=False,
             unreadable=self.skips.known_unreadable(name),
         )
         with (

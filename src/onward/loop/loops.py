@@ -45,6 +45,8 @@ class Loops:
         self.snapshot_first = False
         # Each is called on entering or leaving a loop, and at the top of each epoch.
         self.on_stretch: list[Callable[[], None]] = []
+        # May refuse a loop, before anything of it has happened.
+        self.before_loop: Callable[[], None] = lambda: None
 
     def epochs(self, count: int | None, steps: int | None) -> Loop:
         return Loop(lambda: self._loop(self._epochs(count), steps))
@@ -161,6 +163,7 @@ class Loops:
         self._clock.loops_entered += 1
         if not self._state.tracked.frozen:
             self._state.tracked.freeze(is_new=not attempt.catching_up_to)
+        self.before_loop()
         self._state.tracked.hand_written.forget()
         if attempt.catching_up_to:
             self._clock.restore()

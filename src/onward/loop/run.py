@@ -147,6 +147,7 @@ class Run:
         name: str | None = None,
     ) -> Result:
         """Weighted means of `fn` over each sample once, or over the first `limit` batches."""
+        self._engine.starting_weights.insist()
         if not isinstance(loader, Loader):
             loader = self.loader(loader, training=False, name=name or "val")
         result = self._engine.evaluator.evaluate(fn, loader._feed, count, _bound("limit", limit))

@@ -52,7 +52,7 @@ class Skips:
         """A sample is left out. It is named the first time, and not again on a replay."""
         skipped = self._samples.setdefault(loader, {})
         skipped[str(key)] = skipped.get(str(key), 0) + 1
-        self._last_reason = f"sample {key} of {loader} {why}"
+        self._last_reason = f"sample {key} of {loader} {why.rstrip('.')}"
         allowed = self._attempt.settings.max_bad_samples
         if len(skipped) > allowed.count and len(skipped) > allowed.share * (total or 0):
             raise OnwardError(

@@ -126,7 +126,11 @@ def _stand_alone(keywords: dict[str, Any]) -> Run:
     attempt = Attempt(
         welcome.dir, welcome.settings, device, alone.keeper, alone.board, plan, False, group
     )
-    engine = _engine(attempt, welcome.threads)
+    try:
+        engine = _engine(attempt, welcome.threads)
+    except BaseException:
+        end_current_run()
+        raise
     alone.attend(engine)
     return Run(engine, welcome.config)
 

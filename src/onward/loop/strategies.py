@@ -14,6 +14,7 @@ from torch import nn
 
 from onward.errors import UsageError
 from onward.frameworks.batches import map_tensors
+from onward.frameworks.modules import unwrap
 from onward.frameworks.ordered_sum import OrderedSum
 from onward.frameworks.replica import Replica, Traffic
 from onward.frameworks.sharding import Sharder, is_sharded
@@ -102,11 +103,13 @@ class Replicated(_Distributed):
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
         module.to(self._attempt.device)
-        if isinstance(module, Replica) or not any(p.requires_grad for p in module.parameters()):
+        if made := next((r for r in self._replicas if r.module is unwrap(module)), None):
+            return made
+        if not any(p.requires_grad for p in module.parameters()):
             return module
         if any(isinstance(p, nn.UninitializedParameter) for p in module.parameters()):
             return module  # DDP needs every shape. Its gradients are added up afterwards instead.
-        self._replicas.append(Replica(module, self._traffic, **options))
+        self._replicas.append(Replica(unwrap(module), self._traffic, **options))
         return self._replicas[-1]
 
     @contextlib.contextmanager

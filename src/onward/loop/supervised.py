@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import io
 import os
 import signal
 import sys
@@ -30,6 +31,11 @@ class Link:
         self.config: Config | None = None  # what `boot` gave to the script's function
         self.engine: Engine | None = None
         self._pid = os.getpid()
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(
+                stream, io.TextIOWrapper
+            ):  # Whole lines, so that ranks do not mix theirs.
+                stream.reconfigure(write_through=False, line_buffering=True)
         faulthandler.enable(stacks)
         faulthandler.register(STACKS_SIGNAL, stacks)
 

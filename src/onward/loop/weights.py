@@ -13,7 +13,7 @@ from pathlib import Path
 from torch import nn
 
 from onward.config.layers import load_saved, resolve
-from onward.errors import CheckpointError, OnwardError, UsageError, announce
+from onward.errors import CheckpointError, OnwardError, UsageError
 from onward.frameworks.fitting import Fit, Weights, compare, misfit, put_weights
 from onward.frameworks.modules import unwrap
 from onward.loop.attempt import Attempt
@@ -59,7 +59,7 @@ class StartingWeights:
         except OnwardError as error:
             if not before:
                 raise type(error)(f"--weights {asked}: {error}") from None
-            announce(f"{error} Using this run's own copy of {before.path}.")
+            self._attempt.say(f"{error} Using this run's own copy of {before.path}.")
             self._read_copy()
 
     def _open_for_resume(self, asked: str | None) -> None:
@@ -79,7 +79,7 @@ class StartingWeights:
                     f"A module that is not tracked needs this run's starting weights. {error} "
                     "Put back a copy of them, or begin a new run."
                 ) from None
-            announce(f"{error} Going on from the saved state alone.")
+            self._attempt.say(f"{error} Going on from the saved state alone.")
 
     def _read_source(self, asked: str) -> None:
         spec, choice = split_source(asked, Choice())
@@ -127,7 +127,7 @@ class StartingWeights:
         for part in module.modules():
             vars(part)[_MARK] = self._token, field
         if self._is_new:
-            announce(f"{self._label(module)} begins with the weights of {where}: {fit}")
+            self._attempt.say(f"{self._label(module)} begins with the weights of {where}: {fit}")
 
     def _label(self, module: nn.Module) -> str:
         return self._names[module] or type(module).__name__
@@ -152,24 +152,27 @@ class StartingWeights:
                 raise misfit(fit, origin(self._path, field), self._label(module))
 
     def loop_begins(self) -> None:
-        """Called on entering or leaving any loop or epoch. Only the first call counts."""
+        """Called on entering any loop. Only the first call counts."""
         if self._is_over:
             return
         self.insist()
-        if self._is_new and self._fields:
+        is_to_record = self._is_new and self._attempt.group.leads
+        if is_to_record and self._fields:
             self._report()
             self._record()
-        elif self._is_new and self._beginning:  # An earlier launch had weights, and saved nothing.
+        elif is_to_record and self._beginning:  # An earlier launch had weights, and saved nothing.
             self._attempt.keeper.note(starting_copy.EVENT, {"step": 0, "source": None})
             shutil.rmtree(starting_copy.folder_of(self._paths), ignore_errors=True)
         self._fields, self._names, self._taken, self._is_over = {}, {}, {}, True
 
     def _report(self) -> None:
         for module in self._passed_over():
-            announce(f"{self._label(module)} keeps its initial weights: the source has none for it")
+            self._attempt.say(
+                f"{self._label(module)} keeps its initial weights: the source has none for it"
+            )
         for field in self._fields:
             if field not in self._used():
-                announce(f"no module takes the weights of {origin(self._path, field)}")
+                self._attempt.say(f"no module takes the weights of {origin(self._path, field)}")
 
     def _record(self) -> None:
         if not self._is_copied:
