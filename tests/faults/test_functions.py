@@ -195,3 +195,36 @@ def test_a_function_may_use_onwards_loop(lab):
     assert [entry["warm"] for entry in events(lab.folder / "elsewhere/train/000", "attempt")] == [
         *(False, True)
     ]
+
+
+def test_gpus_beat_ngpus_and_are_mapped_once(lab, configs, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    lab.onward("run", TARGET, "--ngpus", 3, "--gpus", "2,3", "--device", "cpu").finish()
+    lab.onward("resume").finish()
+    assert sorted(config["local_rank"] for config in configs()) == [0, 0, 1, 1]
+    expected = {"visible": "2,3", "gpus": "2,3", "gpu_ids": [0, 1], "ngpus": 2, "distributed": True}
+    assert all(config == config | expected for config in configs())
+
+
+def test_ritms_flags_may_be_keys_in_its_files(lab, configs):
+    lab.write("models/iter_mask/hrnet.yml", "ngpus: 2\nexp_name: filed")
+    lab.onward("run", TARGET).finish()
+    lab.onward("run", TARGET, "--ngpus", 1, "--exp-name", "typed").finish()
+    found = [(config["exp_name"], config["ngpus"]) for config in configs()]
+    assert found == [("filed", 2), ("filed", 2), ("typed", 1)]
+
+
+def test_a_function_without_onwards_loop_is_given_its_process_group(lab):
+    lab.write(
+        "train.py",
+        """
+        import torch
+
+        def main(config):
+            total = torch.tensor(config.rank + 1, device=config.device)
+            torch.distributed.all_reduce(total)
+            (config.VIS_PATH / f"{config.rank}-{total}").touch()
+        """,
+    )
+    lab.onward("run", "train.py:main", "--ngpus", 2, "--device", "cpu").finish()
+    assert sorted(path.name for path in lab.folder.glob("runs/train/000/vis/*")) == ["0-3", "1-3"]

@@ -71,6 +71,7 @@ def function_launch(
     script = script_of(command)
     tree = _config(load_layers(script, files), ritm, overrides)
     launch = Launch(command, script, tree).with_flags(_settings(ritm, flags))
+    launch = launch.with_flags(_settings_in_files(launch))
     if ritm.resume_exp is None:
         return launch
     if flags["dir"]:
@@ -116,13 +117,25 @@ def _config(files: Layer, ritm: RitmFlags, overrides: Sequence[str]) -> dict[Any
 
 
 def _settings(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:
-    settings = dict(flags)
+    settings = {**flags, "gpus": flags["gpus"] or None}  # RITM's default is the empty text.
     if ritm.exp_name:
         if flags["name"] not in (None, ritm.exp_name):
             raise UsageError("--exp-name and --name are the same option. Give one of them.")
         settings["name"] = ritm.exp_name
-    if ritm.ngpus and not flags.get("gpus"):
-        if flags.get("nproc") not in (None, str(ritm.ngpus)):
+    if ritm.ngpus and not flags["gpus"]:
+        if flags["nproc"] not in (None, str(ritm.ngpus)):
             raise UsageError("--ngpus and --nproc are the same option. Give one of them.")
         settings["nproc"] = ritm.ngpus
     return settings
+
+
+def _settings_in_files(launch: Launch) -> dict[str, Any]:
+    """RITM's files may hold its flags as keys. They count where nothing else has chosen."""
+    config, given = launch.config, launch.given({})
+    settings = {} if "name" in given else {"name": config.get("exp_name") or None}
+    if given.keys() & {"gpus", "nproc"}:
+        return settings
+    # Elsewhere `gpus: 2` is a count, which must not be taken for a GPU's number.
+    if isinstance(gpus := config.get("gpus"), str | list) and gpus:
+        return {**settings, "gpus": gpus}
+    return {**settings, "nproc": config.get("ngpus") or None}

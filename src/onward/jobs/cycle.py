@@ -105,6 +105,7 @@ class _Cycle:
         # A new limit is a lesson, which deserves its restart even where crashes get none.
         if not policy.should_restart(setbacks, max(self._folder.settings.max_restarts, 1)):
             raise RunOver(FAILED, failure, policy.tries_in_vain(setbacks))
+        self._folder.journal.write("restart", step=0, steps_lost=0, seconds_lost=0.0)
         self._folder.update(restarts=self._folder.record.restarts + 1)
         limit = f"; the limit is {self._limit.size:,}" if self._limit else ""
         self._supervisor.say(f"restart: {cause}{limit}")

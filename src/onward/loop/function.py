@@ -91,15 +91,15 @@ def _hardware_keys(settings: Settings) -> dict[str, Any]:
     rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
     world_size, here = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     # The supervisor has hidden the other GPUs, so those that were asked for count from 0.
-    gpu_ids = list(range(here))
+    gpu_ids = list(range(len(settings.gpus) or here))
     return {
         "distributed": world_size > 1,
         "rank": rank,
         "local_rank": local_rank,
-        "gpus": ",".join(map(str, gpu_ids)),
+        "gpus": ",".join(map(str, settings.gpus or gpu_ids)),
         "gpu_ids": gpu_ids,
-        "ngpus": here,
-        "multi_gpu": world_size > 1,
+        "ngpus": len(gpu_ids),
+        "multi_gpu": world_size > 1 or len(gpu_ids) > 1,
         "device": _device(settings.device, local_rank),
     }
 
