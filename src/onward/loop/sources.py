@@ -11,6 +11,7 @@ from onward.frameworks.decoding import Decoder
 from onward.frameworks.encoding import Encoder
 from onward.frameworks.fitting import Weights, is_weights, plain_weights
 from onward.frameworks.images import Image, StoredImage
+from onward.frameworks.keras_files import SUFFIX, read_keras_file
 from onward.frameworks.torch_files import read_file
 from onward.runs.find import LATEST
 from onward.runs.paths import STATE_FILE
@@ -102,7 +103,7 @@ def write_weights(fields: Mapping[str, Weights], path: Path) -> None:
 
 
 def _read_foreign(path: Path, select: Select) -> Loaded:
-    content = read_file(path)
+    content = read_keras_file(path) if path.name.endswith(SUFFIX) else read_file(path)
     try:
         content = plain_weights(content)
         if not isinstance(content, Mapping):
