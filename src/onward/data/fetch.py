@@ -38,6 +38,7 @@ class Fetcher:
     def __init__(self, dataset: Any, collation: Collation) -> None:
         self.dataset = dataset
         self._collation = collation
+        self.failed_before: set[str] = set()  # Indices that get no second try, as that takes time.
         self._generators: list[Any] = []
         self._searched_in: int | None = None  # a process; `worker_init_fn` may add a generator
 
@@ -66,7 +67,8 @@ class Fetcher:
             except _Unreadable as failure:
                 place = lane.places[failure.index]
                 failures[place] = failures.get(place, 0) + 1
-                if failures[place] > len(PAUSES):
+                is_known = str(lane.keys[failure.index]) in self.failed_before
+                if is_known or failures[place] > len(PAUSES):
                     _leave_out(failure.index, lane, batch, failure.cause)
                 else:
                     time.sleep(PAUSES[failures[place] - 1])
@@ -82,7 +84,8 @@ class Fetcher:
         dataset = self.dataset
         self._seed(lane)
         if self._collation.batched and lane.keys and getattr(dataset, "__getitems__", None):
-            for pause in (*PAUSES, 0):
+            is_known = self.failed_before and self.failed_before & set(map(str, lane.keys))
+            for pause in () if is_known else (*PAUSES, 0):
                 try:
                     many: list[Any] = dataset.__getitems__(lane.keys)
                     return many

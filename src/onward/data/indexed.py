@@ -1,6 +1,7 @@
 """The source for a data set that is read by index."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -31,8 +32,15 @@ class IndexedSource:
     def read(self, visit: Visit) -> Generator[Batch, None, None]:
         tasks = _tasks(self._order.batches(visit), visit)
         if self._workers:
-            return self._workers.read(tasks)
-        return (on_one_thread(partial(self._fetcher.__getitem__, task)) for task in tasks)
+            return self._noted(self._workers.read(tasks))
+        return self._noted(on_one_thread(partial(self._fetcher.__getitem__, t)) for t in tasks)
+
+    def _noted(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+        with closing(batches):
+            for batch in batches:
+                if batch.unreadable:
+                    self._fetcher.failed_before.update(str(key) for _, key, _ in batch.unreadable)
+                yield batch
 
     def samples_of(self, lane: Lane) -> list[Any]:
         return on_one_thread(partial(self._fetcher.samples_of, lane))

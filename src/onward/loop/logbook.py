@@ -51,7 +51,7 @@ class Logbook:
 
     def _log_image(self, name: str, png: bytes) -> None:
         """The row gets only the file's path, so no snapshot holds an image."""
-        if self._attempt.catching_up_to:
+        if self._attempt.catching_up_to or not self._attempt.group.leads:
             return
         path = image_path(name, self._row["step"])
         try:

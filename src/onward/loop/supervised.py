@@ -90,7 +90,7 @@ class Link:
             self.crash(error)
 
     def crash(self, error: BaseException) -> NoReturn:
-        """Exit at once. Exit handlers would remove things that the next attempt shares."""
+        """Tell the supervisor, and exit at once: exit handlers would remove what attempts share."""
         engine = self.engine
         for listener in engine.on_crash if engine else ():
             listener(error)
@@ -104,7 +104,9 @@ class Link:
         with contextlib.suppress(OSError):
             if not isinstance(error, KeyboardInterrupt):
                 self.connection.send(crash)
-        os._exit(INTERRUPTED if isinstance(error, KeyboardInterrupt) else crash.exit_code or FAILED)
+        code = INTERRUPTED if isinstance(error, KeyboardInterrupt) else crash.exit_code or FAILED
+        # A script that has not joined shares nothing, and its exit handlers may have work to do.
+        (os._exit if engine else sys.exit)(code)
 
 
 @functools.cache

@@ -1,0 +1,10 @@
+"""Runs every benchmark in turn. Leave the machine alone meanwhile."""
+
+import subprocess
+import sys
+
+TOPICS = ["restarts", "snapshots", "steps", "scaling", "memory", "shards", "splits", "views"]
+
+for topic in sys.argv[1:] or [*TOPICS, "gauntlet"]:
+    print(f"\n## {topic}\n", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{topic}"], check=True)

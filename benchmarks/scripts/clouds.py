@@ -1,0 +1,113 @@
+"""Trains on point clouds of very unequal sizes in one of several ways, and reports as JSON."""
+
+import json
+import resource
+import sys
+import time
+
+import numpy
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+STEPS, BATCH = 2000, 8
+way, cap = sys.argv[1], int(sys.argv[2])
+if way == "onward":
+    import onward
+
+    run = onward.start(memory_cap=cap or None)
+
+SIZES = numpy.random.default_rng(0).lognormal(5, 1, STEPS * BATCH).clip(8, 3000).astype(int)
+model = nn.Sequential(nn.Linear(3, 2048), nn.ReLU(), nn.Linear(2048, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+trained, errors = set(), 0
+
+
+class Clouds(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(SIZES)
+
+    def __getitem__(self, index):
+        return torch.randn(SIZES[index], 3), index
+
+
+def collate(samples):
+    return torch.cat([points for points, _ in samples]), [index for _, index in samples]
+
+
+def loss_fn(batch):
+    return model(batch[0]).square().mean(), {}, batch[1]
+
+
+def step(batch):
+    global errors
+    optimizer.zero_grad()
+    try:
+        loss_fn(batch)[0].backward()
+    except RuntimeError:
+        errors += 1
+        raise
+    optimizer.step()
+    trained.update(batch[1])
+
+
+def fits(batch):
+    try:
+        step(batch)
+    except RuntimeError:
+        return False
+    return True
+
+
+def limit(size):
+    resource.setrlimit(resource.RLIMIT_DATA, (size, resource.RLIM_INFINITY))
+
+
+def find_cap():
+    """The least memory in which a batch at the 95th percentile fits."""
+    points = int(numpy.percentile(SIZES.reshape(-1, BATCH).sum(1), 95))
+    size = psutil.Process().memory_info().data
+    while True:
+        limit(size := size + (2 << 20))
+        if fits((torch.randn(points, 3), [])):
+            return size
+
+
+def on_onward():
+    global errors
+    train = run.loader(Clouds(), BATCH, collate_fn=collate, cost=lambda sample: len(sample[0]))
+    run.track(model=model, optimizer=optimizer)
+    for _ in run.epochs(1):
+        for batch in train:
+            trained.update(run.update(optimizer, loss_fn, batch, count=lambda b: len(b[0])).outputs)
+    journal = (run.dir / "journal.jsonl").read_text()
+    errors = journal.count('"out_of_memory"')
+    return {"split": journal.count('"split"')}
+
+
+def dropping():
+    limit(cap)
+    for batch in DataLoader(Clouds(), BATCH, collate_fn=collate):
+        fits(batch)
+
+
+def shrinking():
+    from accelerate.utils import find_executable_batch_size
+
+    @find_executable_batch_size(starting_batch_size=BATCH)
+    def train(batch_size):
+        for batch in DataLoader(Clouds(), batch_size, collate_fn=collate):
+            step(batch)
+        return {"batch_size": batch_size}
+
+    limit(cap + psutil.Process().memory_info().data - before_imports)
+    return train()
+
+
+before_imports = psutil.Process().memory_info().data
+began = time.perf_counter()
+ways = {"onward": on_onward, "dropping": dropping, "shrinking": shrinking}
+more = {"cap": find_cap()} if way == "find" else ways[way]() or {}
+rate = len(trained) / (time.perf_counter() - began)
+print(json.dumps({"lost": len(SIZES) - len(trained), "errors": errors, "rate": rate, **more}))
