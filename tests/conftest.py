@@ -1,9 +1,14 @@
 import contextlib
+import sys
+import types
 
 import hypothesis
 import pytest
 
 from tests.faults.harness import Lab
+
+# TensorBoard's readers would import TensorFlow, which takes seconds. This is their switch.
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60

@@ -192,6 +192,33 @@ def fp16_with_no_batch(run, point):
         point()
 
 
+class Agent:
+    def __init__(self):
+        self.temperature = torch.zeros(1, requires_grad=True)
+
+
+@shape()
+def references_into_the_state(run, point):
+    agent, weights, constant = Agent(), [torch.ones(2, requires_grad=True)], torch.zeros(2)
+    optimizer = torch.optim.Adam([agent.temperature, *weights])
+    train = run.loader(Noisy(), batch_size=8)
+    run.track(agent=agent, weights=weights, optimizer=optimizer)
+    history = run.state.setdefault("history", [])
+    run.state["hidden"] = constant
+    for _ in run.epochs(2):
+        losses = run.state["losses"] = []
+        run.state["hidden"] = constant
+        for x, _, _ in train:
+            point()
+            hidden = run.state["hidden"] = run.state["hidden"] + x[0, :2]
+            loss = run.update(
+                optimizer, lambda h: (weights[0] @ h - agent.temperature) ** 2, hidden
+            )
+            losses.append(loss.loss)
+        history.append(sum(losses))
+    assert not constant.any()
+
+
 class Interrupted(Exception):
     pass
 
@@ -237,6 +264,26 @@ def test_goes_on_with_a_higher_bound(bounds, start, tmp_path):
     for bound in bounds:
         launch(tmp_path / "run", **bound)
     assert outcome(tmp_path / "run") == outcome(tmp_path / "calm")
+
+
+class Broken(Noisy):
+    def __getitem__(self, index):
+        return object() if index == 9 else super().__getitem__(index)
+
+
+@pytest.mark.parametrize("hold", [lambda batches: batches, enumerate])
+def test_an_exception_through_a_wrapper_is_not_taken_for_a_break(start, hold):
+    def launch(data):
+        run = start(save_every="1step")
+        train = run.loader(data, batch_size=4)
+        batches = hold(batch for _ in run.epochs(2) for batch in train)
+        for _ in batches:
+            pass
+        return run.step
+
+    with pytest.raises(TypeError):
+        launch(Broken())
+    assert launch(Noisy()) == 10
 
 
 def test_a_loop_that_is_entered_again_after_an_exception_goes_back_and_on(start, tmp_path):

@@ -60,6 +60,6 @@ def outcome(folder):
     return {
         "place": (loaded.step, loaded.epoch),
         **{name: digest(state) for name, state in loaded.items()},
-        "run.state": loaded.state,
+        "run.state": digest(loaded.state),
         "metrics": (folder / "metrics.jsonl").read_text(),
     }

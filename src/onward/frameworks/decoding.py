@@ -64,6 +64,9 @@ class Decoder:
             return TEXTS[kind][2](node["v"])
         if kind in ("array", "scalar"):
             return self._array(node) if kind == "array" else self._array(node)[()]
+        if kind == "tensorflow":  # An array, for a program that does not use TensorFlow.
+            array, tensorflow = self._array(node["v"]), sys.modules.get("tensorflow")
+            return tensorflow.constant(array) if tensorflow else array
         if kind == "sparse":
             return self._sparse(node)
         if kind == "generator":

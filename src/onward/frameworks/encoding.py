@@ -136,6 +136,8 @@ class Encoder:
             return {"t": "defaultdict", "v": self._pairs(value, path), "factory": name}
         if isinstance(value, numpy.ndarray | numpy.generic):
             return self._array(value, path)
+        if kind.__name__ == "EagerTensor":  # By name, so that TensorFlow need not be imported.
+            return {"t": "tensorflow", "v": self._array(value.numpy(), path)}
         return self._generator(value, path) or self._record(value, path) or _text(value, path)
 
     def _items(self, values: Any, path: str) -> list[Node]:

@@ -10,6 +10,7 @@ import torch
 
 from onward.errors import OnwardError, UsageError
 from onward.frameworks.fitting import Weights
+from onward.frameworks.keras_files import SUFFIX, write_keras_file
 from onward.runs import durable
 
 
@@ -34,8 +35,13 @@ def export(weights: Weights, path: Path) -> None:
 
 
 def writer_for(path: Path) -> Callable[[Weights, Path], None]:
+    if path.name.endswith(SUFFIX):
+        return write_keras_file
     if path.suffix not in (".safetensors", ".pt", ".pth"):
-        raise UsageError(f"Cannot export to {path}. End the name in .safetensors, .pt or .pth.")
+        raise UsageError(
+            f"Cannot export to {path}. End the name in .safetensors, .pt or .pth, "
+            f"or for Keras in {SUFFIX}."
+        )
     return _write_safetensors if path.suffix == ".safetensors" else _write_torch
 
 

@@ -29,6 +29,7 @@ class Clock:
         self.leader_name = "train"
         # Rises whenever open passes must look their cursors up again.
         self.era = 0
+        self.has_raised = False  # whether a pass has raised an exception since the last safe point
         self.resume_within: str | None = None  # the pass at which catching up ends
         self._occurrences: Counter[str] = Counter()
 
@@ -36,10 +37,10 @@ class Clock:
     def out_of_steps(self) -> bool:
         return self.bound is not None and self._position.loop_step >= self.bound
 
-    def restore(self) -> None:
+    def restore(self, point: str) -> None:
         assert self._attempt.catching_up_to
         self._board.alive(Phase.STARTUP)
-        self._state.restore(self._attempt.catching_up_to)
+        self._state.restore(self._attempt.catching_up_to, point)
         self.era += 1
         self.show()
 
@@ -68,10 +69,11 @@ class Clock:
     def lead(self, name: str) -> str | None:
         """The label of a pass whose turns are to be steps. None if it is a finished one."""
         label = self.label(name)
+        self._state.anchor("pass")
         if self._attempt.catching_up_to:
             if label != self.resume_within:
                 return None
-            self.restore()  # Again, to undo what the top of the epoch has just done twice.
+            self.restore("pass")  # Again, to undo what the top of the epoch has just done twice.
             self.arrive()
         return label
 
@@ -86,7 +88,7 @@ class Clock:
         return True
 
     def safe_point(self, within: str | None, pass_ended: bool = False) -> None:
-        self._position.within = within
+        self._position.within, self.has_raised = within, False
         self.watch()
         self._saver.at_safe_point(pass_ended)
 

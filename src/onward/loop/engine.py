@@ -86,6 +86,7 @@ class Engine:
         saver = self.saver
         if not self.tracked.frozen:  # A script with no loop must not pass off random weights.
             self.starting_weights.insist()
+        self.loops.let_go()
         if not saver.stopped_with and (also_torn or not self.loops.torn):
             self.loops.settle(also_torn=True)
         if not self.attempt.catching_up_to:

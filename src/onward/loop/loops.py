@@ -8,7 +8,7 @@ from onward.loop.attempt import Attempt
 from onward.loop.clock import Clock
 from onward.loop.saver import Saver
 from onward.loop.state import State
-from onward.loop.unwinding import Caller
+from onward.loop.unwinding import Caller, Cause
 from onward.protocol.board import Phase
 
 Turns = Generator[int, None, None]
@@ -72,8 +72,8 @@ class Loops:
                         )
         except BaseException as error:
             if self._current is caller:
-                broken = isinstance(error, GeneratorExit) and not caller.is_unwinding()
-                self._leave(torn=not broken)
+                is_closed = isinstance(error, GeneratorExit)
+                self._leave(caller.cause_of_closing() if is_closed else Cause.EXCEPTION)
             raise
         self._close()
         self._save_end()
@@ -112,7 +112,7 @@ class Loops:
                 f"the run was saved within the pass {self._clock.resume_within}, "
                 "which the script did not come to again; going on after that epoch"
             )
-            self._clock.restore()
+            self._clock.restore("loop")
             self._arrive()
         self._new_stretch(in_epoch=False)
         position.within = None
@@ -156,6 +156,7 @@ class Loops:
     def _enter(self, caller: Caller) -> bool:
         """Restore the state if there is one. Returns False for a loop that is over for good."""
         attempt, position = self._attempt, self._position
+        self.let_go()
         if self.torn and (self._saver.stopped_with or self.torn.site == caller.site):
             self._rewind()
         self.settle(also_torn=True)
@@ -165,8 +166,9 @@ class Loops:
             self._state.tracked.freeze(is_new=not attempt.catching_up_to)
         self.before_loop()
         self._state.tracked.hand_written.forget()
+        self._state.anchor("loop")
         if attempt.catching_up_to:
-            self._clock.restore()
+            self._clock.restore("loop")
             if position.loop > number or position.loop_left:
                 if position.loop == number:
                     self._arrive()
@@ -174,6 +176,7 @@ class Loops:
                 return False
         elif number == 0:
             self._clock.arrive()
+            self._state.warn_of_lost_weights()
         if position.loop != number:
             position.loop, position.loop_step, position.loop_epoch = number, 0, 0
             position.loop_left, position.within, position.cut = False, None, None
@@ -214,19 +217,24 @@ class Loops:
         self._attempt.board.alive(Phase.SCRIPT)
         self._attempt.generators.seed(self._attempt.seeds("after loop") + self._clock.loops_entered)
 
-    def _leave(self, torn: bool) -> None:
-        """Python discards any exception from here, so what fails is tried again in `settle`."""
-        self.torn = self._current if torn else None
+    def _leave(self, cause: Cause) -> None:
+        """Only a certain `break` is saved at once. In doubt, wait to see the script live on."""
+        if cause == Cause.UNKNOWN and (self._saver.stopped_with or self._clock.has_raised):
+            cause = Cause.EXCEPTION
+        self.torn = self._current if cause == Cause.EXCEPTION else None
         self._left_unsaved, self._left_in_epoch = True, self._clock.in_epoch
         self._close()
-        if not torn:
-            with suppress(Exception):
+        if cause == Cause.BREAK:
+            with suppress(Exception):  # Python would discard it. The next `settle` tries again.
                 self.settle()
+
+    def let_go(self) -> None:
+        """The script has moved on from a loop whose iterator it still holds, if there is one."""
+        if self._current:
+            self._leave(Cause.UNKNOWN)
 
     def settle(self, also_torn: bool = False) -> None:
         """Save the end of a loop that the script has left early."""
-        if also_torn and self._current:  # left by `break`, with the iterator still in a variable
-            self._leave(torn=False)
         if not self._left_unsaved or (self.torn and not also_torn):
             return
         self.torn = None

@@ -42,6 +42,9 @@ class Pass:
                 delivery = self._next(leads)
                 if delivery and (not leads or clock.begin_step(self, feed.name)):
                     yield feed.deliver(delivery)
+        except BaseException as error:
+            clock.has_raised |= not isinstance(error, GeneratorExit)
+            raise
         finally:
             self._end()
 

@@ -7,13 +7,18 @@ generators, its own parts, and under FSDP2 its rows of each sharded tensor.
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import torch
+
 from onward.errors import CheckpointError, UsageError
+from onward.frameworks.anchors import Places, places_in, put_back, unchanged
 from onward.frameworks.decoding import Decoder, copy_generator
 from onward.frameworks.encoding import Encoder, Node
+from onward.frameworks.gradients import parameters_of
 from onward.frameworks.hyperparameters import Change
 from onward.frameworks.images import Image, StoredImage
+from onward.frameworks.modules import is_lazy
 from onward.frameworks.seeds import GENERATORS
-from onward.frameworks.sharding import Sharder
+from onward.frameworks.sharding import Sharder, local_part
 from onward.frameworks.tracked import Tracked
 from onward.loop.attempt import Attempt
 from onward.runs.paths import STATE_FILE, rank_file
@@ -36,6 +41,18 @@ class State:
         self.changes: list[Change] = []  # where the script now differs from the restored state
         self._misfit: CheckpointError | None = None
         self._last: Image | None = None
+        # For the two points at which a restore may happen: the loop's entry, and the pass's start.
+        self._anchors: dict[str, Places] = {"loop": {}, "pass": {}}
+
+    def _roots(self) -> dict[str, Any]:
+        return {**self.tracked.objects, "run.state": self.values}
+
+    def _places(self) -> Places:
+        return places_in(self._roots(), self.tracked.elsewhere)
+
+    def anchor(self, point: str) -> None:
+        """The script is at a point where a restore may happen. See `frameworks.anchors`."""
+        self._anchors[point] = self._places()
 
     def images(self) -> dict[str, Image]:
         """This rank's state as it is now, by file name. The tensors are not copied yet."""
@@ -52,16 +69,18 @@ class State:
             generators = {name: value for name, value in objects if isinstance(value, GENERATORS)}
             sections = {"generators": encoder.encode(generators, "__generators__")}
         names = self.parts.keys() if group.leads else sorted(self.own_parts)
+        places = self._places()
         tree = encoder.tree(
             **sections,
             values=encoder.encode(self.values, "run.state"),
             parts=encoder.encode({n: self.parts[n].state_dict() for n in names}, "__parts__"),
             ranks=group.size,
+            anchored={point: unchanged(old, places) for point, old in self._anchors.items()},
         )
         self._last = Image(tree, encoder.tensors, weights, self._last)
         return {rank_file(group.rank): self._last}
 
-    def restore(self, place: Place) -> None:
+    def restore(self, place: Place, point: str) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
         group, device = self._attempt.group, self._attempt.device
         image = StoredImage(place.files[STATE_FILE], place.files)
@@ -69,6 +88,7 @@ class State:
         if self._sharder and not image.tree["sharded"]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
         self.changes, self._misfit = [], None
+        before = self._places()
         try:
             self.changes += self.tracked.restore(image.tree, decoder)
         except CheckpointError as misfit:
@@ -85,8 +105,23 @@ class State:
                     copy_generator(generator, self.tracked.objects[name])
         self.values.clear()
         self.values.update(decoder.decode(image.tree["values"]))
+        put_back(self._roots(), before, set(image.tree["anchored"][point]))
         for name, state in parts.items():
             self.parts[name].load_state_dict(state)
+
+    def warn_of_lost_weights(self) -> None:
+        """A resume would go on with random values for whatever is trained but not stored."""
+        encoder = Encoder()
+        self.tracked.encode(encoder)
+        stored = {tensor.data_ptr() for tensor in encoder.tensors.values()}
+        for name, value in self.tracked.objects.items():
+            trained = parameters_of(value) if isinstance(value, torch.optim.Optimizer) else []
+            weights = [local_part(p) for p in trained if not is_lazy(p) and p.requires_grad]
+            if any(weight.data_ptr() not in stored for weight in weights):
+                self._attempt.say(
+                    f"{name} trains weights that are not tracked, and that a resume would lose. "
+                    "Pass their module to run.track."
+                )
 
     def confirm(self) -> None:
         """The script has arrived where the state was taken, so now all of it has to fit."""

@@ -5,6 +5,7 @@ shows the instruction that it is at, and only a few instructions drop an iterato
 """
 
 import dis
+import enum
 import inspect
 import sys
 from types import FrameType
@@ -16,6 +17,12 @@ _DROPPING = frozenset(
 )
 
 
+class Cause(enum.Enum):
+    BREAK = enum.auto()
+    EXCEPTION = enum.auto()
+    UNKNOWN = enum.auto()
+
+
 class Caller:
     """The function whose `for` statement drives the generator that makes this object."""
 
@@ -25,14 +32,15 @@ class Caller:
         self._instruction = frame and frame.f_lasti
         self.site = frame and (frame.f_code.co_filename, frame.f_lineno)
 
-    def is_unwinding(self) -> bool:
+    def cause_of_closing(self) -> Cause:
         """To be asked while the generator is being closed."""
         frame = _driving_frame()
         if frame is None or (id(frame), frame.f_code) != self._frame:
-            return False  # The script held on to the iterator, and drops it only now.
+            return Cause.UNKNOWN  # The script held on to the iterator, and drops it only now.
         if frame.f_lasti == self._instruction:
-            return False  # A wrapper, such as `zip` or `islice`, has come to its end.
-        return dis.opname[frame.f_code.co_code[frame.f_lasti]] not in _DROPPING
+            return Cause.UNKNOWN  # A wrapper, such as `zip`, has come to its end or has raised.
+        is_dropped = dis.opname[frame.f_code.co_code[frame.f_lasti]] in _DROPPING
+        return Cause.BREAK if is_dropped else Cause.EXCEPTION
 
 
 def _driving_frame() -> FrameType | None:

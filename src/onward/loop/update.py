@@ -59,6 +59,12 @@ class Updater:
 
     def name_of(self, optimizer: Optimizer) -> str:
         if id(optimizer) not in self._names:
+            closure = inspect.signature(optimizer.step).parameters.get("closure")
+            if closure and closure.default is closure.empty:
+                raise UsageError(
+                    f"{type(optimizer).__name__} evaluates the loss by itself, which run.update "
+                    "cannot guard. Write optimizer.step(closure) by hand: that resumes exactly too."
+                )
             names = [name for name, value in self._tracked.objects.items() if value is optimizer]
             if not names:
                 self._attempt.say("run.update's optimizer is not tracked: a resume loses its state")
