@@ -81,7 +81,8 @@ def test_a_config_s_imports_are_found_beside_it(launch, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("tf -c all.yml", "torch pipelines only"),
+        ("tf -c all.yml --device_ids 0 1", "one process on one GPU"),
+        ("tf -c all.yml --set +onward.framework=torch", "the command says tf"),
         ("torch -c all.yml --split tset", "'tset' is not one of"),
         ("torch -c all.yml --split test", "needs a checkpoint"),
         ("torch -c all.yml --split valid", "needs a checkpoint"),

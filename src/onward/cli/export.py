@@ -31,7 +31,7 @@ def command(
     field: str | None,
     as_json: bool,
 ) -> None:
-    """Write a module's weights as a plain .safetensors or .pt file.
+    """Write a module's weights as a plain .safetensors or .pt file, or Keras's .weights.h5.
 
     SOURCE is a run, a checkpoint, or another tool's file or folder. The default is its newest
     checkpoint.

@@ -10,6 +10,7 @@ from onward.config.units import parse_duration, parse_size
 from onward.errors import UsageError, suggestion
 
 AUTO = "auto"
+TORCH, TENSORFLOW = "torch", "tf"
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,12 @@ def _device(value: object) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name):
         raise ValueError("auto, cpu, cuda, cuda:N or mps")
     return name
+
+
+def _framework(value: object) -> str:
+    name = str(value).lower()
+    name = {"pytorch": TORCH, "tensorflow": TENSORFLOW, "keras": TENSORFLOW}.get(name, name)
+    return _one_of(AUTO, TORCH, TENSORFLOW)(name)
 
 
 def _nproc(value: object) -> int | str:
@@ -165,6 +172,9 @@ class Settings:
     root: str | None = _setting(None, _text, "PATH", "Where numbered runs go. Default: runs.")
     seed: int = _setting(0, _whole(0), "N", "Decides every random draw. Default: 0.")
     device: str = _setting("auto", _device, "DEVICE", "auto (default), cpu, cuda, cuda:N or mps.")
+    framework: str = _setting(
+        AUTO, _framework, "NAME", "torch or tf. Default: the one that the script imports."
+    )
     precision: str = _setting(
         "fp32", _one_of("fp32", "bf16", "fp16"), "KIND", "fp32 (default), bf16 or fp16."
     )

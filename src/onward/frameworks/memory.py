@@ -15,6 +15,8 @@ from onward.config.units import format_size
 from onward.errors import UsageError
 from onward.store.room import available_memory
 
+# Known by its name, so that TensorFlow need not be imported.
+TENSORFLOW_ERROR = "ResourceExhaustedError"
 # In lower case.
 _PHRASES = (
     "out of memory",  # CUDA, MPS and their runtimes
@@ -35,6 +37,8 @@ _NOT_MEMORY = "could not create a primitive descriptor"
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if type(error).__name__ == TENSORFLOW_ERROR:
         return True
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM

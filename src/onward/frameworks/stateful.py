@@ -22,6 +22,22 @@ _IMMUTABLE_TYPE = 1 << 8  # the flag of classes written in C
 _IN_PLACE = (torch.Tensor, numpy.ndarray, MutableMapping, MutableSequence, MutableSet, *GENERATORS)
 
 
+class Proxy:
+    """Gives another framework's object a `state_dict` and a `load_state_dict`."""
+
+    original: Any
+    is_weight = False  # whether its state is one tensor, which has to stay finite
+
+    def declared(self) -> Any:
+        """The hyperparameters in its state that a script may change on a resume."""
+
+
+def is_tensorflows(value: object) -> bool:
+    """Whether this is a variable, a model or the like. Asking does not import TensorFlow."""
+    bases = type(value).__mro__
+    return any(base.__module__.startswith("tensorflow.python.trackable") for base in bases)
+
+
 def can_track(value: object) -> bool:
     return _has_state_dict(value) or isinstance(value, _IN_PLACE) or _is_plain_object(value)
 

@@ -15,7 +15,7 @@ from onward.frameworks.encoding import Encoder, Node
 from onward.frameworks.gradients import HandWrittenSteps, parameters_of
 from onward.frameworks.modules import hidden_state, is_lazy, load_hidden_state, load_module, unwrap
 from onward.frameworks.sharding import local_part
-from onward.frameworks.stateful import can_track, load_into, misfit, state_of
+from onward.frameworks.stateful import Proxy, can_track, is_tensorflows, load_into, misfit, state_of
 
 
 class Tracked:
@@ -35,6 +35,11 @@ class Tracked:
                 f"run.track({name}=...) came after the loop had begun, too late for a resume. "
                 "Build and track it before the first run.epochs or run.steps."
             )
+        if is_tensorflows(value):
+            raise UsageError(
+                f"run.track({name}=...) was given TensorFlow's {type(value).__name__}, but this "
+                'is a torch run. Write onward.start(framework="tf").'
+            )
         if not can_track(value):
             raise UsageError(
                 f"run.track({name}=...) was given a {type(value).__name__}, which cannot be "
@@ -44,6 +49,8 @@ class Tracked:
             raise UsageError(f"Another object is tracked as {name!r} already. Choose a new name.")
         self.objects[name] = value
         self.elsewhere |= {id(value), id(unwrap(value))}
+        if isinstance(value, Proxy):
+            self.elsewhere.add(id(value.original))
         if isinstance(value, torch.optim.Optimizer):
             self.hand_written.follow(name, value)
 
@@ -64,7 +71,10 @@ class Tracked:
     def freeze(self, is_new: bool) -> None:
         """The loop begins: note what the script declared, before any restore overwrites it."""
         self.frozen = True
-        self._declared = {name: hyperparameters.declared(v) for name, v in self.objects.items()}
+        self._declared = {
+            name: value.declared() if isinstance(value, Proxy) else hyperparameters.declared(value)
+            for name, value in self.objects.items()
+        }
         if is_new:
             self._unchecked = list(self.nonfinite_weights())
 
@@ -73,6 +83,11 @@ class Tracked:
             for key, value in module.state_dict().items():
                 if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_sparse:
                     yield f"{name}/{key}", local_part(value)
+        for name in self._bare_weights():
+            yield name, self.objects[name].state_dict()
+
+    def _bare_weights(self) -> list[str]:
+        return [name for name, v in self.objects.items() if isinstance(v, Proxy) and v.is_weight]
 
     def nonfinite_weights(self) -> Iterator[str]:
         for name, weight in self._weights():
@@ -85,9 +100,11 @@ class Tracked:
         modules = self.named_modules()
         # Modules go first, so that a tensor which others share is named after its module.
         objects = {name: encoder.encode(m.state_dict(), name) for name, m in modules.items()}
+        for name in self._bare_weights():
+            objects[name] = encoder.encode(self.objects[name].state_dict(), name)
         weights = [name for name in encoder.tensors if name not in self._unchecked]
         for name, value in self.objects.items():
-            if name not in modules:
+            if name not in objects:
                 objects[name] = encoder.encode(state_of(value, self.elsewhere), name)
         extras = {
             "classes": {name: type(unwrap(value)).__name__ for name, value in self.objects.items()},

@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onward.config.framework import check_for_tensorflow
 from onward.config.sections import arguments_of, imports_of, name_of, set_keys
+from onward.config.settings import AUTO, TENSORFLOW, Settings
 from onward.config.tree import Tree, plain
 from onward.errors import UsageError, announce
 from onward.runs.find import all_runs, runs_root
@@ -28,9 +30,6 @@ _WORKER = Path(__file__).parents[1] / "pipelines" / "worker.py"
 
 def script_of(command: Command) -> None:
     """No script names the run. The working folder is its source."""
-    framework, _ = command.words
-    if framework != "torch":
-        raise UsageError(f"This release runs torch pipelines only, not {framework}.")
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
@@ -41,10 +40,10 @@ def run(command: Command, supervisor: Supervisor) -> None:
 def plan(framework: str, split: str, tree: Tree, flags: Mapping[str, object]) -> Launch:
     """A launch with its checkpoint chosen and its folder made."""
     command = Command(KIND, [framework, split], os.getcwd())
-    script_of(command)
     launch = Launch(command, None, tree)
     launch = launch.with_flags(_settings_in(launch) | launch.given({})).with_flags(flags)
     given = launch.given({})
+    _check_framework(framework, Settings.of(given))
     root = runs_root(launch.config, given.get("root"))
     parent = root / _folder_name(launch.config, framework)
     folder = Path(os.path.abspath(os.path.expanduser(given["dir"]))) if "dir" in given else None
@@ -64,6 +63,16 @@ def plan(framework: str, split: str, tree: Tree, flags: Mapping[str, object]) ->
         raise UsageError(f"{folder} holds no --split {split} run. Choose another --dir.")
     suffix = given.get("name") or (None if split == TRAIN else split)
     return launch.with_flags({"dir": folder or new_run_folder(parent, suffix and str(suffix))})
+
+
+def _check_framework(framework: str, settings: Settings) -> None:
+    if settings.framework not in (AUTO, framework):
+        raise UsageError(
+            f"The config's onward.framework is {settings.framework}, but the command says "
+            f"{framework}. Leave the setting out."
+        )
+    if framework == TENSORFLOW:
+        check_for_tensorflow(settings)
 
 
 def _settings_in(launch: Launch) -> dict[str, Any]:

@@ -25,6 +25,10 @@ Onward could not cure this by splitting the batch. It splits a batch only as run
 move any change to the batch into loss_fn, and leave split=True. If the optimizer's step itself
 does not fit, the model is too large for this memory."""
 
+_TENSORFLOW = """\
+TensorFlow ran out of memory, and Onward cannot split a hand-written step. Lower batch_size, and
+give the Keras optimizer gradient_accumulation_steps to keep the size of an update."""
+
 _CATCHING_UP = """\
 The script was on its way back to the saved position, where finished passes yield nothing and
 their variables stay unset. Keep what the code after a pass needs in run.state."""
@@ -75,8 +79,10 @@ def _hint(error: BaseException, training: bool, catching_up: bool) -> str | None
         return _CATCHING_UP
     if not training:
         return None
-    from onward.frameworks.memory import is_out_of_memory
+    from onward.frameworks.memory import TENSORFLOW_ERROR, is_out_of_memory
 
+    if type(error).__name__ == TENSORFLOW_ERROR:
+        return _TENSORFLOW
     if not is_out_of_memory(error):
         return None
     update = os.path.join(os.path.dirname(__file__), "update.py")

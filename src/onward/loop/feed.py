@@ -1,7 +1,7 @@
 """Behind each loader: its source, and the way from there to the script."""
 
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -19,6 +19,7 @@ class Feed:
         self.name, self.training, self.recipe = name, training, recipe
         self.attempt, self.clock, self.skips = feeds.attempt, feeds.clock, feeds.skips
         self.source, self._collation = recipe.source(), recipe.collation
+        self._convert = feeds.convert
         self._has_others = self.attempt.group.size > 1
         self.delivered: Delivery | None = None
         # By an open pass's number: who reads it, and in which of the clock's eras.
@@ -37,7 +38,8 @@ class Feed:
     def deliver(self, delivery: Delivery) -> Any:
         self.delivered = delivery
         several_lanes = self.training and len(self.attempt.own_lanes) > 1
-        return delivery.for_script(self.attempt.device, several_lanes)
+        batch = delivery.for_script(self.attempt.device, several_lanes)
+        return self._convert(batch) if self._convert else batch
 
     def look(self) -> Iterator[Any]:
         """The script's own pass over a loader that is not for training."""
@@ -79,6 +81,7 @@ class Feeds:
 
     def __init__(self, attempt: Attempt, clock: Clock, skips: Skips) -> None:
         self.attempt, self.clock, self.skips = attempt, clock, skips
+        self.convert: Callable[[Any], Any] | None = None  # for a script that is not torch's
         self._feeds: dict[str, Feed] = {}
         self._lasting: set[str] = set()  # the names of those made outside any loop
         self._taken: set[str] = set()

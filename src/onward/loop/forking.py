@@ -15,11 +15,11 @@ from multiprocessing.reduction import recv_handle
 
 import torch
 
+from onward.config.settings import TENSORFLOW
 from onward.frameworks import openmp
 
 # Building an optimizer or a loader imports these, which takes longer than all else in a restart.
 _PRELOADED = (
-    "torch._dynamo",
     "torch.profiler",
     "multiprocessing.popen_fork",
     "multiprocessing.queues",
@@ -36,8 +36,9 @@ def obstacle() -> str | None:
         return "forking is only safe on Linux"
     if torch.cuda.is_initialized():
         return f"the script uses CUDA {early}"
-    if "tensorflow" in sys.modules:
-        return "TensorFlow does not survive a fork"
+    # Importing TensorFlow starts nothing. Its threads and drivers come with this context.
+    if getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None):
+        return f"the script uses TensorFlow {early}"
     if names := [t.name for t in threading.enumerate() if t is not threading.current_thread()]:
         return f"the script starts the thread {names[0]!r} {early}"
     openmp.end_threads()
@@ -64,10 +65,12 @@ def _fork_can_compute() -> bool:
     return works
 
 
-def fork_attempts(supervisor: Connection) -> Connection:
+def fork_attempts(supervisor: Connection, framework: str) -> Connection:
     """Fork whenever the supervisor asks. This returns only in a fork, with its own connection."""
     for name in _PRELOADED:
         importlib.import_module(name)
+    with contextlib.suppress(ImportError):  # The attempt will be the one to say so.
+        importlib.import_module("keras" if framework == TENSORFLOW else "torch._dynamo")
     offsets = _read_offsets()
     sys.stdout.flush()
     sys.stderr.flush()

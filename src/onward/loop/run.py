@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from onward.config.tree import Config
-from onward.data.recipe import make_recipe
+from onward.data.recipe import Recipe, make_recipe
 from onward.errors import UsageError
 from onward.frameworks.modules import unwrap
 from onward.loop.engine import Engine
@@ -89,11 +89,15 @@ class Run:
     ) -> Loader:
         """A loader that resumes in the middle of a pass, from a data set or a `DataLoader`."""
         recipe = make_recipe(source, batch_size, shuffle, cost, dataloader_options)
-        feed = self._engine.feeds.add(name, training, recipe)
+        feed = self._engine.feeds.add(name, training, self._recipe(recipe))
         is_loader = isinstance(source, DataLoader)
         loader = Loader(feed, source if is_loader else types.SimpleNamespace(**dataloader_options))
         self._engine.tracked.elsewhere.add(id(loader))
         return loader
+
+    def _recipe(self, recipe: Recipe) -> Recipe:
+        """TensorFlow's run changes how samples are collated."""
+        return recipe
 
     def epochs(self, n: int | None = None, *, steps: int | None = None) -> Iterator[int]:
         """Epochs 0 to n-1, from where the run stands, or until so many steps are done."""

@@ -12,8 +12,10 @@ from typing import Any, cast
 
 import torch
 
+from onward.config.framework import check_for_tensorflow
 from onward.config.layers import load_saved
-from onward.config.settings import Settings, tidy
+from onward.config.settings import TENSORFLOW, Settings, tidy
+from onward.config.tree import Config
 from onward.errors import UsageError
 from onward.frameworks.devices import choose_device, make_deterministic
 from onward.frameworks.group import DistributedGroup, Group, choose_backend
@@ -23,6 +25,7 @@ from onward.loop.alone import Alone, explain_errors
 from onward.loop.attempt import Attempt
 from onward.loop.engine import Engine
 from onward.loop.follower import Follower
+from onward.loop.framework import with_framework
 from onward.loop.run import Run
 from onward.loop.supervised import Link, link
 from onward.loop.unsupervised import this_launch, torchrun_team, warn_of_launch_settings
@@ -86,11 +89,12 @@ def flush_current_run() -> None:
 def _join(supervisor: Link, keywords: dict[str, Any]) -> Run:
     cold = forking.obstacle() if supervisor.booted else "the script is run by another command"
     welcome = supervisor.ask(Hello(keywords, torch.get_num_threads(), cold))
+    settings = with_framework(welcome.settings)
     supervisor.handle_stop_signals()
     if cold:
         supervisor.move_to(Connection(recv_handle(supervisor.connection)))
     else:
-        supervisor.move_to(forking.fork_attempts(supervisor.connection))
+        supervisor.move_to(forking.fork_attempts(supervisor.connection, settings.framework))
     plan = supervisor.ask(Join(os.getpid()))
     if not cold:
         os.setpgid(0, 0)  # So that this attempt and its loader workers can be ended together.
@@ -100,12 +104,10 @@ def _join(supervisor: Link, keywords: dict[str, Any]) -> Run:
     keeper = cast(Keeper, RemoteKeeper(supervisor.connection))
     if plan.team.rank:
         keeper = cast(Keeper, Follower(keeper.note))
-    device, group = _set_up(welcome.settings, plan.team, supervised=True)
-    attempt = Attempt(
-        welcome.dir, welcome.settings, device, keeper, supervisor.board, plan, True, group
-    )
+    device, group = _set_up(settings, plan.team, supervised=True)
+    attempt = Attempt(welcome.dir, settings, device, keeper, supervisor.board, plan, True, group)
     supervisor.engine = _engine(attempt, welcome.threads)
-    return Run(supervisor.engine, supervisor.config or welcome.config)
+    return _run(supervisor.engine, supervisor.config or welcome.config)
 
 
 def end_current_run() -> None:
@@ -118,24 +120,29 @@ def end_current_run() -> None:
 def _stand_alone(keywords: dict[str, Any]) -> Run:
     end_current_run()
     launch, team = this_launch(), torchrun_team()
-    settings = Settings.of(launch.given(keywords))
-    warn_of_launch_settings(settings, team)
+    settings = with_framework(Settings.of(launch.given(keywords)))
     device, group = _set_up(settings, team, supervised=False)
+    warn_of_launch_settings(settings, team)
     alone = _Process.alone = Alone(launch, keywords, group)
     welcome, plan = alone.welcome, replace(alone.plan, team=team)
-    attempt = Attempt(
-        welcome.dir, welcome.settings, device, alone.keeper, alone.board, plan, False, group
-    )
+    settings = replace(welcome.settings, framework=settings.framework)
+    attempt = Attempt(welcome.dir, settings, device, alone.keeper, alone.board, plan, False, group)
     try:
         engine = _engine(attempt, welcome.threads)
     except BaseException:
         end_current_run()
         raise
     alone.attend(engine)
-    return Run(engine, welcome.config)
+    return _run(engine, welcome.config)
 
 
 def _set_up(settings: Settings, team: Team, supervised: bool) -> tuple[torch.device, Group]:
+    if settings.framework == TENSORFLOW:
+        check_for_tensorflow(settings, team.size)
+        from onward.frameworks import tensorflow
+
+        tensorflow.choose_device(settings)
+        return torch.device("cpu"), Group()
     if settings.deterministic:
         make_deterministic()
     device = choose_device(settings.device, team.local_rank, team.size)
@@ -147,12 +154,28 @@ def _set_up(settings: Settings, team: Team, supervised: bool) -> tuple[torch.dev
 
 def _engine(attempt: Attempt, threads: int) -> Engine:
     torch.set_num_threads(threads)
-    if cap := attempt.settings.memory_cap:
+    cap, parts = attempt.settings.memory_cap, {}
+    if attempt.settings.framework == TENSORFLOW:
+        from onward.frameworks import tensorflow
+
+        tensorflow.set_threads(threads)
+        parts["tensorflow"] = tensorflow.GlobalGenerators(attempt.seeds("tensorflow"))
+        cap = cap if tensorflow.device() == tensorflow.CPU else None  # A GPU has its own by now.
+    if cap:
         apply_cap(cap, attempt.device)
     attempt.generators.seed(attempt.seeds("start"))
     engine = Engine(attempt)
+    engine.state.parts |= parts
     probe.attach(engine)
     return engine
+
+
+def _run(engine: Engine, config: Config) -> Run:
+    if engine.attempt.settings.framework != TENSORFLOW:
+        return Run(engine, config)
+    from onward.loop.tensorflow_run import TensorFlowRun
+
+    return TensorFlowRun(engine, config)
 
 
 def _onlooker() -> Run:
@@ -160,8 +183,12 @@ def _onlooker() -> Run:
     paths = RunPaths(Path(os.environ[_FOLDER_VARIABLE]))
     record = read_record(paths.record)
     launch = Launch(record.command, None, load_saved(paths.config).tree)
-    settings, device = Settings(seed=record.fixed["seed"]), torch.device("cpu")
+    framework = Settings.of(launch.given(record.keywords)).framework
+    settings = with_framework(
+        Settings(seed=record.fixed["seed"], framework=framework, device="cpu")
+    )
+    device, _ = _set_up(settings, Team(), supervised=False)
     keeper = cast(Keeper, Follower(lambda event, facts: None))
     attempt = Attempt(paths.root, settings, device, keeper, Board(), Plan(None), False, Group())
     attempt.generators.seed(attempt.seeds("start"))
-    return Run(Engine(attempt), launch.config)
+    return _run(Engine(attempt), launch.config)

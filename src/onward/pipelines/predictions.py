@@ -42,7 +42,7 @@ class Predictions:
             scans[self._clouds.attributes(crop[0])["name"]].append(crop)
         for scan in scans.values():
             numbers, points, parts = zip(*scan, strict=True)
-            at, scores = torch.cat(points), torch.cat(parts)
+            at, scores = (torch.cat(list(map(torch.as_tensor, x))) for x in (points, parts))
             votes = torch.bincount(at)
             total = scores.new_zeros(len(votes), scores.shape[1]).index_add_(0, at, scores)
             self._save(numbers[0], total / votes.clamp(min=1)[:, None])

@@ -52,6 +52,7 @@ class Classes:
 
     def scores(self, confusion: Tensor) -> dict[str, float]:
         """A class that is neither present nor predicted has no IoU, and is left out of the mean."""
+        confusion = torch.as_tensor(confusion)  # In a TensorFlow run it is an array.
         hits, present = confusion.diagonal(), confusion.sum(1)
         iou = hits / (present + confusion.sum(0) - hits)
         return {

@@ -51,13 +51,16 @@ _BATCH_SIZES = {"train": "batch_size", "validation": "val_batch_size", "test": "
 class SemanticSegmentation:
     """`model(inputs)` gives a row of scores for each point of `dataset.get_split(...)`."""
 
-    def __init__(self, model: torch.nn.Module, dataset: Any, **keys: Any) -> None:
-        if not isinstance(model, torch.nn.Module) or not hasattr(dataset, "get_split"):
+    _MODEL: tuple[type, str] = torch.nn.Module, "a torch module"
+
+    def __init__(self, model: Any, dataset: Any, **keys: Any) -> None:
+        if not isinstance(model, self._MODEL[0]) or not hasattr(dataset, "get_split"):
             raise UsageError(
-                "SemanticSegmentation needs a torch module and a data set with get_split(name); "
+                f"SemanticSegmentation needs {self._MODEL[1]} and a data set with get_split(name); "
                 f"found a {type(model).__name__} and a {type(dataset).__name__}."
             )
-        self.run, self.model, self.dataset = current_run() or start(), model, dataset
+        self.run, self.dataset = current_run() or start(), dataset
+        self.model: Any = model
         self.cfg = cfg = _checked(keys, has_reader=hasattr(model, "get_optimizer"))
         count = cfg.num_classes or getattr(model, "num_classes", None)
         if not count:
@@ -66,16 +69,14 @@ class SemanticSegmentation:
         self.classes = Classes(count, cfg.ignored_label_inds or [], cfg.class_weights, names)
 
     def run_train(self) -> None:
-        cfg, model = self.cfg, self.run.prepare(self.model)
+        cfg, actor = self.cfg, self._actor()
         loaders = [self._loader("train", "train", cfg.steps_per_epoch_train)]
         if self.dataset.get_split("validation"):
             loaders.append(self._loader("validation", "val", cfg.steps_per_epoch_valid))
             vars(loaders[1])["epoch_interval"] = cfg.validation_freq
-        actor = _Segmenter(model, self.classes)
-        trainer = _ScoringTrainer(
+        trainer = self._trainer(
             actor,
             loaders,
-            *make_optimizer(self.model, cfg),
             clip=cfg.grad_clip_norm if (cfg.grad_clip_norm or 0) > 0 else None,
             count=actor.count,
             monitor=cfg.monitor,
@@ -100,10 +101,17 @@ class SemanticSegmentation:
         folder = Path(self.cfg.test_result_folder or self.run.dir / "predictions").expanduser()
         return self._score(loader, Predictions(self.dataset, loader.dataset, self.classes, folder))
 
+    def _actor(self) -> "Segmenter":
+        return Segmenter(self.run.prepare(self.model), self.classes)
+
+    def _trainer(self, actor: "Segmenter", loaders: list[Loader], **options: Any) -> Trainer:
+        return ScoringTrainer(actor, loaders, *make_optimizer(self.model, self.cfg), **options)
+
     def _score(self, loader: Loader, predictions: Predictions | None) -> dict[str, float]:
-        actor = _Segmenter(self.run.prepare(self.model), self.classes)
+        actor = self._actor()
 
         def score(batch: Mapping[str, Any]) -> Any:
+            batch = actor.take(batch)
             logits = actor.logits(batch)
             crops = predictions.take(batch, logits) if predictions else None
             return *(actor.judge(batch, logits) if "label" in batch else (math.nan, {})), crops
@@ -122,12 +130,15 @@ class SemanticSegmentation:
                 announce(f"predictions saved {predictions.place}")
         return found
 
-    def _loader(self, split: str, name: str, samples: int | None = None) -> Loader:
-        cfg, training, sampler = self.cfg, split == "train", None
+    def _clouds(self, split: str) -> Clouds:
         if not (source := self.dataset.get_split(split)):
             raise UsageError(f"The data set's {split} split is empty. Check dataset_path.")
-        stacks = cfg.batcher == "DefaultBatcher"
-        clouds = Clouds(source, split, self.model, stacks=stacks, cache=self._cache())
+        stacks = self.cfg.batcher == "DefaultBatcher"
+        return Clouds(source, split, self.model, stacks=stacks, cache=self._cache())
+
+    def _loader(self, split: str, name: str, samples: int | None = None) -> Loader:
+        cfg, training, sampler = self.cfg, split == "train", None
+        clouds = self._clouds(split)
         if samples:
             in_turn = [number % len(clouds) for number in range(samples)]
             sampler = RandomSampler(clouds, num_samples=samples) if training else in_turn
@@ -153,19 +164,24 @@ class SemanticSegmentation:
         return Path(self.cfg.cache_dir or self.run.dir / "cache").expanduser() / key[:16]
 
 
-class _Segmenter(Actor):
+class Segmenter(Actor):
     def __init__(self, net: torch.nn.Module, classes: Classes) -> None:
         super().__init__(net)
         self.classes = classes
 
     def __call__(self, batch: Mapping[str, Any], /) -> tuple[Tensor, dict[str, Tensor]]:
-        if "label" not in batch:
-            raise UsageError("A sample has no label. Only those of the test split may lack one.")
+        batch = self.take(batch)
         return self.judge(batch, self.logits(batch))
 
+    def take(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The batch with torch's tensors, in which all scores are computed."""
+        return batch
+
     def logits(self, batch: Mapping[str, Any]) -> Tensor:
+        return self.rows(batch, self.net(batch["inputs"]))
+
+    def rows(self, batch: Mapping[str, Any], logits: Any) -> Tensor:
         shape = (len(batch["inputs"]["batch"]), len(self.classes.names))
-        logits = self.net(batch["inputs"])
         found = tuple(logits.shape) if isinstance(logits, Tensor) else ()
         if (math.prod(found[:-1]), *found[-1:]) != shape:
             raise UsageError(
@@ -175,8 +191,13 @@ class _Segmenter(Actor):
         rows: Tensor = logits.reshape(shape).float()
         return rows
 
+    def targets(self, batch: Mapping[str, Any]) -> Tensor:
+        if "label" not in batch:
+            raise UsageError("A sample has no label. Only those of the test split may lack one.")
+        return self.classes.targets(batch["label"])
+
     def judge(self, batch: Mapping[str, Any], logits: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        targets, weights = self.classes.targets(batch["label"]), self.classes.weights
+        targets, weights = self.targets(batch), self.classes.weights
         loss = cross_entropy(logits, targets, weights.to(logits.device), ignore_index=IGNORED)
         # Metrics are averaged with the weights of `count`. This undoes them, so that every point
         # counts once, however the batches are cut.
@@ -184,14 +205,19 @@ class _Segmenter(Actor):
         return loss, {"confusion": confusion / self.classes.weight(targets)}
 
     def count(self, batch: Mapping[str, Any]) -> Tensor | int:
-        return self.classes.weight(self.classes.targets(batch["label"])) if "label" in batch else 0
+        if "label" not in batch:
+            return 0
+        return self.classes.weight(self.classes.targets(torch.as_tensor(batch["label"])))
 
 
-class _ScoringTrainer(Trainer):
+class ScoringTrainer(Trainer):
     """An IoU is no mean over batches, so it is taken from the whole pass's confusion matrix."""
 
     def cycle_dataset(self, loader: Loader) -> None:
         super().cycle_dataset(loader)
+        self._add_scores(loader)
+
+    def _add_scores(self, loader: Loader) -> None:
         if confusion := self.stats[loader.name].pop("confusion", None):
             self.stats.add(loader.name, self.actor.classes.scores(confusion.avg))
             if self.run.rank == 0:

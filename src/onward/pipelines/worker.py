@@ -13,6 +13,7 @@ import torch
 from onward.config.components import build
 from onward.config.registry import find_registered, register
 from onward.config.sections import DEFAULT_PIPELINE, arguments_of
+from onward.config.settings import TENSORFLOW, TORCH
 from onward.config.tree import Config
 from onward.errors import OnwardError, UsageError, announce
 from onward.loop.load import load
@@ -36,10 +37,11 @@ _LOOP_KEYS = {
 def main(framework: str, split: str, *imports: str) -> None:
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd()  # Import paths start from the user's project, not from ours.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Warnings and errors only.
     # Before `start`, so that a restart need not import them again.
     for name in imports:
         import_code(name)
-    run_pipeline(start(), framework, split)
+    run_pipeline(start(framework=framework), framework, split)
 
 
 def import_code(name: str) -> None:
@@ -62,28 +64,41 @@ def import_code(name: str) -> None:
 
 def run_pipeline(run: Run, framework: str, split: str) -> None:
     if not find_registered(DEFAULT_PIPELINE, "pipeline", framework):  # The user's own wins.
-        register("pipeline", framework=framework)(SemanticSegmentation)
+        register("pipeline", name=DEFAULT_PIPELINE, framework=framework)(_default(framework))
     generator = numpy.random.default_rng(run._engine.attempt.settings.seed)
     run.track(generator=generator)
     common = {"seed": generator, **({"rank": run.rank} if run.world_size > 1 else {})}
 
     dataset, of_dataset = _build(run.config, "dataset", framework, common)
     model, of_model = _build(run.config, "model", framework, common)
-    if source := of_model.get("ckpt_path"):
-        goes_on = split == "train" and run._engine.attempt.plan.saved is not None
+    source = of_model.get("ckpt_path")
+    if goes_on := split == "train" and run._engine.attempt.plan.saved is not None:
+        of_model.pop("ckpt_path", None)
+    if source and framework == TORCH:
         _load(model, str(source), goes_on)
-        if goes_on:
-            del of_model["ckpt_path"]
     classes = arguments_of(run.config.model).get("num_classes")
     offered = {**common, **of_dataset, **of_model, "device": run.device}
     offered |= {"num_classes": classes} if classes else {}
+    offered |= {"split": split} if framework == TENSORFLOW else {}
     pipeline, _ = _build(run.config, "pipeline", framework, offered, model, dataset)
+    if source and framework == TENSORFLOW:  # Only now, since the pipeline may build the model.
+        from onward.frameworks.tensorflow_state import Model
+
+        _load(Model(model), str(source), goes_on)
     if not callable(method := getattr(pipeline, f"run_{split}", None)):
         raise UsageError(
             f"--split {split} calls run_{split}(), which the pipeline "
             f"{type(pipeline).__name__} lacks. Add that method, or choose another split."
         )
     method()
+
+
+def _default(framework: str) -> type[SemanticSegmentation]:
+    if framework == TORCH:
+        return SemanticSegmentation
+    from onward.pipelines.keras_segmentation import KerasSegmentation
+
+    return KerasSegmentation
 
 
 def _load(model: object, source: str, goes_on: bool) -> None:

@@ -1,0 +1,71 @@
+"""The `Run` of a TensorFlow script. Only such a run imports this."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn, cast
+
+import torch
+
+from onward.config.tree import Config
+from onward.data.recipe import Recipe
+from onward.errors import UsageError
+from onward.frameworks import tensorflow
+from onward.frameworks.tensorflow_state import proxies
+from onward.loop.engine import Engine
+from onward.loop.result import Result
+from onward.loop.run import Run
+
+
+class TensorFlowRun(Run):
+    """The same run, with TensorFlow's values converted on their way in and out."""
+
+    def __init__(self, engine: Engine, config: Config) -> None:
+        super().__init__(engine, config)
+        self.device = cast(torch.device, tensorflow.device())
+        engine.feeds.convert = tensorflow.for_script
+
+    def track(self, **objects: object) -> None:
+        for name, value in objects.items():
+            super().track(**proxies(name, value, self._engine.tracked.objects))
+
+    def _recipe(self, recipe: Recipe) -> Recipe:
+        if recipe.collate_fn:
+            return recipe
+        return replace(recipe, collate_fn=partial(tensorflow.collate, recipe.collation.collate))
+
+    def evaluate(
+        self,
+        fn: Callable[[Any], Any],
+        loader: Any,
+        *,
+        count: Callable[[Any], Any] | None = None,
+        limit: int | None = None,
+        name: str | None = None,
+    ) -> Result:
+        count = count and partial(_call, count)
+        result = super().evaluate(partial(_call, fn), loader, count=count, limit=limit, name=name)
+        return tensorflow.for_script(result)  # type: ignore[no-any-return]
+
+    def log(self, /, **values: object) -> None:
+        super().log(**tensorflow.from_script(values))
+
+    def prepare(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        _refuse("prepare", "A Keras model is on the run's device already; give it to run.track.")
+
+    def update(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        _refuse("update", "Write the step with tf.GradientTape and optimizer.apply_gradients.")
+
+    def lanes(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        _refuse("lanes", "Use the batch whole, and the optimizer's gradient_accumulation_steps.")
+
+
+def _call(function: Callable[[Any], Any], batch: Any) -> Any:
+    return tensorflow.from_script(function(tensorflow.for_script(batch)))
+
+
+def _refuse(method: str, advice: str) -> NoReturn:
+    raise UsageError(
+        f"run.{method} is for torch, and this is a TensorFlow run. {advice} "
+        'If the script trains with torch, write onward.start(framework="torch").'
+    )
