@@ -15,11 +15,11 @@ from onward.config.words import settle_words
 from onward.errors import UsageError, announce
 from onward.jobs.kinds import job_for
 from onward.jobs.output import earlier_run
+from onward.jobs.slurm.launching import supervise_in_slurm
 from onward.protocol.target import calls_start
 from onward.report.progress import ProgressDisplay
 from onward.runs.launch import Launch
 from onward.runs.record import Command
-from onward.supervisor.supervisor import supervise
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -66,9 +66,9 @@ def config_options(function: Function) -> Function:
     return files(overrides(function))
 
 
-def launch_run(launch: Launch, flags: Mapping[str, object]) -> int:
-    job = partial(job_for(launch.command).run, launch.command)
-    return supervise(launch.with_flags(flags), ProgressDisplay(), job)
+def launch_run(launch: Launch, flags: Mapping[str, object], typed_in: str = ".") -> int:
+    """`typed_in` is the folder of the command line, if this process has left it since."""
+    return supervise_in_slurm(launch.with_flags(flags), ProgressDisplay(), typed_in)
 
 
 def program_launch(

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from onward.cli._launching import config_options, launch_run, setting_options
+from onward.cli._looking import complete_run
 from onward.config.layers import load_layers, load_saved
 from onward.errors import UsageError
 from onward.jobs.kinds import job_for
@@ -16,7 +17,7 @@ from onward.runs.record import read_record
 
 
 @click.command()
-@click.argument("run", default="latest")
+@click.argument("run", default="latest", shell_complete=complete_run)
 @setting_options("dir", "name")
 @config_options
 def command(
@@ -32,13 +33,14 @@ def command(
     files = tuple(file.expanduser().absolute() for file in files)
     if os.path.exists(weights := str(flags["weights"] or "")):
         flags["weights"] = os.path.abspath(weights)
+    typed_in = os.getcwd()
     _enter(saved.cwd)
     script = job.script_of(saved)
     if paths.config.exists():
         config = load_saved(paths.config, files, overrides, script=script)
     else:
         config = load_layers(script, files, overrides)
-    return launch_run(Launch(saved, script, config.tree), {**flags, "dir": paths.root})
+    return launch_run(Launch(saved, script, config.tree), {**flags, "dir": paths.root}, typed_in)
 
 
 def _enter(folder: str) -> None:

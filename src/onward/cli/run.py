@@ -21,7 +21,7 @@ from onward.runs.record import Command
 _AFTER_DASHES = "onward.after_dashes"
 
 
-class _RunCommand(click.Command):
+class RunCommand(click.Command):
     """What follows a script is its own. A function has only its config, so options may follow."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -36,7 +36,7 @@ class _RunCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_RunCommand)
+@click.command(cls=RunCommand)
 @setting_options()
 @config_options
 @click.option(
@@ -51,9 +51,7 @@ class _RunCommand(click.Command):
 )
 @ritm_options
 @click.argument("words", nargs=-1, required=True, metavar="SCRIPT.py[:FUNCTION] | -- COMMAND")
-def command(
-    words: tuple[str, ...], files: tuple[Path, ...], overrides: tuple[str, ...], **flags: Any
-) -> int:
+def command(**given: Any) -> int:
     """Run a script or any program to its end, restarting it whenever it dies.
 
     \b
@@ -61,7 +59,19 @@ def command(
     onward run [OPTIONS] SCRIPT.py:FUNCTION [OPTIONS]   calls FUNCTION(config)
     onward run [OPTIONS] -- COMMAND [ARGS]...
     """
-    after_dashes = click.get_current_context().meta[_AFTER_DASHES]
+    return launch_run(launch_of(**given), {})
+
+
+def is_after_dashes() -> bool:
+    """Whether the command line has `--` before the words to run."""
+    return bool(click.get_current_context().meta[_AFTER_DASHES])
+
+
+def launch_of(
+    words: tuple[str, ...], files: tuple[Path, ...], overrides: tuple[str, ...], **flags: Any
+) -> Launch:
+    """What the command line asks for, checked."""
+    after_dashes = is_after_dashes()
     ritm = RitmFlags(**{each.name: flags.pop(each.name) for each in fields(RitmFlags)})
     typed = {name: flags.pop(name) for name in ("checkpoints", "resume_with")}
     options = {name: value for name, value in typed.items() if value is not None}
@@ -73,16 +83,16 @@ def command(
                 f"Found {words[1]!r} after {words[0]}, which is given only its config. "
                 "Write --set KEY=VALUE for a config key, or put words for sys.argv after `--`."
             )
-        return launch_run(function_launch(asked, ritm, files, overrides, flags), {})
+        return function_launch(asked, ritm, files, overrides, flags)
     if given := [name for name, value in asdict(ritm).items() if value is not None]:
         raise UsageError(
             f"{flag(given[0])} is for SCRIPT.py:FUNCTION, such as train.py:main. "
             f"If it is one of {words[0]}'s own flags, put it after that."
         )
     if kind == "program":
-        return launch_run(program_launch(asked, files, overrides), flags)
+        return program_launch(asked, files, overrides).with_flags(flags)
     script = script_of(asked)
-    return launch_run(Launch(asked, script, load_layers(script, files, overrides).tree), flags)
+    return Launch(asked, script, load_layers(script, files, overrides).tree).with_flags(flags)
 
 
 def _is_program(word: str, after_dashes: bool) -> bool:

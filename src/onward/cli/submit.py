@@ -1,0 +1,123 @@
+"""`onward submit`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onward.cli import run
+from onward.cli._looking import json_option
+from onward.config.settings import Settings, flag, tidy
+from onward.errors import UsageError
+from onward.jobs.slurm.batch_script import batch_script, parse_option, slurm_time
+from onward.jobs.slurm.commands import own_command, submit
+from onward.protocol.target import split_target
+from onward.report.terminal import print_json
+
+# Options of sbatch, under its own names: the shape of the value, and the help.
+_SBATCH = {
+    "time": ("TIME", "The limit of each turn in the queue: minutes, 4:00:00, 2-12 or 1h30m."),
+    "partition": ("NAME", "The partition to run in."),
+    "account": ("NAME", "The account to charge."),
+    "qos": ("NAME", "The quality of service."),
+    "gpus_per_node": ("[TYPE:]N", "GPUs on each machine. Add --nproc auto to train on them all."),
+    "gres": ("LIST", "Generic resources on each machine, such as gpu:4."),
+    "cpus_per_task": ("N", "CPUs on each machine."),
+    "mem": ("SIZE", "Memory on each machine, such as 64G."),
+    "constraint": ("LIST", "Features that the machines must have."),
+    "array": ("INDEXES", "One run for each index, such as 0-3."),
+    "dependency": ("LIST", "Wait for other jobs, such as afterok:812."),
+    "job_name": ("NAME", "Default: --name, or else the script's name."),
+    "output": ("FILE", "Where the job's output goes. Default: slurm-%j.out."),
+}
+_SHORT = {"time": ["-t"], "partition": ["-p"], "account": ["-A"], "job_name": ["-J"]}
+
+
+@click.command(cls=run.RunCommand)
+@click.option(
+    "--sbatch",
+    "more",
+    multiple=True,
+    metavar="OPTION",
+    help="Any other option of sbatch, such as --sbatch=--mail-type=END. May be repeated.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the batch script, and submit nothing.")
+@json_option
+def command(more: tuple[str, ...], dry_run: bool, as_json: bool, **given: Any) -> int:
+    """Submit a run to Slurm, where it goes on through time limits and pre-emptions.
+
+    \b
+    onward submit [OPTIONS] SCRIPT.py[:FUNCTION] [ARGS]...
+    onward submit [OPTIONS] -- COMMAND [ARGS]...
+
+    Takes the usual options of sbatch, and all those of `onward run`.
+    """
+    asked = {name: given.pop(name) for name in _SBATCH}
+    run.launch_of(**given)  # A mistake must not wait in the queue to be found.
+    options = _sbatch_options(asked, given) | dict(map(parse_option, more))
+    _check(options, given)
+    script = batch_script(options, own_command(["run", *_run_arguments(given)]))
+    job = None if dry_run else submit(script)
+    if as_json:
+        print_json({"job": job, "script": script})
+    elif dry_run:
+        click.echo(os.fsencode(script), nl=False)
+    else:
+        click.echo(f"Submitted batch job {job}")
+    return 0
+
+
+command.params[:0] = [
+    click.Option([flag(name), *_SHORT.get(name, [])], metavar=shape, help=f"Slurm: {summary}")
+    for name, (shape, summary) in _SBATCH.items()
+]
+command.params += run.command.params
+
+
+def _sbatch_options(asked: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str | None]:
+    least, most = Settings.of(tidy({"nodes": given["nodes"]})).nodes
+    name = given["name"] or given["exp_name"] or Path(split_target(given["words"][0])[0]).stem
+    options: dict[str, str | None] = {
+        "--job-name": name or "onward",
+        "--chdir": os.getcwd(),
+        "--nodes": str(least) if least == most else f"{least}-{most}",
+    }
+    for key, value in asked.items():
+        if value is not None:
+            options[flag(key)] = slurm_time(value) if key == "time" else value
+    return options
+
+
+def _check(options: Mapping[str, str | None], given: Mapping[str, Any]) -> None:
+    if given["node_rank"] is not None:
+        raise UsageError("Slurm numbers the machines of a job. Leave --node-rank out.")
+    if given["dir"] and options.keys() & {"--array", "-a"}:
+        raise UsageError(
+            f"Every task of the array would run in {given['dir']}. Leave --dir out: each gets a "
+            "numbered folder, and comes back to it."
+        )
+    for name in options.keys() & {"--output", "-o", "--error", "-e"}:
+        folder = os.path.dirname(options[name] or "")
+        if folder and "%" not in folder and not os.path.isdir(folder):
+            raise UsageError(
+                f"{name} is in {folder}, which is not a folder. Slurm would fail the job without "
+                "a word. Make the folder first."
+            )
+
+
+def _run_arguments(given: Mapping[str, Any]) -> list[str]:
+    """The options of `onward run`, spelled out again. `--nodes` is left to the job."""
+    arguments = []
+    for option in run.command.params:
+        value = given[str(option.name)]
+        if not isinstance(option, click.Option) or value is None or option.name == "nodes":
+            continue
+        if option.is_flag:
+            arguments += option.opts[:1] if value else option.secondary_opts[:1]
+        else:
+            spelling = next(each for each in option.opts if each.startswith("--"))
+            arguments += [f"{spelling}={each}" for each in (value if option.multiple else [value])]
+    words: Sequence[str] = given["words"]
+    return [*arguments, *["--"] * run.is_after_dashes(), *words]
