@@ -30,6 +30,9 @@ VARIABLE = "ONWARD_SUPERVISOR"
 
 # The exit code that follows each signal that asks for a stop.
 STOP_SIGNALS = {signal.SIGTERM: STOPPED, signal.SIGUSR1: STOPPED, signal.SIGINT: INTERRUPTED}
+# Like a stop, but the run goes on with other machines. Ranks take the highest code that any of
+# them was given, so a real stop beats it.
+REGROUP = STOPPED - 1
 # Makes a worker write the stacks of all its threads to the stack file.
 STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 

@@ -1,6 +1,7 @@
 """A run folder, locked and open for one launch."""
 
 import contextlib
+import math
 import os
 import socket
 import sys
@@ -94,7 +95,7 @@ class RunFolder:
         lanes = self.settings.lanes if "lanes" in given else ranks
         if (ranks > 1 or "nproc" in given) and "OMP_NUM_THREADS" not in os.environ:
             # By lanes and not by processes: the result depends on it, and must not on their number.
-            threads = max(1, threads // lanes)
+            threads = max(1, threads // math.ceil(lanes / self.settings.nodes[1]))
         fixed = {"seed": self.settings.seed, "lanes": lanes, "threads": threads, **more}
         keywords = {name: value for name, value in keywords.items() if name != "dir"}
         if self.record.fixed:

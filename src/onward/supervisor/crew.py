@@ -5,59 +5,69 @@ import queue
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onward.config.settings import Settings
 from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.board import Phase
-from onward.protocol.messages import STOP_SIGNALS, Hello, Inquiry, Join
+from onward.protocol.messages import REGROUP, Hello, Inquiry, Join
+from onward.store.room import kernel_kills
+from onward.supervisor.diagnosis import Ending, outcome_of
 from onward.supervisor.display import Display, Status
 from onward.supervisor.guardian import Guardian
-from onward.supervisor.home import Home
+from onward.supervisor.outcome import Outcome
+from onward.supervisor.policy import Failure
 from onward.supervisor.relay import Relay
+from onward.supervisor.remote_home import AnyHome
 from onward.supervisor.roster import Roster, gpu_environment, process_count
 from onward.supervisor.signals import Signals
+from onward.supervisor.stopping import Stop, Stopper
 from onward.supervisor.task import Program
-from onward.supervisor.watchdog import Hang, Watchdog
+from onward.supervisor.watchdog import Watchdog
 from onward.supervisor.worker import Began, Events, Exit, Worker
 
 _TICK = 0.1
-# Outside its loops a script has nothing unsaved. After a stop, it gets this long to end by itself.
-_LAST_WORDS = 1.0
 # How long to look for the rank that failed first, when one has only lost its connection.
-_SECONDHAND_WAIT = 2.0
+SECONDHAND_WAIT = 2.0
 
 
-@dataclass(frozen=True)
-class Ending:
-    """The worker that ended an attempt: by an exit code or a hang, or None if we stopped it."""
+class Peers:
+    """The other machines of an attempt. Here there are none."""
 
-    worker: Worker
-    how: int | Hang | None
+    def tick(self) -> bool:
+        """Exchange news. Returns whether something elsewhere has ended the attempt."""
+        return False
+
+    @property
+    def are_overdue(self) -> bool:
+        """Ranks wait for each other, so it is a hang only if no machine has seen life."""
+        return True
+
+    def examine(self) -> None:
+        """Have them take their stacks, before the end of our workers stirs theirs."""
 
 
-class WrongCrew(Exception):
+class _WrongCrew(Exception):
     """The script's own settings ask for other processes than those that were launched."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
 
 
 class Crew:
     def __init__(self, display: Display) -> None:
         self._display = display
         self._events: Events = queue.SimpleQueue()
-        self._began_at = time.monotonic()
-        self._stop_code: int | None = None
-        self._stopped_at = 0.0
         self._told_of_cold = False
         self._watchdog = Watchdog()
-        self._roster = Roster(1, 1)
+        self.roster = Roster(1, 1)
+        self._peers = Peers()
+        self._script_settings: Settings | None = None  # if they ask for other processes
+        self._unwelcomed: dict[Worker, Hello] = {}
+        self._is_regrouping = False
         self._gpus: dict[str, str] = {}
         self._done: dict[Worker, int] = {}  # those that have ended well, while others go on
         self.signals = Signals(wake=lambda: self._events.put(None))
-        self._guardian = Guardian()
+        self.guardian = Guardian()
         self.workers: list[Worker] = []
+        self.stopper = Stopper(self.workers, self.signals, self.say)
         self._resize(1)
 
     def _resize(self, size: int) -> None:
@@ -66,7 +76,7 @@ class Crew:
             worker.relay.close()
         while len(self.workers) < size:
             relay = Relay(self._display)
-            self.workers.append(Worker(len(self.workers), self._events, relay, self._guardian))
+            self.workers.append(Worker(len(self.workers), self._events, relay, self.guardian))
 
     def say(self, text: str) -> None:
         self.print(f"onward: {text}")
@@ -79,20 +89,56 @@ class Crew:
         self.workers[0].relay.record(data)
         self._display.write(2, data)
 
-    def start(
-        self, home: Home, program: Program, roster: Roster, gpus: dict[str, str], cold: bool
-    ) -> None:
-        is_same = (roster.local_size, gpus) == (len(self.workers), self._gpus)
+    def record(self, failure: Failure) -> None:
+        """Put a failure's report into the log of its rank, if that is one of this machine."""
+        for worker in self.workers:
+            if worker.rank == failure.rank and failure.report and not failure.planned:
+                worker.relay.record(f"{failure.report}\n".encode(errors="replace"))
+
+    def settings(self, home: AnyHome) -> Settings:
+        """Those that decide on the processes."""
+        return self._script_settings or home.settings
+
+    def attempt(
+        self,
+        home: AnyHome,
+        program: Program,
+        accepted: frozenset[int],
+        roster: Roster,
+        cold: bool,
+        peers: Peers,
+        on_began: Callable[[], None],
+    ) -> Outcome:
+        """Run this machine's part of one attempt. Nothing of it is left running afterwards."""
+        kills, self._peers, self._is_regrouping = kernel_kills(), peers, False
+        self._start(home, program, roster, cold)
+        home.plan()  # This may have to verify a checkpoint, which it can while the workers start.
+        try:
+            ending = self._watch(home, accepted, on_began)
+        except _WrongCrew:
+            return Outcome(again=True)
+        stop = self.stopper.code(home)
+        if self._is_regrouping and ending.how == REGROUP:
+            return Outcome(stop=stop, again=True)
+        return outcome_of(ending, accepted, stop, kernel_kills() > kills)
+
+    def _start(self, home: AnyHome, program: Program, roster: Roster, cold: bool) -> None:
+        gpus = gpu_environment(self.settings(home))
+        # A script may have read its rank from the environment before the point of the fork.
+        is_same = roster.ranks == self.roster.ranks and gpus == self._gpus
         warm = is_same and not cold and all(worker.is_warm for worker in self.workers)
         if not warm:
             self.end_programs()
             self._resize(roster.local_size)
-        self._roster, self._gpus = roster, gpus
+        self.roster, self._gpus = roster, gpus
         self._done.clear()
+        self._unwelcomed.clear()
         self._watchdog.reset()
         home.begin_attempt(warm)
         for local_rank, worker in enumerate(self.workers):
             worker.rank = roster.first_rank + local_rank
+            if worker.board.stop == REGROUP:
+                worker.board.stop = 0
         self._open_logs(home)
         for local_rank, worker in enumerate(self.workers):
             if warm:
@@ -103,12 +149,13 @@ class Crew:
                 variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
             worker.launch(program, variables)
 
-    def _open_logs(self, home: Home) -> None:
+    def _open_logs(self, home: AnyHome) -> None:
         for worker in self.workers:
-            worker.relay.log_to(home.folder.paths.log(home.folder.journal.attempts, worker.rank))
+            worker.relay.log_to(home.log(worker.rank))
 
-    def watch(self, home: Home, accepted: frozenset[int], on_began: Callable[[], None]) -> Ending:
-        """Serve the workers until the attempt is over. Nothing of it is left running then."""
+    def _watch(
+        self, home: AnyHome, accepted: frozenset[int], on_began: Callable[[], None]
+    ) -> Ending:
         try:
             while True:
                 if event := self._next_event(_TICK):
@@ -137,16 +184,18 @@ class Crew:
             return None
 
     def _on_exit(
-        self, worker: Worker, code: int, home: Home, accepted: frozenset[int]
+        self, worker: Worker, code: int, home: AnyHome, accepted: frozenset[int]
     ) -> Ending | None:
         """None if the attempt goes on without this worker."""
         if len(self.workers) == 1:
             return Ending(worker, code)
         worker.end_attempt()
-        if code in (STOPPED, INTERRUPTED) and not self.stop_code(home):
-            self._stop(home, code, f"rank {worker.rank}")
+        if code in (STOPPED, INTERRUPTED) and not self.stopper.code(home):
+            self.stopper.begin(home, Stop(code, f"rank {worker.rank}"))
+        stop = self.stopper.stop
         is_whole = code in accepted and (worker.board.phase == Phase.DONE or not worker.pid)
-        if is_whole or (self._stop_code and (code == self._stop_code or not worker.pid)):
+        is_asked = stop and (code == stop.code or not worker.pid)
+        if is_whole or is_asked or (self._is_regrouping and code == REGROUP):
             self._done[worker] = code
             first = self.workers[0]
             return (
@@ -156,87 +205,85 @@ class Crew:
 
     def _first_to_fail(self, ending: Ending) -> Ending:
         """A rank that dies takes the others' connections along, and they may be heard of sooner."""
-        candidate, deadline = ending, time.monotonic() + _SECONDHAND_WAIT
+        candidate, deadline = ending, time.monotonic() + SECONDHAND_WAIT
         while (crash := candidate.worker.crash) and crash.secondhand:
-            if (left := deadline - time.monotonic()) <= 0:
+            if time.monotonic() > deadline or (self._peers.tick() and self._events.empty()):
                 return ending
-            if (event := self._next_event(left)) and isinstance(event[1], Exit):
+            if (event := self._next_event(_TICK)) and isinstance(event[1], Exit):
                 event[0].end_attempt()
                 candidate = Ending(event[0], event[1].code)
         return candidate
 
-    def _answer(self, worker: Worker, message: object, home: Home) -> None:
+    def _answer(self, worker: Worker, message: object, home: AnyHome) -> None:
         if isinstance(message, Hello):
             settings = home.settings_with(message.keywords)
             wanted = process_count(settings), gpu_environment(settings)
             if wanted != (len(self.workers), self._gpus):
-                raise WrongCrew(settings)
-            welcome = home.welcome(message, self._roster.size)
-            self._open_logs(home)
-            if message.cold and not self._told_of_cold:
-                self._told_of_cold = True
-                self.say(f"restarts will be cold, and so slower: {message.cold}")
-            worker.can_fork = not message.cold
-            worker.answer_hello(welcome)
-            worker.open_attempt(home.keeper)
+                self._script_settings = settings
+                raise _WrongCrew
+            self._unwelcomed[worker] = message
         elif isinstance(message, Inquiry):
             worker.answer_hello(home.preview())
         elif isinstance(message, Join):
-            team = self._roster.team(self.workers.index(worker))
+            team = self.roster.team(self.workers.index(worker))
             worker.answer_join(replace(home.plan(), team=team))
 
-    def _tick(self, home: Home) -> Ending | None:
+    def _welcome(self, home: AnyHome) -> None:
+        for worker, hello in list(self._unwelcomed.items()):
+            if not (welcome := home.welcome(hello, self.roster.size)):
+                return
+            del self._unwelcomed[worker]
+            self._open_logs(home)
+            if hello.cold and not self._told_of_cold:
+                self._told_of_cold = True
+                self.say(f"restarts will be cold, and so slower: {hello.cold}")
+            worker.can_fork = not hello.cold
+            worker.answer_hello(welcome)
+            worker.open_attempt(home.keeper)
+
+    def _tick(self, home: AnyHome) -> Ending | None:
+        self._welcome(home)
         if self.signals.suspend:
             self._display.show(None)
             self._signal_all(signal.SIGSTOP)
             self.signals.sleep_until_continued()
             self._signal_all(signal.SIGCONT)
-        if self.stop_code(home) and self._is_past_waiting(home):
+        if self.stopper.code(home) and self.stopper.is_past_waiting(home.settings.grace):
             return Ending(self.workers[0], None)
-        running = [worker for worker in self.workers if worker not in self._done]
-        if hang := self._watchdog.tick(
-            running, home.folder.settings.hang_timeout, home.keeper.busy
-        ):
+        if self._peers.tick() and self._events.empty():
+            return Ending(self.workers[0], None)
+        self._watchdog.tick(self._running(), home.settings.hang_timeout, home.keeper.busy)
+        is_stuck = self.is_overdue and self._peers.are_overdue
+        if is_stuck and (hang := self._watchdog.examine(self._running())):
+            self._peers.examine()
             return Ending(hang.worker, hang)
         if self.workers[0].began:
-            board, metrics = self.workers[0].board, home.folder.metrics.latest
+            board, metrics = self.workers[0].board, home.latest_metrics
             status = Status(board.step, board.last_step or None, board.epoch, metrics)
             if line := self._display.show(status):
                 self.workers[0].relay.record(f"{line}\n".encode(errors="replace"))
         return None
 
-    def stop_code(self, home: Home) -> int | None:
-        """The exit code, once anything has asked for a stop. The first call passes the word on."""
-        if self._stop_code:
-            return self._stop_code
-        limit = home.folder.settings.time_limit
-        if self.signals.stop:
-            self._stop(home, self.signals.exit_code or STOPPED, self.signals.stop.name)
-        elif code := max(worker.board.stop for worker in self.workers):
-            self._stop(home, code, "onward stop" if home.pulse.stop_requested else "a signal")
-        elif limit and time.monotonic() - self._began_at >= limit:
-            self._stop(home, STOPPED, "the time limit")
-        return self._stop_code
+    def _running(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker not in self._done]
 
-    def _stop(self, home: Home, code: int, reason: str) -> None:
-        self._stop_code, self._stopped_at = code, time.monotonic()
-        for worker in self.workers:
-            worker.board.stop = code
-            if not worker.pid:
-                asked = self.signals.stop
-                worker.signal(asked if asked in STOP_SIGNALS else signal.SIGTERM)
-        home.keeper.hurry()  # in case a SIGKILL follows before the next safe point
-        advice = "; a second Ctrl-C ends it at once" * (code == INTERRUPTED)
-        self.say(f"stopping for {'Ctrl-C' if code == INTERRUPTED else reason}{advice}")
+    @property
+    def is_overdue(self) -> bool:
+        return self._watchdog.is_overdue
 
-    def _is_past_waiting(self, home: Home) -> bool:
-        waited = time.monotonic() - self._stopped_at
-        if self.signals.interrupts > 1:
-            return True
-        if any(w.board.in_loop or w.board.phase == Phase.SAVE for w in self.workers):
-            return False
-        has_joined = all(worker.pid or worker.can_fork for worker in self.workers)
-        return waited > (_LAST_WORDS if has_joined else home.folder.settings.grace)
+    def examine(self) -> Outcome:
+        """This machine's share in a hang that all have seen."""
+        if hang := self._watchdog.examine(self._running()):
+            return outcome_of(Ending(hang.worker, hang), frozenset(), None, False)
+        return Outcome()
+
+    def expect_regroup(self) -> None:
+        self._is_regrouping = True
+
+    def ask_to_regroup(self) -> None:
+        """All ranks save at their next safe point and leave, as they do for a stop."""
+        board = self.workers[0].board
+        board.stop = board.stop or REGROUP
 
     def _signal_all(self, number: int) -> None:
         for worker in self.workers:
@@ -255,5 +302,5 @@ class Crew:
         for worker in self.workers:
             worker.close()
             worker.relay.close()
-        self._guardian.close()
+        self.guardian.close()
         self.signals.close()

@@ -1,26 +1,54 @@
-"""From how a worker ended to a `Failure`, and to a lesson if the kernel killed it for memory."""
+"""From how a worker ended to an `Outcome`, and to a lesson if the kernel killed it for memory."""
 
 import signal
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from onward.errors import WRONG_USAGE
+from onward.errors import INTERRUPTED, STOPPED, WRONG_USAGE
 from onward.protocol.board import Phase
+from onward.protocol.messages import STOP_SIGNALS
 from onward.runs.journal import OUT_OF_MEMORY, Journal
-from onward.supervisor.policy import Failure
+from onward.supervisor.outcome import Outcome
+from onward.supervisor.policy import Failure, Kill
 from onward.supervisor.watchdog import Hang
 from onward.supervisor.worker import Worker
 
 _SIGNAL_WORDS = {signal.SIGSEGV: "segmentation fault", signal.SIGABRT: "abort"}
 
 
-def diagnose(worker: Worker, ending: int | Hang, progress: object) -> Failure:
-    """`progress` is anything beyond the step that tells this failure from an earlier one."""
+@dataclass(frozen=True)
+class Ending:
+    """The worker that ended an attempt: by an exit code or a hang, or None if we stopped it."""
+
+    worker: Worker
+    how: int | Hang | None
+
+
+def outcome_of(
+    ending: Ending, accepted: frozenset[int], stop: int | None, kernel_counted: bool
+) -> Outcome:
+    """`stop` is the code of one that was asked for; `kernel_counted`, a kill for memory."""
+    worker, how = ending.worker, ending.how
+    is_whole = worker.board.phase == Phase.DONE or not worker.pid
+    # A plain program that is told to stop may well exit with 0, half done.
+    if isinstance(how, int) and how in accepted and is_whole and (worker.pid or not stop):
+        return Outcome(done=how)
+    if isinstance(how, int) and not worker.crash:
+        by_signal = next((code for n, code in STOP_SIGNALS.items() if n == -how), None)
+        stop = stop or by_signal or (how if how in (STOPPED, INTERRUPTED) else None)
+    if how is None or (stop and not (worker.crash and worker.crash.exit_code)):
+        return Outcome(stop=stop)
+    return Outcome(failure=_diagnose(worker, how, kernel_counted))
+
+
+def _diagnose(worker: Worker, ending: int | Hang, kernel_counted: bool) -> Failure:
     board, crash = worker.board, worker.crash
     failure = Failure("", board.step, (), training=worker.began, rank=worker.rank)
     kind: object
     if isinstance(ending, Hang):
-        failure, kind = replace(failure, cause=ending.cause, report=ending.stacks), "hang"
+        kind = "hang"
+        failure = replace(failure, cause=ending.cause, report=ending.stacks, is_hang=True)
+        failure = replace(failure, secondhand=ending.only_waits)
     elif crash:
         kind = crash.kind, crash.suspect_until
         failure = replace(
@@ -31,6 +59,7 @@ def diagnose(worker: Worker, ending: int | Hang, progress: object) -> Failure:
             exit_code=crash.exit_code,
             planned=crash.planned,
             suspect_until=crash.suspect_until,
+            secondhand=crash.secondhand,
         )
     elif ending == -signal.SIGKILL:
         # It comes from outside at any moment, so only one at the very same point is a repeat.
@@ -40,7 +69,9 @@ def diagnose(worker: Worker, ending: int | Hang, progress: object) -> Failure:
             else None
         )
         kind = ending, board.epoch, board.phase, board.waiting, board.validated, work, worker.rank
-        failure = replace(failure, cause="killed by SIGKILL")
+        is_computing = board.samples and board.phase in (Phase.STEP, Phase.VALIDATION)
+        kill = Kill(kernel_counted, board.piece_in_flight() if is_computing else None)
+        failure = replace(failure, cause="killed by SIGKILL", kill=kill)
     elif ending < 0:
         kind = ending
         failure = replace(failure, cause=_signal_cause(-ending), report=worker.stacks().strip())
@@ -50,7 +81,7 @@ def diagnose(worker: Worker, ending: int | Hang, progress: object) -> Failure:
         final = WRONG_USAGE if ending == WRONG_USAGE and not worker.began else None
         cause = f"exit code {ending}" if ending else "exit before the last save"
         failure = replace(failure, cause=cause, exit_code=final)
-    return replace(failure, spot=(board.step, kind, progress))
+    return replace(failure, spot=(board.step, kind))
 
 
 def _signal_cause(number: int) -> str:
@@ -65,20 +96,21 @@ def _signal_cause(number: int) -> str:
     )
 
 
-def blame_memory(
-    failure: Failure, worker: Worker, history: Sequence[Failure], counted: bool, journal: Journal
-) -> Failure:
+def blame_memory(failure: Failure, history: Sequence[Failure], journal: Journal) -> Failure:
     """For a SIGKILL: learn that the piece in flight is too large, but only on evidence.
 
-    A needless split would change the result. The evidence is that the kernel has `counted` a kill
+    A needless split would change the result. The evidence is that the kernel has counted a kill
     for memory, or that the same work was killed before.
     """
-    board = worker.board
+    if not failure.kill:
+        return failure
+    counted, piece = failure.kill.counted, failure.kill.piece
     is_repeat = any(earlier.spot[:2] == failure.spot[:2] for earlier in history)
     if not (counted or is_repeat):
         return failure
-    if not board.samples or board.phase not in (Phase.STEP, Phase.VALIDATION):
+    if not piece:
         return replace(failure, cause="killed by the kernel for memory") if counted else failure
-    journal.write(OUT_OF_MEMORY, **board.piece_in_flight(), restart=True)
+    journal.write(OUT_OF_MEMORY, **piece, restart=True)
     cause = "killed by the kernel for memory" if counted else "killed again, likely for memory"
-    return replace(failure, cause=f"{cause}, with a batch of size {board.size:,.0f}", planned=True)
+    cause += f", with a batch of size {piece['size']:,.0f}"
+    return replace(failure, cause=cause, planned=True)

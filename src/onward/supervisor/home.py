@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from onward.config.settings import Settings
@@ -25,6 +26,8 @@ class Home:
             self._hash_seed = str(random.randrange(1 << 32))
         self._is_settled = self._is_in_use = False
         self.suspect_until = 0
+        self.full_size = 0  # the ranks of all machines, with those that are away
+        self.welcomed: Welcome | None = None
         self._open(launch.make_folder({}))
 
     def _open(self, root: Path) -> None:
@@ -33,6 +36,21 @@ class Home:
         self.pulse = Pulse(self.folder, self._board)
         self._hash_seed = self.folder.record.fixed.get("hash_seed", self._hash_seed)
         self._plan: Plan | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.folder.settings
+
+    @property
+    def stop_requested(self) -> bool:
+        return self.pulse.stop_requested
+
+    @property
+    def latest_metrics(self) -> Mapping[str, object]:
+        return self.folder.metrics.latest
+
+    def log(self, rank: int) -> Path:
+        return self.folder.paths.log(self.folder.journal.attempts, rank)
 
     def environment(self) -> dict[str, str]:
         # Asking whether there is a GPU would otherwise start CUDA, and so rule out warm restarts.
@@ -60,19 +78,26 @@ class Home:
     def preview(self) -> Welcome:
         """What holds until the script calls `start`, if it ever does."""
         self._is_in_use = True
+        return self.so_far()
+
+    def so_far(self) -> Welcome:
         return Welcome(self.folder.paths.root, self.folder.settings, self._launch.config, threads=0)
 
     def welcome(self, hello: Hello, ranks: int) -> Welcome:
         """Settle the settings, now that the script's own are known."""
+        if self.settings_with({}).nodes != self.settings_with(hello.keywords).nodes:
+            raise UsageError(
+                "onward.start was given nodes, but machines meet before their script starts. "
+                "Give --nodes, --node-rank, --host and --port as options, or in a config file."
+            )
         if not self._is_settled:
             self._is_settled = True
             self._move_if_asked(hello)
             self._say(f"run folder {self.folder.paths.root}")
-        self.folder.adopt(hello.keywords, ranks, hello.threads, hash_seed=self._hash_seed)
-        folder = self.folder
-        return Welcome(
-            folder.paths.root, folder.settings, self._launch.config, folder.record.fixed["threads"]
-        )
+        folder, ranks = self.folder, max(ranks, self.full_size)
+        folder.adopt(hello.keywords, ranks, hello.threads, hash_seed=self._hash_seed)
+        self.welcomed = replace(self.so_far(), threads=folder.record.fixed["threads"])
+        return self.welcomed
 
     def _move_if_asked(self, hello: Hello) -> None:
         """A folder was numbered before the script could say `start(dir=...)`. Give it up."""

@@ -2,6 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Kill:
+    """What is known about a SIGKILL, to tell whether it was for memory."""
+
+    counted: bool  # by the kernel, as one for memory
+    piece: dict[str, Any] | None  # of a batch, if one was in flight
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,10 @@ class Failure:
     training: bool = False  # whether the loop had begun
     suspect_until: int = 0
     rank: int = 0
+    secondhand: bool = False  # This rank has only lost another, or waited for it.
+    is_hang: bool = False
+    kill: Kill | None = None
+    preempted: bool = False  # A machine was lost, which is no fault of the run's.
 
 
 def tries_in_vain(history: Sequence[Failure]) -> int:

@@ -3,14 +3,17 @@
 import os
 import socket
 import subprocess
-import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onward.config.settings import AUTO, Settings
+from onward.config.units import counted
 from onward.errors import UsageError
 from onward.protocol.messages import Team
+from onward.supervisor.network import LOOPBACK, interface_towards
+from onward.supervisor.notices import Card
 
-LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 29400  # for several machines; torchrun has the same
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,17 @@ class Roster:
     local_size: int
     size: int
     first_rank: int = 0  # on this machine
-    machine: int = 0
+    machine: int = 0  # among those that take part
     machines: int = 1
     host: str = LOOPBACK
     port: int = 0  # for programs that meet by `env://`
+    has_store: bool = False  # whether an agent listens there; else rank 0 has to
     address: str = ""  # where Onward's own workers meet
+    interface: str | None = None  # the one that reaches the other machines
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self.first_rank, self.local_size, self.size, self.machine, self.machines
 
     def team(self, local_rank: int) -> Team:
         return Team(
@@ -33,7 +42,7 @@ class Roster:
 
     def environment(self, local_rank: int) -> dict[str, str]:
         """What torchrun would set."""
-        if self.size == 1:
+        if self.size == 1 and not self.has_store:
             return {}
         variables = {
             "RANK": self.first_rank + local_rank,
@@ -43,21 +52,57 @@ class Roster:
             "GROUP_RANK": self.machine,
             "MASTER_ADDR": self.host,
             "MASTER_PORT": self.port,
+            "TORCHELASTIC_USE_AGENT_STORE": self.has_store,
         }
         if self.machines == 1:
             loopback = socket.if_indextoname(1)
             variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        elif self.interface:  # Gloo would go by the host name, which often stands for loopback.
+            variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", self.interface)
         return {name: str(value) for name, value in variables.items()}
 
 
-def local_roster(settings: Settings, meeting: int) -> Roster:
-    """For one machine. `meeting` is an empty shared file: each attempt needs a fresh one."""
-    size = process_count(settings)
-    port = free_port(LOOPBACK, settings.port) if size > 1 else 0
-    address = f"file:///proc/{os.getpid()}/fd/{meeting}"
-    if sys.platform != "linux":
-        address = f"tcp://{LOOPBACK}:{port}"
-    return Roster(size, size, port=port, address=address)
+def roster_of(members: Sequence[Card], machine: int, host: str, port: int) -> Roster:
+    """For one of several machines. Ranks follow their numbers, so rank 0 is on machine 0."""
+    numbers = [card.machine for card in members]
+    if twice := [number for number in numbers if numbers.count(number) > 1]:
+        raise UsageError(
+            f"Two machines have --node-rank {twice[0]}. Give each a number of its own."
+        )
+    place = numbers.index(machine)
+    # Machine 0 may know itself only by a loopback address, so it goes by what another has dialled.
+    address = members[place or -1].address
+    return Roster(
+        members[place].processes,
+        sum(card.processes for card in members),
+        sum(card.processes for card in members[:place]),
+        place,
+        len(members),
+        host,
+        port,
+        has_store=True,
+        address=f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}",
+        interface=interface_towards(address),
+    )
+
+
+def meeting_place(settings: Settings) -> tuple[str, int] | None:
+    """The host and the port of machine 0, or None for a run on one machine."""
+    number, most = settings.node_rank, settings.nodes[1]
+    if number and number >= most:
+        raise UsageError(
+            f"--node-rank is {number}, but --nodes allows for {counted(most, 'machine')}, "
+            "numbered from 0."
+        )
+    if most == 1:
+        return None
+    if number is None or settings.host is None:
+        raise UsageError(
+            f"A run on several machines needs {'--node-rank' if number is None else '--host'}. "
+            f"Give each machine its own --node-rank, from 0 to {most - 1}, and all of them the "
+            "address of machine 0 as --host."
+        )
+    return settings.host, settings.port or DEFAULT_PORT
 
 
 def process_count(settings: Settings) -> int:
@@ -95,18 +140,3 @@ def _visible_gpus() -> list[str]:
         return []
     count = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
     return [str(number) for number in range(count)]
-
-
-def free_port(host: str, wanted: int | None) -> int:
-    """The port that was asked for, if it is free; else, with none asked for, any free one."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((host, wanted or 0))
-        except OSError as error:
-            raise UsageError(
-                f"Cannot listen on port {wanted} of {host}: {error.strerror}. "
-                "Choose another --port, or leave it out."
-            ) from None
-        port: int = probe.getsockname()[1]
-        return port

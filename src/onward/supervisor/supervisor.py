@@ -3,26 +3,26 @@
 import contextlib
 import os
 import shlex
-import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
-from onward.errors import FAILED, FINISHED, INTERRUPTED, STOPPED, OnwardError
-from onward.protocol.board import Phase, shared_file
-from onward.protocol.messages import STOP_SIGNALS
+from onward.errors import FAILED, FINISHED, OnwardError
 from onward.runs.launch import Launch
 from onward.store.keeper import Poisoned
-from onward.store.room import kernel_kills
 from onward.supervisor import policy
-from onward.supervisor.crew import Crew, Ending, WrongCrew
-from onward.supervisor.diagnosis import blame_memory, diagnose
+from onward.supervisor.crew import Crew
+from onward.supervisor.diagnosis import blame_memory
 from onward.supervisor.display import Display
 from onward.supervisor.home import Home
+from onward.supervisor.leader import Leader
+from onward.supervisor.machine import Machine
+from onward.supervisor.member import Member
+from onward.supervisor.outcome import Outcome
 from onward.supervisor.policy import Failure
-from onward.supervisor.roster import gpu_environment, local_roster
+from onward.supervisor.roster import meeting_place
 from onward.supervisor.task import Task
 
 
@@ -44,8 +44,14 @@ class _Loss:
 
 def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], object]) -> int:
     """Open the run's folder, let `job` run its tasks, and return the run's exit code."""
-    with contextlib.closing(Crew(display)) as crew:
-        supervisor = Supervisor(crew, Home(launch, crew.workers[0].board, crew.say))
+    settings = Settings.of(launch.given({}))
+    place = meeting_place(settings)
+    with contextlib.ExitStack() as stack:
+        crew = stack.enter_context(contextlib.closing(Crew(display)))
+        if place and settings.node_rank:
+            return Member(crew, launch, *place).serve()
+        leader = place and stack.enter_context(contextlib.closing(Leader(crew, settings, *place)))
+        supervisor = Supervisor(crew, Home(launch, crew.workers[0].board, crew.say), leader)
         over = RunOver(FINISHED)
         try:
             job(supervisor)
@@ -53,16 +59,20 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
             over = early
         except OnwardError as error:
             over = RunOver(error.exit_code, Failure(str(error), 0, (), exit_code=error.exit_code))
-        return supervisor.conclude(over)
+        code, words = supervisor.conclude(over)
+        if leader:
+            leader.announce_end(code, words)
+        return code
 
 
 class Supervisor:
-    def __init__(self, crew: Crew, home: Home) -> None:
+    def __init__(self, crew: Crew, home: Home, leader: Leader | None = None) -> None:
         self._crew, self.home = crew, home
+        self._machine = Machine(crew)
+        self._machines = leader or self._machine
         self.say = crew.say
         self._began_at = time.monotonic()
         self._restarts = 0
-        self._settings: Settings | None = None  # if the script's own ask for other processes
         self._loss: _Loss | None = None
         self._working_since = time.time()
 
@@ -72,59 +82,37 @@ class Supervisor:
         failure = None
         try:
             while True:
-                if code := self._crew.stop_code(self.home):
-                    raise RunOver(code)
-                kills = kernel_kills()
-                # If a fork did not even reach the loop, the process it came from may be at fault.
-                cold = failure is None or (not failure.training and len(history) > 1)
-                ending = self._attempt(task, failure, cold)
+                outcome = self._attempt(task, failure, _must_be_cold(failure, history))
                 self._tell_loss()
-                if (code := self._outcome(ending, task)) is not None:
-                    return code
-                failure = self._diagnose(ending, task, history, kernel_kills() > kills)
-                history = self._prepare_restart([*history, failure], ending)
+                if outcome.done is not None:
+                    return outcome.done
+                if not outcome.failure:
+                    raise RunOver(outcome.stop or FAILED)
+                failure = self._diagnose(outcome.failure, task, history)
+                history = self._prepare_restart(failure, history)
         finally:
             self._crew.end_programs()
+            self._machine.close()
 
-    def _attempt(self, task: Task, failure: Failure | None, cold: bool) -> Ending:
-        program = task.program(failure)
-        while True:
-            settings, meeting = self._settings or self.home.folder.settings, shared_file()
-            try:
-                roster = local_roster(settings, meeting)
-                self._crew.start(self.home, program, roster, gpu_environment(settings), cold)
-                self.home.plan()
-                return self._crew.watch(self.home, task.accepted, self._on_began)
-            except WrongCrew as wrong:
-                self._settings = wrong.settings
-            finally:
-                os.close(meeting)
+    def _attempt(self, task: Task, failure: Failure | None, cold: bool) -> Outcome:
+        """This goes on through changes of the processes, as those are no failures."""
+        program = None
+        while not (code := self._crew.stopper.code(self.home)):
+            program = program or task.program(failure)
+            outcome = self._machines.attempt(
+                self.home, program, task.accepted, cold, self._on_began
+            )
+            if outcome.done is not None or outcome.stop or outcome.failure:
+                return outcome
+            self.home.replan()
+        raise RunOver(code)
 
-    def _outcome(self, ending: Ending, task: Task) -> int | None:
-        """The task's exit code if it is done, or None if it has failed. A stop raises."""
-        worker, how, board = ending.worker, ending.how, ending.worker.board
-        stop = self._crew.stop_code(self.home)
-        is_whole = board.phase == Phase.DONE or not worker.pid
-        # A plain program that is told to stop may well exit with 0, half done.
-        if isinstance(how, int) and how in task.accepted and is_whole and (worker.pid or not stop):
-            return how
-        if worker.crash and worker.crash.exit_code:
-            return None
-        if isinstance(how, int) and not worker.crash:
-            by_signal = next((code for n, code in STOP_SIGNALS.items() if n == -how), None)
-            stop = stop or by_signal or (how if how in (STOPPED, INTERRUPTED) else None)
-        if stop:
-            raise RunOver(stop)
-        return None
-
-    def _diagnose(
-        self, ending: Ending, task: Task, history: list[Failure], kernel_counted: bool
-    ) -> Failure:
-        assert ending.how is not None
+    def _diagnose(self, failure: Failure, task: Task, history: list[Failure]) -> Failure:
         journal = self.home.folder.journal
-        failure = diagnose(ending.worker, ending.how, (len(journal.lessons), task.progress()))
-        if ending.how == -signal.SIGKILL and not ending.worker.crash:
-            failure = blame_memory(failure, ending.worker, history, kernel_counted, journal)
+        if failure.spot:  # What tells this failure from an earlier one, beyond the step.
+            progress = len(journal.lessons), task.progress()
+            failure = replace(failure, spot=(*failure.spot, progress))
+        failure = blame_memory(failure, history, journal)
         journal.write(
             "failure",
             step=failure.step,
@@ -134,18 +122,20 @@ class Supervisor:
         )
         return failure
 
-    def _prepare_restart(self, history: list[Failure], ending: Ending) -> list[Failure]:
-        failure, home = history[-1], self.home
-        if not policy.should_restart(history, home.folder.settings.max_restarts):
-            raise RunOver(failure.exit_code or FAILED, failure, policy.tries_in_vain(history))
-        if failure.report and not failure.planned:
-            ending.worker.relay.record(f"{failure.report}\n".encode(errors="replace"))
+    def _prepare_restart(self, failure: Failure, history: list[Failure]) -> list[Failure]:
+        home = self.home
+        if not failure.preempted:
+            history = [*history, failure]
+            if not policy.should_restart(history, home.folder.settings.max_restarts):
+                raise RunOver(failure.exit_code or FAILED, failure, policy.tries_in_vain(history))
+        self._crew.record(failure)
         home.suspect_until = max(home.suspect_until, failure.suspect_until)
         saved = home.replan().saved
         self._restarts += 1
         since = max(saved.time if saved else 0.0, self._working_since)
         self._loss = _Loss(failure, saved.step if saved else 0, since)
-        if not ending.worker.began:  # There is no moment to wait for at which it trains again.
+        # There may be no moment at which it trains again, or none for a long time.
+        if not failure.training or failure.preempted:
             self._tell_loss()
         return policy.still_relevant(history, saved.step) if saved and failure.training else history
 
@@ -171,16 +161,19 @@ class Supervisor:
         self.say(f"restart{where}: {self._cause(failure)}; lost {lost}{format_duration(seconds)}")
 
     def _cause(self, failure: Failure) -> str:
-        is_alone = len(self._crew.workers) == 1 and not failure.rank
-        return failure.cause if is_alone else f"rank {failure.rank}: {failure.cause}"
+        is_plain = self._crew.roster.size == 1 or not failure.spot
+        return failure.cause if is_plain else f"rank {failure.rank}: {failure.cause}"
 
-    def conclude(self, over: RunOver) -> int:
-        """Put the last sound state on disk, say how the run has ended, and free its folder."""
+    def conclude(self, over: RunOver) -> tuple[int, str]:
+        """Put the last sound state on disk, say how the run has ended, and free its folder.
+
+        Returns the exit code, and one line for the other machines.
+        """
         home, code, failure = self.home, over.exit_code, over.failure
-        if self._crew.signals.interrupts > 1:
-            self.say("ended at once; the run goes on from its newest checkpoint")
+        if self._crew.stopper.is_urgent:
+            self.say(words := "ended at once; the run goes on from its newest checkpoint")
             home.folder.close("stopped")
-            return code
+            return code, words
         home.pulse.write()
         trouble = None
         with contextlib.suppress(Poisoned):
@@ -190,18 +183,19 @@ class Supervisor:
         root, record = shlex.quote(_shortest(home.folder.paths.root)), home.folder.record
         if failure:
             self._report(failure, over.tries, root)
+            words = f"failed: {self._cause(failure)}"
             home.close("failed", cause=failure.cause)
         elif code == FINISHED:
             steps = f" at step {record.step}" if record.saved_step is not None else ""
             restarts = f", with {counted(self._restarts, 'restart')}" * bool(self._restarts)
             took = format_duration(time.monotonic() - self._began_at)
-            self.say(f"finished{steps} in {took}{restarts}: {root}")
+            self.say(words := f"finished{steps} in {took}{restarts}: {root}")
             home.close("finished")
         else:
             saved = f" and saved at step {record.saved_step}" * (record.saved_step is not None)
-            self.say(f"stopped{saved}; go on with: onward resume {root}")
+            self.say(words := f"stopped{saved}; go on with: onward resume {root}")
             home.close("stopped")
-        return code
+        return code, words
 
     def _report(self, failure: Failure, tries: int, root: str) -> None:
         is_explained = failure.exit_code is not None and failure.report
@@ -216,6 +210,11 @@ class Supervisor:
             saved_step = self.home.folder.record.saved_step
             saved = f"step {saved_step} is saved. " * (saved_step is not None)
             self.say(f"{saved}To debug: onward replay {root} --step {failure.step} --pdb")
+
+
+def _must_be_cold(failure: Failure | None, history: list[Failure]) -> bool:
+    """If a fork did not even reach the loop, the process that it came from may be at fault."""
+    return failure is None or (not failure.training and not failure.preempted and len(history) > 1)
 
 
 def _shortest(path: os.PathLike[str]) -> str:

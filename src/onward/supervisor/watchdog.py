@@ -55,6 +55,7 @@ class Hang:
     worker: Worker  # the one most likely at fault
     cause: str
     stacks: str
+    only_waits: bool  # for another rank, as far as can be told
 
 
 class Watchdog:
@@ -72,12 +73,13 @@ class Watchdog:
         self._sign: object = None
         self._phases: set[Phase] = set()
         self._silence = 0.0
-        self._excused = False
+        self._excused = self.is_overdue = False
         self._ticked_at = time.monotonic()
         self._cpu: tuple[float, float] | None = None  # a silence, and the CPU time used by then
 
-    def tick(self, workers: list[Worker], timeout: float | None, saving: bool) -> Hang | None:
-        """`timeout` is `--hang-timeout`. With `saving`, a worker may be waiting for the disk."""
+    def tick(self, workers: list[Worker], timeout: float | None, saving: bool) -> None:
+        """Sets `is_overdue`. `timeout` is `--hang-timeout`; `saving`, whether the disk is busy."""
+        self.is_overdue = False
         now = time.monotonic()
         self._silence += min(now - self._ticked_at, _LONGEST_TICK)
         self._ticked_at = now
@@ -90,9 +92,8 @@ class Watchdog:
             self._silence, self._excused, self._cpu = 0.0, False, None
         elif saving and Phase.SAVE in self._phases:
             self._silence = 0.0
-        elif self._silence > self._limit(workers, timeout):
-            return self._examine(workers)
-        return None
+        else:
+            self.is_overdue = self._silence > self._limit(workers, timeout)
 
     def _limit(self, workers: list[Worker], timeout: float | None) -> float:
         limit = max(self._limit_of(worker, timeout, busy=False) for worker in workers)
@@ -120,14 +121,15 @@ class Watchdog:
         self._cpu = self._cpu or (self._silence, used)
         return used - self._cpu[1] > 0.1 * (self._silence - self._cpu[0])
 
-    def _examine(self, workers: list[Worker]) -> Hang | None:
+    def examine(self, workers: list[Worker]) -> Hang | None:
+        """For workers that are overdue. None if they have a good reason."""
         statuses = [_status(worker) for worker in workers]
         if {None, psutil.STATUS_TRACING_STOP} & set(statuses):  # just exited, or held by gdb
             return None
         stopped = [w for w, s in zip(workers, statuses, strict=True) if s == psutil.STATUS_STOPPED]
         waited = format_duration(self._silence) + ", stopped by a signal" * bool(stopped)
         if not all(worker.pid for worker in workers):
-            return Hang([*stopped, *workers][0], f"hang: no output for {waited}", "")
+            return Hang([*stopped, *workers][0], f"hang: no output for {waited}", "", not stopped)
         stacks = {worker: main_stacks(worker) for worker in workers}
         if not stopped and any(_DEBUGGER.search(s) or _COMPILER.search(s) for s in stacks.values()):
             self._silence, self._excused = 0.0, True
@@ -136,7 +138,8 @@ class Watchdog:
         culprit = [*stopped, *not_waiting, *workers][0]
         self._hangs[culprit.board.step] += 1
         cause = f"hang {_WORDS[Phase(culprit.board.phase)]}: no sign of life for {waited}"
-        return Hang(culprit, cause, "".join(stacks[w] + childrens_stacks(w) for w in workers))
+        report = "".join(stacks[worker] + childrens_stacks(worker) for worker in workers)
+        return Hang(culprit, cause, report, only_waits=not (stopped or not_waiting))
 
 
 def _status(worker: Worker) -> str | None:

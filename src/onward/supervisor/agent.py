@@ -1,0 +1,76 @@
+"""Starts the process that imports torch in the supervisor's stead: `frameworks/rendezvous.py`."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+
+from onward.errors import OnwardError
+from onward.protocol.board import shared_file
+from onward.supervisor.guardian import Guardian
+
+# A scheduler signals every process of a job, and the agent is needed until the last save is made.
+_BOOT = """
+import signal
+for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"):
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
+import onward.frameworks.rendezvous as agent
+agent.main()
+"""
+
+
+class Agent:
+    def __init__(
+        self, guardian: Guardian, host: str, port: int, listener: socket.socket | None
+    ) -> None:
+        """With a `listener`, which this takes over, the agent hosts each round's store."""
+        self.host, self.port = host, port
+        self._guardian, self._listener = guardian, listener
+        self._output = shared_file()  # Torch logs every refused connection, with a stack.
+        self._launch()
+
+    def _launch(self) -> None:
+        self._control, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[end.fileno() for end in (theirs, self._listener) if end],
+                start_new_session=True,
+            )
+        self._guardian.guard(self._process.pid)
+
+    def open_round(self) -> Connection:
+        """This ends the round before. The new one lasts until its connection is closed."""
+        if (code := self._process.poll()) is not None:
+            if code > 0:
+                output = os.pread(self._output, 1 << 16, 0).decode(errors="replace").strip()
+                raise OnwardError(f"Cannot run PyTorch's rendezvous in {sys.executable}:\n{output}")
+            self._end()
+            self._launch()
+        elif os.fstat(self._output).st_size > 1 << 20:
+            os.ftruncate(self._output, os.lseek(self._output, 0, os.SEEK_SET))
+        ours, theirs = Pipe()
+        ours.send((self.host, self.port, self._listener and self._listener.fileno()))
+        with theirs, contextlib.suppress(OSError):  # If it has died, the round ends at once.
+            send_handle(self._control, theirs.fileno(), self._process.pid)
+        return ours
+
+    def _end(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._guardian.release(self._process.pid)
+        self._control.close()
+
+    def close(self) -> None:
+        self._end()
+        os.close(self._output)
+        if self._listener:
+            self._listener.close()

@@ -1,0 +1,114 @@
+"""The other machines during one attempt, as machine 0 watches them."""
+
+import time
+from collections.abc import Sequence
+
+from onward.supervisor.admission import charter_of
+from onward.supervisor.crew import SECONDHAND_WAIT, Crew, Peers
+from onward.supervisor.home import Home
+from onward.supervisor.notices import Card, Orders, Report
+from onward.supervisor.outcome import Outcome, combine
+from onward.supervisor.policy import Failure
+from onward.supervisor.round import PAUSE, Round
+
+# Seconds for a machine to answer an order, after which it counts as lost although it shows life.
+_PATIENCE = 120.0
+
+
+class Members(Peers):
+    def __init__(
+        self, round_: Round[Orders, Report], cards: Sequence[Card], crew: Crew, home: Home
+    ) -> None:
+        self._round, self._crew, self._home = round_, crew, home
+        self._numbers = [card.machine for card in cards if card.machine]
+        self._outcomes: dict[int, Outcome] = {}  # in the order in which they were heard of
+        self._lost: list[int] = []
+        self._troubled_at: float | None = None  # when the first failure was heard of
+        round_.listen_to(map(str, self._numbers))
+
+    def _reports(self) -> list[Report]:
+        return [self._round.heard.get(str(number), Report(number)) for number in self._numbers]
+
+    @property
+    def _pending(self) -> list[int]:
+        return [n for n in self._numbers if n not in self._outcomes and n not in self._lost]
+
+    def tick(self) -> bool:
+        round_, home, stopper = self._round, self._home, self._crew.stopper
+        for report in self._reports():
+            self._take_notes(report)
+            if report.stop and not stopper.stop:
+                stopper.begin(home, stop := report.stop.on(report.machine))
+                round_.post(stop=stop)
+            if report.outcome:
+                self._outcomes.setdefault(report.machine, report.outcome)
+        if stopper.code(home) and stopper.stop and not round_.notice.stop:
+            round_.post(stop=stopper.stop.on(0))
+        self._lost += [n for n in self._pending if round_.is_lost or round_.is_silent(str(n))]
+        round_.post(charter=charter_of(home.folder), welcome=home.welcomed)
+        self._let_in()
+        return bool(self._lost) or self._is_spoilt()
+
+    def _take_notes(self, report: Report) -> None:
+        """The journal has one writer: appends from several machines can mix on shared storage."""
+        for number, event, facts in report.notes:
+            if number > (noted := self._round.notice.noted).get(report.machine, 0):
+                self._home.keeper.note(event, facts)
+                self._round.post(noted=noted | {report.machine: number})
+
+    def _let_in(self) -> None:
+        """All have to know first, or they would take the workers' exit for a failure."""
+        crew, round_ = self._crew, self._round
+        if round_.waiting and not round_.notice.regroup and crew.workers[0].began:
+            crew.say("another machine is there, and is let in at the next safe point")
+            crew.expect_regroup()
+            round_.post(regroup=True)
+        if round_.notice.regroup and all(report.regroup for report in self._reports()):
+            crew.ask_to_regroup()
+
+    def _is_spoilt(self) -> bool:
+        """Whether the attempt cannot go on, and there is no better cause to wait for."""
+        outcomes = self._outcomes.values()
+        if any(outcome.again for outcome in outcomes) and not self._round.notice.regroup:
+            return True
+        if not (failures := [outcome.failure for outcome in outcomes if outcome.failure]):
+            return False
+        self._troubled_at = self._troubled_at or time.monotonic()
+        is_explained = not all(failure.secondhand for failure in failures)
+        return is_explained or time.monotonic() - self._troubled_at > SECONDHAND_WAIT
+
+    @property
+    def are_overdue(self) -> bool:
+        return all(report.overdue or report.outcome for report in self._reports())
+
+    def examine(self) -> None:
+        self._round.post(hung=True)
+        self._wait_for_outcomes()
+
+    def conclude(self, own: Outcome) -> Outcome:
+        """Wait for the attempt to end on every machine, now that it has on this one."""
+        self._outcomes[0] = own
+        if self._round.notice.hung:  # If no rank stands out, the first is named.
+            self._outcomes = dict(sorted(self._outcomes.items()))
+        while not self.tick() and self._pending and not self._crew.stopper.is_urgent:
+            if self.are_overdue:
+                self.examine()
+            time.sleep(PAUSE)
+        self._round.post(over=True)
+        self._wait_for_outcomes()
+        return combine(list(self._outcomes.values()), self._loss())
+
+    def _wait_for_outcomes(self) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while self._pending and not self._crew.stopper.is_urgent:
+            time.sleep(PAUSE)
+            self.tick()
+            if time.monotonic() > deadline:
+                self._lost += self._pending
+
+    def _loss(self) -> Failure | None:
+        if not self._lost:
+            return None
+        first, listed = self._crew.workers[0], ", ".join(map(str, sorted(self._lost)))
+        cause = f"lost contact with machine{'s' * (len(self._lost) > 1)} {listed}"
+        return Failure(cause, first.board.step, (), training=first.began, preempted=True)
