@@ -15,6 +15,11 @@ from tests.faults.harness import Lab, events
 from tests.faults.hosts import Loopback, Namespaces
 
 
+def system(test):
+    """These launch many times, on a machine that may be busy."""
+    return pytest.mark.system(pytest.mark.timeout(900)(test))
+
+
 def shared(victim):
     """The outcome without `run.state`, which is each rank's own."""
     return victim.outcome() | {"run.state": None}
@@ -62,19 +67,20 @@ def test_failures_on_either_machine_are_named_and_leave_no_trace(lab, victim, tw
     assert found == [(1, "KeyError"), (0, "killed by SIGKILL"), (1, "hang in a step")]
     assert "rank 1: KeyError: 'first'" in first
     assert "finished at step 12" in second
+    assert "lost contact" not in first + second
     assert [attempt["warm"] for attempt in events(victim.folder, "attempt")] == [False] + [True] * 3
     assert "KeyError: 'first'" in (victim.folder / "logs/attempt-001.rank-1.log").read_text()
     assert not (lab.folder / "runs").exists(), "machine 1 has made a folder of its own"
 
 
-def test_wrong_places_are_refused_at_once(lab):
+def test_a_taken_port_is_refused_before_a_folder_is_made(lab):
     hosts, script = Loopback(lab), lab.write("train.py", "")
     with socket.create_server((hosts.host, hosts.port)):
         assert f"port {hosts.port} of 127.0.0.1" in hosts.onward(0, 2, script).finish(2)
     assert not (lab.folder / "runs").exists()
 
 
-@pytest.mark.system
+@system
 def test_a_machine_is_killed_then_the_first_and_then_the_network(lab, victim, hosts, two_lanes):
     faults = {f"forward {step} @0": f"pause('go{step}')" for step in (2, 6, 9)}
 
@@ -110,7 +116,7 @@ def test_a_machine_is_killed_then_the_first_and_then_the_network(lab, victim, ho
     assert events(victim.folder, "attempt")[-1]["warm"]
 
 
-@pytest.mark.system
+@system
 def test_a_range_goes_on_with_fewer_and_takes_one_back(lab, victim, hosts, tmp_path_factory):
     # A step waits for the word that a machine is there, or the run would be over before it is.
     faults = {"forward 2 @0": "pause('never')", "forward 5 @0": "pause('back')"}
@@ -137,7 +143,7 @@ def test_a_range_goes_on_with_fewer_and_takes_one_back(lab, victim, hosts, tmp_p
     assert steps == [str(step) for step in range(6, 12)], "taking it back repeats no step"
 
 
-@pytest.mark.system
+@system
 def test_sharded_state_survives_a_kill_and_a_stop_on_the_second_machine(
     lab, victim, hosts, tmp_path_factory
 ):
@@ -157,7 +163,7 @@ def test_sharded_state_survives_a_kill_and_a_stop_on_the_second_machine(
     assert shared(victim) == calm_outcome(tmp_path_factory.mktemp("fsdp"), *options, "--nproc", "2")
 
 
-@pytest.mark.system
+@system
 def test_lessons_of_the_second_machine_are_replayed_and_its_bug_ends_all(lab, victim, hosts):
     faults = {
         "forward 1 @2": "len(indices) > 1 and torch.empty(1 << 50)",
@@ -172,7 +178,7 @@ def test_lessons_of_the_second_machine_are_replayed_and_its_bug_ends_all(lab, vi
     assert [lesson["step"] for lesson in events(victim.folder, "out_of_memory")] == [1]
 
 
-@pytest.mark.system
+@system
 def test_an_unchanged_torchrun_script_is_restarted_on_all_machines(lab, hosts):
     script = """
         import os, pathlib, torch, torch.distributed as dist
@@ -191,7 +197,7 @@ def test_an_unchanged_torchrun_script_is_restarted_on_all_machines(lab, hosts):
     assert "rank 1: abort" in first.output
 
 
-@pytest.mark.system
+@system
 def test_storage_that_is_not_shared_is_refused_and_waits_can_be_ended(lab, hosts):
     (private := lab.folder / "private").mkdir()
     words = ["--dir", private / "run", lab.write("train.py", "")]

@@ -184,8 +184,11 @@ def test_an_unchanged_torchrun_script_is_restarted_on_all_ranks(lab):
         total = torch.tensor(int(os.environ["LOCAL_RANK"]) + 1)
         dist.all_reduce(total)
         print(f"total {total.item()}")
+        port, sockets = int(os.environ["MASTER_PORT"]), __import__("psutil").net_connections()
+        print(f"store { {s.laddr.ip for s in sockets if not s.raddr and s.laddr.port == port} }")
     """
     output = lab.onward("run", "--nproc", "2", lab.write("plain.py", script)).finish()
 
     assert output.count("total 3") == 2
+    assert output.count("store {'127.0.0.1'}") == 2
     assert "rank 1: abort" in output

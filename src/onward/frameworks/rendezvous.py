@@ -123,7 +123,7 @@ class _Round:
             _RUN, store, C10dRendezvousBackend(store, _RUN), least, most, name, timeout
         )
         met = handler.next_rendezvous()
-        met.store.set(f"card/{met.rank}", card)  # type: ignore[arg-type]
+        met.store.set(f"card/{met.rank}", card)
         self._cards = [met.store.get(f"card/{rank}") for rank in range(met.world_size)]
         while True:
             self._waiting = handler.num_nodes_waiting()

@@ -16,6 +16,9 @@ from onward.runs.find import runs_root
 from onward.runs.numbering import model_folder, new_run_folder
 from onward.runs.record import Command
 
+# The folder may be moved, and a run may come back on other machines.
+_PASSING = ("dir", "nodes", "node_rank", "host", "port")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -42,9 +45,10 @@ class Launch:
 
     @property
     def saved_tree(self) -> dict[Any, Any]:
-        """The config without the folder's own path, which may be moved."""
+        """The config without what holds for this launch only."""
         tree = dict(self.tree)
-        section = {k: v for k, v in (tree.pop(SETTINGS_SECTION, None) or {}).items() if k != "dir"}
+        given = tree.pop(SETTINGS_SECTION, None) or {}
+        section = {k: v for k, v in given.items() if str(k).replace("-", "_") not in _PASSING}
         return {**tree, SETTINGS_SECTION: section} if section else tree
 
     def given(self, keywords: Mapping[str, object]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import TypeVar
 
 from onward.config.settings import Settings, flag
@@ -80,7 +81,7 @@ class Member(Peers):
         outcome = self._attempt(self._wait(lambda: self._orders.assignment), roster)
         round_.post(outcome=round_.notice.outcome or outcome)
         self._say_at = time.monotonic() + _QUIET_WAIT
-        if self._is_cut_off:
+        if self._is_cut_off and not (self._orders.over or self._orders.hung):
             self._crew.say("lost contact with machine 0")
         self._wait(lambda: None)
 
@@ -132,6 +133,8 @@ class Member(Peers):
             for name in (setting.name for setting in fields(Settings))
             if name in given and getattr(theirs.settings, name) != getattr(self._settings, name)
         ]
+        if (own := self._settings.dir) and Path(own).expanduser().resolve() != theirs.dir.resolve():
+            keys.append(flag("dir"))
         if keys:
             self._crew.say(f"machine 0 has other values, which hold for all: {', '.join(keys)}")
 
