@@ -31,7 +31,8 @@ class Loopback:
     def victim(self, number, nodes, *options, faults=None):
         """Only machine 0 is told the folder, which is that of the `victim` fixture."""
         folder = ["--dir", self.lab.folder / "run"] * (number == 0)
-        words = [*folder, "--device", "cpu", *options, VICTIM]
+        # A test that makes a step wait for a machine to start must not meet the watchdog.
+        words = [*folder, "--device", "cpu", "--hang-timeout", "off", *options, VICTIM]
         return self.onward(number, nodes, *words, FAULTS=json.dumps(faults or {}))
 
 

@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -56,6 +57,8 @@ def _exit_after(work: Callable[[], None]) -> None:
     """Whatever ends a part of a round ends all of it, and the supervisor begins another."""
     try:
         work()
+    except Exception:
+        traceback.print_exc()
     finally:
         os._exit(0)
 

@@ -21,6 +21,8 @@ for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"):
 import onward.frameworks.rendezvous as agent
 agent.main()
 """
+_LAST_WORDS = 2000  # bytes
+_MOST_OUTPUT = 1 << 20
 
 
 class Agent:
@@ -50,17 +52,22 @@ class Agent:
         """This ends the round before. The new one lasts until its connection is closed."""
         if (code := self._process.poll()) is not None:
             if code > 0:
-                output = os.pread(self._output, 1 << 16, 0).decode(errors="replace").strip()
-                raise OnwardError(f"Cannot run PyTorch's rendezvous in {sys.executable}:\n{output}")
+                raise self.trouble()
             self._end()
             self._launch()
-        elif os.fstat(self._output).st_size > 1 << 20:
+        elif os.fstat(self._output).st_size > _MOST_OUTPUT:
             os.ftruncate(self._output, os.lseek(self._output, 0, os.SEEK_SET))
         ours, theirs = Pipe()
         ours.send((self.host, self.port, self._listener and self._listener.fileno()))
         with theirs, contextlib.suppress(OSError):  # If it has died, the round ends at once.
             send_handle(self._control, theirs.fileno(), self._process.pid)
         return ours
+
+    def trouble(self) -> OnwardError:
+        """For an agent that cannot do its work: its last words."""
+        start = max(os.fstat(self._output).st_size - _LAST_WORDS, 0)
+        output = os.pread(self._output, _LAST_WORDS, start).decode(errors="replace").strip()
+        return OnwardError(f"Cannot run PyTorch's rendezvous in {sys.executable}:\n{output}")
 
     def _end(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -16,6 +16,7 @@ from onward.supervisor.diagnosis import Ending, outcome_of
 from onward.supervisor.display import Display, Status
 from onward.supervisor.guardian import Guardian
 from onward.supervisor.outcome import Outcome
+from onward.supervisor.peers import SECONDHAND_WAIT, Peers
 from onward.supervisor.policy import Failure
 from onward.supervisor.relay import Relay
 from onward.supervisor.remote_home import AnyHome
@@ -27,24 +28,6 @@ from onward.supervisor.watchdog import Watchdog
 from onward.supervisor.worker import Began, Events, Exit, Worker
 
 _TICK = 0.1
-# How long to look for the rank that failed first, when one has only lost its connection.
-SECONDHAND_WAIT = 2.0
-
-
-class Peers:
-    """The other machines of an attempt. Here there are none."""
-
-    def tick(self) -> bool:
-        """Exchange news. Returns whether something elsewhere has ended the attempt."""
-        return False
-
-    @property
-    def are_overdue(self) -> bool:
-        """Ranks wait for each other, so it is a hang only if no machine has seen life."""
-        return True
-
-    def examine(self) -> None:
-        """Have them take their stacks, before the end of our workers stirs theirs."""
 
 
 class _WrongCrew(Exception):
@@ -243,11 +226,7 @@ class Crew:
 
     def _tick(self, home: AnyHome) -> Ending | None:
         self._welcome(home)
-        if self.signals.suspend:
-            self._display.show(None)
-            self._signal_all(signal.SIGSTOP)
-            self.signals.sleep_until_continued()
-            self._signal_all(signal.SIGCONT)
+        self.heed_ctrl_z()
         if self.stopper.code(home) and self.stopper.is_past_waiting(home.settings.grace):
             return Ending(self.workers[0], None)
         if self._peers.tick() and self._events.empty():
@@ -284,6 +263,13 @@ class Crew:
         """All ranks save at their next safe point and leave, as they do for a stop."""
         board = self.workers[0].board
         board.stop = board.stop or REGROUP
+
+    def heed_ctrl_z(self) -> None:
+        if self.signals.suspend:
+            self._display.show(None)
+            self._signal_all(signal.SIGSTOP)
+            self.signals.sleep_until_continued()
+            self._signal_all(signal.SIGCONT)
 
     def _signal_all(self, number: int) -> None:
         for worker in self.workers:

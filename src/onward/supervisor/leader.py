@@ -28,6 +28,7 @@ from onward.supervisor.task import Program
 # With a range: seconds to wait for more machines once there are enough. At first they start apart.
 _FIRST_CALL, _LAST_CALL = 10.0, 4.0
 _QUIET_WAIT = 5.0  # A wait for machines that is shorter than this is not worth a line.
+_MOST_BROKEN = 10
 _DISK_PAUSE = 0.5
 _FAREWELL = 1.0  # The store stays for so long after the run's end, for all to read of it.
 
@@ -40,6 +41,7 @@ class Leader:
         self._round: Round[Orders, Report] | None = None
         self._numbers: list[int] = []  # of the machines in the last attempt
         self._generation = ""
+        self._broken = 0  # rounds in a row that ended before the machines had met
 
     def attempt(
         self,
@@ -88,7 +90,12 @@ class Leader:
                     self._crew.stopper.begin(home, caller.stop.on(caller.machine))
                 elif not self._numbers:  # A run that is under way does not end for a latecomer.
                     raise UsageError(f"Machine {caller.machine} cannot take part: {caller.refusal}")
-            if self._crew.stopper.code(home) or round_.is_lost:
+            if self._crew.stopper.code(home):
+                return None
+            if round_.is_lost:
+                self._broken += 1
+                if self._broken >= _MOST_BROKEN:
+                    raise self._agent.trouble()
                 return None
             if say_at and time.monotonic() > say_at:
                 say_at, (least, most) = None, self._nodes
@@ -96,7 +103,9 @@ class Leader:
                     f"waiting for {least}{f' to {most}' * (most > least)} machines to meet at "
                     f"{self._agent.host}, port {self._agent.port}"
                 )
+            self._crew.heed_ctrl_z()
             time.sleep(PAUSE)
+        self._broken = 0
         return round_.members
 
     def _plan_on_disk(self, home: Home) -> Plan | None:

@@ -11,10 +11,11 @@ from pathlib import Path
 from onward.config.settings import Settings
 from onward.protocol.board import shared_file
 from onward.supervisor.agent import Agent
-from onward.supervisor.crew import Crew, Peers
+from onward.supervisor.crew import Crew
 from onward.supervisor.home import Home
 from onward.supervisor.network import LOOPBACK, listen
 from onward.supervisor.outcome import Outcome
+from onward.supervisor.peers import Peers
 from onward.supervisor.roster import Roster, process_count
 from onward.supervisor.task import Program
 

@@ -14,10 +14,11 @@ from onward.protocol.messages import Welcome
 from onward.runs.launch import Launch
 from onward.supervisor import admission
 from onward.supervisor.agent import Agent
-from onward.supervisor.crew import Crew, Peers
+from onward.supervisor.crew import Crew
 from onward.supervisor.network import resolve
 from onward.supervisor.notices import DOOR, LEADER, Assignment, Card, Charter, Orders, Report
 from onward.supervisor.outcome import Outcome
+from onward.supervisor.peers import Peers
 from onward.supervisor.policy import Failure
 from onward.supervisor.remote_home import OWN_SETTINGS, RemoteHome
 from onward.supervisor.roster import Roster, process_count, roster_of
@@ -192,6 +193,7 @@ class Member(Peers):
                 self._crew.say(
                     f"waiting to join machine 0 at {self._agent.host}, port {self._agent.port}"
                 )
+            self._crew.heed_ctrl_z()
             time.sleep(PAUSE)
 
     def _leave_word(self, **changes: object) -> None:

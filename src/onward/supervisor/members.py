@@ -4,10 +4,11 @@ import time
 from collections.abc import Sequence
 
 from onward.supervisor.admission import charter_of
-from onward.supervisor.crew import SECONDHAND_WAIT, Crew, Peers
+from onward.supervisor.crew import Crew
 from onward.supervisor.home import Home
 from onward.supervisor.notices import Card, Orders, Report
 from onward.supervisor.outcome import Outcome, combine
+from onward.supervisor.peers import SECONDHAND_WAIT, Peers
 from onward.supervisor.policy import Failure
 from onward.supervisor.round import PAUSE, Round
 

@@ -1,6 +1,7 @@
 """One round of the rendezvous, as a supervisor sees it: who is in, and what each has posted."""
 
 import contextlib
+import math
 import os
 import pickle
 import socket
@@ -18,6 +19,7 @@ Theirs = TypeVar("Theirs", Orders, Report)
 
 # Seconds of silence after which a machine counts as lost.
 SILENCE = 10.0
+_CONNECT_PATIENCE = 40.0  # Torch looks up each end's name, and a name server may never answer.
 PAUSE = 0.05
 
 
@@ -32,7 +34,7 @@ class Round(Generic[Own, Theirs]):
         self._name: str | None = None
         self._posted: Own | None = None
         self._heard_at: dict[str, float] = {}
-        self._answered_at: float | None = None
+        self._answered_at, self._answer_due = 0.0, math.inf
         self._join: tuple[str, bytes, int, int, float] | None = None
         self._changing, self._changed = threading.Lock(), threading.Event()
         self._connection = agent.open_round()
@@ -65,17 +67,16 @@ class Round(Generic[Own, Theirs]):
     @property
     def is_lost(self) -> bool:
         """Whether the store is gone or out of reach."""
-        since = self._answered_at
-        return not self._thread.is_alive() or bool(since and time.monotonic() - since > SILENCE)
+        return not self._thread.is_alive() or time.monotonic() > self._answer_due
 
     def is_silent(self, name: str) -> bool:
         # By the last answer and not by the clock: while we do not listen, nobody is silent.
-        return bool(self._answered_at and self._answered_at - self._heard_at[name] > SILENCE)
+        return self._answered_at - self._heard_at[name] > SILENCE
 
     def _exchange(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             self._connection.recv()
-            self._answered_at = time.monotonic()
+            self._answer_due = time.monotonic() + _CONNECT_PATIENCE
             while True:
                 self._changed.clear()
                 name, notice, heard_at = self._name, self.notice, self._heard_at
@@ -86,7 +87,7 @@ class Round(Generic[Own, Theirs]):
                 now, self._posted = time.monotonic(), notice if name else None
                 self.heard = self.heard | {n: pickle.loads(new) for n, new in news.items() if new}
                 heard_at.update(dict.fromkeys(news, now))
-                self._answered_at = now
+                self._answered_at, self._answer_due = now, now + SILENCE
                 if cards and not self.members:
                     self.members = sorted(map(pickle.loads, cards), key=lambda card: card.machine)
                 self._changed.wait(PAUSE)
