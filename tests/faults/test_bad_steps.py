@@ -169,3 +169,21 @@ def test_by_default_a_hang_is_ended_and_a_suspended_job_is_left_alone(lab, undis
     launched.process.send_signal(signal.SIGCONT)
     assert "restart" not in launched.finish()
     assert hung.outcome() == suspended.outcome() == undisturbed
+
+
+def test_a_nan_under_hand_written_accumulation_costs_one_step(lab):
+    script = """
+        import torch, onward
+        run = onward.start(save_every="2steps")
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        run.track(model=model, optimizer=optimizer)
+        model.bias.data.zero_()
+        for step in run.steps(10):
+            (model(torch.ones(1)) * (torch.nan if step == 4 else 1)).sum().backward()
+            if step % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    lab.onward("run", "--dir", "run", lab.write("by_hand.py", script)).finish()
+    assert onward.load(lab.folder / "run")["model"]["bias"] == -8

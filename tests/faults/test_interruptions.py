@@ -264,3 +264,20 @@ def test_on_a_terminal_there_is_a_bar_and_a_debugger_is_no_hang(lab):
 
 def depth(process):
     return len(process.parents())
+
+
+def test_an_exception_that_the_script_swallows_does_not_finish_the_run(lab):
+    script = """
+        import os, onward
+        run = onward.start()
+        try:
+            for step in run.steps(9):
+                if step == 4 and not os.path.exists("once"):
+                    open("once", "w").close()
+                    raise OSError
+        except OSError:
+            pass
+    """
+    output = lab.onward("run", lab.write("careless.py", script)).finish()
+    assert "To end a loop early, use break" in output
+    assert "finished at step 9" in output

@@ -23,6 +23,7 @@ import onward
 from onward.frameworks.decoding import Decoder
 from onward.frameworks.encoding import Encoder
 from onward.frameworks.images import Image, StoredImage
+from onward.loop.start import end_current_run
 from tests.loop.workload import digest, network
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -144,6 +145,7 @@ class Odd(nn.Module):
         self.norm = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))
         self.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
         self.register_buffer("seen", torch.zeros(1), persistent=False)
+        self.register_buffer("bank", None)
         self.calls = 0
 
     def get_extra_state(self):
@@ -154,6 +156,8 @@ class Odd(nn.Module):
 
     def forward(self, x):
         self.calls, self.seen = self.calls + 1, self.seen + 0.1
+        self.bank = x if self.bank is None else torch.cat([self.bank, x])
+        x = x + self.bank.mean()
         return self.norm(self.tied(self.first(self.lazy(x)))) * self.seen / self.calls
 
 
@@ -245,3 +249,55 @@ def test_a_changed_learning_rate_is_shown_journalled_and_in_effect(start, tmp_pa
     assert launch(1.0, 3) + launch(4.0, 5) + launch(4.0, 7) == [1, 1, 0.5, 2, 1, 1, 0.5]
     assert capsys.readouterr().err.count("has changed from 1.0 to 4.0, in effect from step 3") >= 1
     assert '"event": "changed", "step": 3' in (tmp_path / "run/journal.jsonl").read_text()
+
+
+def test_a_longer_cosine_goes_on_at_the_longer_schedules_rate(start, tmp_path):
+    def launch(folder, steps):
+        run, model = start(dir=tmp_path / folder), network()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, T_max=steps)
+        run.track(model=model, optimizer=optimizer, scheduler=scheduler)
+        rates = []
+        for _ in run.steps(steps):
+            rates.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        return rates
+
+    launch("run", 3)
+    assert launch("run", 9) == pytest.approx(launch("calm", 9)[3:])
+
+
+def test_other_changes_to_the_script_are_in_effect_or_named(start, capsys):
+    def launch(steps, decay, trained):
+        run, model = start(), network()
+        model[0].requires_grad_(trained)
+        run.track(model=model, average=(average := argparse.Namespace(decay=decay)))
+        list(run.steps(steps))
+        return model[0].weight.requires_grad, average.decay
+
+    launch(1, 0.9, trained=True)
+    assert launch(2, 0.99, trained=False) == (False, 0.9)
+    messages = capsys.readouterr().err
+    assert "model/0.weight/requires_grad has changed from True to False" in messages
+    assert "sets average/decay to 0.99 where it was 0.9" in messages
+
+
+def test_what_a_resume_could_not_bring_back_is_named_at_once(start, capsys):
+    run, stopper = start(save_every="1step"), argparse.Namespace(best=None)
+    run.track(stopper=stopper, optimizer=torch.optim.SGD(network().parameters()))
+    with pytest.raises(onward.CheckpointError, match="stopper/best cannot be stored"):
+        for _ in run.steps(3):
+            stopper.best = network()
+    assert "optimizer trains weights that are not tracked" in capsys.readouterr().err
+
+
+def test_a_bare_parameter_that_turns_non_finite_is_never_saved(start):
+    run, weight = start(save_every="1step"), nn.Parameter(torch.ones(2))
+    run.track(weight=weight, optimizer=torch.optim.SGD([weight]))
+    with pytest.raises(onward.OnwardError, match="non-finite"):
+        for step in run.steps(4):
+            weight.data /= 2 - step
+    with pytest.raises(onward.OnwardError, match="non-finite"):
+        end_current_run()
+    assert onward.load(run.dir).step == 2

@@ -219,6 +219,39 @@ def references_into_the_state(run, point):
     assert not constant.any()
 
 
+class Learner:
+    """Holds its own model and optimizer."""
+
+    def __init__(self):
+        self.model = network()
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+
+
+@shape()
+def a_plain_object_that_accumulates(run, point):
+    run.track(learner=(learner := Learner()))
+    for step in run.steps(8):
+        learner.model(torch.randn(4, 6)).square().mean().backward()
+        point()
+        if step % 2:
+            learner.optimizer.step()
+            learner.optimizer.zero_grad()
+
+
+@shape()
+def gradual_unfreezing_with_two_optimizers_on_one_loss(run, point):
+    model = run.prepare(network())
+    head, norm = torch.optim.Adam(model[4].parameters()), torch.optim.SGD(model[1].parameters())
+    train = run.loader(Noisy(), batch_size=10)
+    run.track(model=model, head=head, norm=norm)
+    for epoch in run.epochs(3):
+        if epoch == 1:
+            head.add_param_group({"params": model[0].parameters(), "lr": 0.5})
+        for batch in train:
+            point()
+            run.update([head, norm], loss_of(model), batch)
+
+
 class Interrupted(Exception):
     pass
 

@@ -294,3 +294,22 @@ def test_each_backends_words_for_running_out_are_known(message):
     assert is_out_of_memory(RuntimeError(message))
     assert not is_out_of_memory(ValueError(message))
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
+
+
+def test_a_retry_puts_tracked_generators_and_other_optimizers_gradients_back(start):
+    run, generator = start(), torch.Generator()
+    body, head = run.prepare(nn.Linear(1, 1)), run.prepare(nn.Linear(1, 1))
+    first, second = (torch.optim.SGD(part.parameters(), lr=0) for part in (body, head))
+    run.track(body=body, head=head, first=first, second=second, generator=generator)
+    draws = []
+
+    def loss_fn(x):
+        draws.append(torch.rand((), generator=generator))
+        hidden = body(x)
+        hidden.register_hook(lambda _: exhaust() if len(x) == 4 else None)
+        return head(hidden).mean()
+
+    run.update(first, loss_fn, next(iter(run.loader(torch.ones(4, 1), 4))), clip=0)
+    assert draws[0] == draws[1] != draws[2]
+    assert head.bias.grad.item() == 1
+    assert body.bias.grad.item() == head.weight.item()

@@ -20,7 +20,7 @@ import torch
 from onward.frameworks.decoding import copy_generator
 from onward.frameworks.encoding import SCALARS, attributes
 from onward.frameworks.seeds import GENERATORS
-from onward.frameworks.stateful import _is_plain_object as is_plain_object
+from onward.frameworks.stateful import is_plain_object
 
 Places = dict[str, Any]  # objects by their paths
 

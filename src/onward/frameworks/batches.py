@@ -135,13 +135,14 @@ def concatenate(parts: list[Any]) -> Any:
     first = parts[0]
     if isinstance(first, torch.Tensor | numpy.ndarray):
         library: Any = torch if isinstance(first, torch.Tensor) else numpy
-        if first.ndim == 0:
-            return library.stack(parts)
-        if all(part.shape[1:] == first.shape[1:] for part in parts):
+        # `squeeze` leaves a batch of one sample with no dimension at all.
+        parts = [library.atleast_1d(part) for part in parts]
+        if all(part.shape[1:] == parts[0].shape[1:] for part in parts):
             return library.concatenate(parts)
         return [row for part in parts for row in part]
     if isinstance(first, Mapping):
-        return {key: concatenate([part[key] for part in parts]) for key in first}
+        keys = dict.fromkeys(key for part in parts for key in part)
+        return {key: concatenate([part[key] for part in parts if key in part]) for key in keys}
     if isinstance(first, tuple):
         return _like(first, [concatenate(list(column)) for column in zip(*parts, strict=True)])
     if isinstance(first, list):

@@ -100,6 +100,10 @@ class Encoder:
         tables = {"shared": self.shared, "aliases": self._aliases(), "sharded": self._sharded}
         return sections | tables
 
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """The name under which this tensor is stored, if it is."""
+        return self._names.get(_identity(tensor))
+
     def with_only_shards(self) -> "Encoder":
         """A new encoder for the file of a rank other than 0, which has no copy of the rest."""
         encoder = Encoder()
@@ -185,7 +189,7 @@ class Encoder:
 
     def _store(self, tensor: torch.Tensor, path: str) -> str:
         """The tensor's name in the file. Tied weights get one name and are stored once."""
-        key = (tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())
+        key = _identity(tensor)
         if tensor.is_conj() or tensor.is_neg():
             return self._store(tensor.resolve_conj().resolve_neg(), path)
         if key not in self._names:
@@ -243,6 +247,10 @@ class Encoder:
         if dataclasses.is_dataclass(kind) or kind in (types.SimpleNamespace, argparse.Namespace):
             return {**node, "t": "record", "v": self._pairs(attributes(value), path)}
         return None
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def attributes(value: object) -> dict[str, Any]:

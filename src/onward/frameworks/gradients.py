@@ -64,7 +64,7 @@ class HandWrittenSteps:
     """Follows the optimizers that the script steps itself, since their gradients may be state."""
 
     def __init__(self) -> None:
-        self._optimizers: dict[str, Optimizer] = {}
+        self.optimizers: dict[str, Optimizer] = {}
         # `run.update` clears an optimizer's gradients before use, so those are never state.
         self._managed: set[int] = set()
         self.in_update = False
@@ -73,12 +73,8 @@ class HandWrittenSteps:
 
     def follow(self, name: str, optimizer: Optimizer) -> None:
         if hasattr(optimizer, "_optimizer_step_post_hooks"):  # Some wrappers skip `__init__`.
-            self._optimizers[name] = optimizer
+            self.optimizers[name] = optimizer
             optimizer.register_step_post_hook(self._after_step)
-
-    @property
-    def optimizer_count(self) -> int:
-        return len(self._optimizers)
 
     def manage(self, optimizer: Optimizer) -> None:
         self._managed.add(id(optimizer))
@@ -97,7 +93,7 @@ class HandWrittenSteps:
                 setattr(gradient, _APPLIED, gradient._version)
 
     def _gradients(self) -> Iterator[tuple[str, int, torch.Tensor]]:
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self.optimizers.items():
             if id(optimizer) not in self._managed:
                 for number, parameter in enumerate(parameters_of(optimizer)):
                     if parameter.grad is not None:
@@ -109,13 +105,13 @@ class HandWrittenSteps:
 
     def state_dict(self) -> dict[str, Any]:
         """Gradients that a later step may add to. None stands for one that is spent or zero."""
-        state: dict[str, Any] = {name: {} for name in self._optimizers}
+        state: dict[str, Any] = {name: {} for name in self.optimizers}
         for name, number, gradient in self._gradients():
             state[name][number] = gradient if _is_unapplied(gradient) else None
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self.optimizers.items():
             for number, parameter in enumerate(parameters_of(optimizer)):
                 if number not in state.get(name, ()):
                     parameter.grad = None

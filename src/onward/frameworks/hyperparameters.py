@@ -53,6 +53,15 @@ def merge(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> A
     return _rescaled(saved, old, new)
 
 
+def merge_frozen(
+    saved: list[str], old: list[str], new: list[str], path: str, changes: list[Change]
+) -> set[str]:
+    """Which weights are frozen: as they were saved, but for those that the script has changed."""
+    for key in sorted(set(old) ^ set(new)):
+        changes.append((f"{path}/{key.lstrip('.')}/requires_grad", key in new, key in old))
+    return (set(saved) - (set(old) - set(new))) | (set(new) - set(old))
+
+
 def _merge_dict(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> Any:
     # Under a scheduler the rate in force follows from the initial one, whatever it was at first.
     scheduled = all("initial_lr" in group for group in (saved, old, new))

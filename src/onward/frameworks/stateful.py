@@ -39,7 +39,7 @@ def is_tensorflows(value: object) -> bool:
 
 
 def can_track(value: object) -> bool:
-    return _has_state_dict(value) or isinstance(value, _IN_PLACE) or _is_plain_object(value)
+    return _has_state_dict(value) or isinstance(value, _IN_PLACE) or is_plain_object(value)
 
 
 def state_of(value: Any, elsewhere: Collection[int]) -> Any:
@@ -55,6 +55,24 @@ def state_of(value: Any, elsewhere: Collection[int]) -> Any:
         state |= {name: state_of(state[name], {*elsewhere, id(value)}) for name in nested}
         state[_NESTED] = nested
     return state
+
+
+def nested_objects(value: Any, path: str, elsewhere: Collection[int]) -> dict[str, Any]:
+    """The objects among a plain object's attributes that are restored in place, by their paths."""
+    if _has_state_dict(value) or isinstance(value, _IN_PLACE):
+        return {}
+    found: dict[str, Any] = {}
+    for name, item in _own_attributes(value, elsewhere).items():
+        if _is_nested(item) or isinstance(item, GENERATORS):
+            inner = f"{path}/{name}"
+            found |= {inner: item, **nested_objects(item, inner, {*elsewhere, id(value)})}
+    return found
+
+
+def settings_of(value: Any) -> dict[str, object]:
+    """A plain object's attributes that look like its settings."""
+    found = {} if _has_state_dict(value) or isinstance(value, _IN_PLACE) else attributes(value)
+    return {k: v for k, v in found.items() if type(v) in (int, float, bool) and v == v}
 
 
 def load_into(value: Any, state: Any, path: str, elsewhere: Collection[int]) -> None:
@@ -88,12 +106,22 @@ def misfit(path: str, difference: str) -> CheckpointError:
 def _load_state_dict(value: Any, state: Any, path: str) -> None:
     if isinstance(value, LRScheduler):
         state = _with_code(state, value.state_dict())
+    groups = getattr(value, "param_groups", None)
     try:
         value.load_state_dict(state)
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         raise misfit(path, f"load_state_dict says {error!r}") from None
     if type(value).load_state_dict is torch.optim.Optimizer.load_state_dict:
         _undo_casts(value, state)
+        _keep_groups(value, groups)
+
+
+def _keep_groups(optimizer: torch.optim.Optimizer, groups: Any) -> None:
+    """Torch makes new groups on loading, but the script may set the rate through an old one."""
+    for old, new in zip(groups, optimizer.param_groups, strict=True):
+        old.clear()
+        old.update(new)
+    optimizer.param_groups = groups
 
 
 def _undo_casts(optimizer: torch.optim.Optimizer, state: Any) -> None:
@@ -139,7 +167,7 @@ def _has_state_dict(value: object) -> bool:
 
 
 def _is_nested(value: object) -> bool:
-    return _has_state_dict(value) or (_is_plain_object(value) and not _is_data(value))
+    return _has_state_dict(value) or (is_plain_object(value) and not _is_data(value))
 
 
 def _is_data(value: object) -> bool:
@@ -149,7 +177,7 @@ def _is_data(value: object) -> bool:
     return isinstance(value, kinds) or any(hasattr(value, mark) for mark in marks)
 
 
-def _is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any) -> bool:
     """Whether the attributes are all of the object's state, as they are not for a file or lock."""
     if _is_code(value) or not (hasattr(value, "__dict__") or attributes(value)):
         return False

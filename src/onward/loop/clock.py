@@ -29,6 +29,7 @@ class Clock:
         self.leader_name = "train"
         # Rises whenever open passes must look their cursors up again.
         self.era = 0
+        self._warned_of_no_loop = False
         self.has_raised = False  # whether a pass has raised an exception since the last safe point
         self.resume_within: str | None = None  # the pass at which catching up ends
         self._occurrences: Counter[str] = Counter()
@@ -36,6 +37,15 @@ class Clock:
     @property
     def out_of_steps(self) -> bool:
         return self.bound is not None and self._position.loop_step >= self.bound
+
+    def is_only_looking(self) -> bool:
+        """A pass has ended. Was it outside any loop, and did it train nothing?"""
+        if self.in_loop or self.loops_entered or not self._hand_written.stepped:
+            return not self.in_loop
+        if not self._warned_of_no_loop:
+            self._warned_of_no_loop = True
+            self._attempt.say("this training is not saved: write `for epoch in run.epochs(n)`")
+        return False
 
     def restore(self, point: str) -> None:
         assert self._attempt.catching_up_to
@@ -46,7 +56,7 @@ class Clock:
 
     def arrive(self) -> None:
         """The script stands where the state was taken, or at its start. From here all counts."""
-        self._state.confirm()
+        self._state.confirm(self._attempt.catching_up_to)
         self._attempt.catching_up_to, self.resume_within = None, None
         self._saver.begin()
         self._board.alive(Phase.SCRIPT)

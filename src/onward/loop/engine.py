@@ -23,6 +23,12 @@ from onward.loop.weights import StartingWeights
 from onward.protocol.board import Phase
 from onward.runs.paths import BEST
 
+_TORN = (
+    "the loop was ended in the middle of a step, by an exception or by sys.exit, so the run is "
+    "not finished and its last steps are not saved. To end a loop early, use break."
+)
+_NO_LOOP = "nothing was saved, as that takes a loop over run.epochs(n) or run.steps(n)"
+
 
 class Engine:
     def __init__(self, attempt: Attempt) -> None:
@@ -86,6 +92,8 @@ class Engine:
         saver = self.saver
         if not self.tracked.frozen:  # A script with no loop must not pass off random weights.
             self.starting_weights.insist()
+            if saver.asked or self.tracked.hand_written.stepped:
+                self.attempt.say(_NO_LOOP)
         self.loops.let_go()
         if not saver.stopped_with and (also_torn or not self.loops.torn):
             self.loops.settle(also_torn=True)
@@ -99,7 +107,10 @@ class Engine:
             if is_between_loops and self.attempt.group.leads:
                 self.logbook.warn_of_missing_goal()
         self.report_skips()
-        self.attempt.board.alive(Phase.DONE)
+        if self.loops.torn and not saver.stopped_with:
+            self.attempt.say(_TORN)
+        else:
+            self.attempt.board.alive(Phase.DONE)
 
     def report_skips(self) -> None:
         if summary := self.skips.summary():

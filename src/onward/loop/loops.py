@@ -21,12 +21,18 @@ class Loop:
     variable still refers to this object.
     """
 
-    def __init__(self, turns: Callable[[], Turns]) -> None:
-        self._turns = turns
+    def __init__(self, turns: Callable[[], Turns], count: int | None) -> None:
+        self._turns, self._count = turns, count
         self._held: Turns | None = None
 
     def __iter__(self) -> Iterator[int]:
         return self._held or self._turns()
+
+    def __len__(self) -> int:
+        """For progress bars: all turns, finished ones included."""
+        if self._count is None:
+            raise TypeError("A loop with no number of epochs has no length.")
+        return self._count
 
     def __next__(self) -> int:
         self._held = self._held or self._turns()
@@ -49,12 +55,12 @@ class Loops:
         self.before_loop: Callable[[], None] = lambda: None
 
     def epochs(self, count: int | None, steps: int | None) -> Loop:
-        return Loop(lambda: self._loop(self._epochs(count), steps))
+        return Loop(lambda: self._loop(self._epochs(count), steps), count)
 
     def steps(self, count: int) -> Loop:
         if self._clock.in_epoch:
-            return Loop(lambda: self._steps_as_pass(count))
-        return Loop(lambda: self._loop(self._steps(), count))
+            return Loop(lambda: self._steps_as_pass(count), count)
+        return Loop(lambda: self._loop(self._steps(), count), count)
 
     def _loop(self, turns: Turns, bound: int | None) -> Turns:
         caller = Caller()

@@ -139,7 +139,11 @@ class Pass:
             is_cut = self._label is not None and self._attempt.position.cut == self._label
             if self._era == clock.era and not is_cut:
                 progress.open = [other for other in progress.open if other is not cursor]
-                if not clock.in_loop and not progress.open and progress.passes == cursor.number + 1:
+                if (
+                    clock.is_only_looking()
+                    and not progress.open
+                    and progress.passes == cursor.number + 1
+                ):
                     # A look at a batch before the loop does not change the training.
                     progress.passes, progress.batches = cursor.number, cursor.first_batch
         if self._batches:

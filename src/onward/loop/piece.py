@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.data.batch import Lane
+from onward.errors import UsageError
+from onward.frameworks.batches import is_number
 
 
 @dataclass(slots=True)
@@ -21,7 +23,14 @@ class Piece:
     weight: float = 1.0  # how many terms its loss averages over
 
     def weigh(self, count: Callable[[Any], Any] | None) -> float:
-        self.weight = float(count(self.data)) if count else self.samples or 1
+        terms = count(self.data) if count else self.samples or 1
+        if count and not is_number(terms):
+            shape = list(getattr(terms, "shape", "")) or ""
+            raise UsageError(
+                f"count returned a {type(terms).__name__}{shape}; "
+                "expected one number: how many terms the loss averages over."
+            )
+        self.weight = float(terms)
         return self.weight
 
 

@@ -38,6 +38,8 @@ class PoisonWatch:
 
     def at_safe_point(self) -> None:
         attempt = self._attempt
+        if self._tracked.hand_written.stepped:
+            self._skips.steps_left_out = 0
         if not 0 < attempt.position.step <= attempt.suspect_until:
             return
         if not (weight := next(self._tracked.nonfinite_weights(), None)):
@@ -55,4 +57,7 @@ class PoisonWatch:
         raise Restart(f"step {step} has to be undone", attempt.suspect_until)
 
     def count_skipped_step(self) -> None:
+        # What was accumulated for this step may be the very poison, and the step would clear it.
+        self._tracked.hand_written.load_state_dict({})
+        self._skips.steps_left_out += 1
         self._skips.nonfinite("A weight")

@@ -108,7 +108,13 @@ def _mean(values: list[tuple[Any, float]]) -> Any:
     if len(values) == 1:
         return _number(values[0][0])
     total = sum(weight for _, weight in values)
-    return sum(_number(value) * weight for value, weight in values) / total if total else math.nan
+    try:
+        return sum(_number(value) * weight for value, weight in values) / (total or math.nan)
+    except RuntimeError:
+        raise UsageError(
+            "A metric has another shape in each batch, so it cannot be averaged. "
+            "Return values for each sample third, as outputs."
+        ) from None
 
 
 def _number(value: Any) -> Any:

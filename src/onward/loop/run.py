@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from onward.config.tree import Config
@@ -28,6 +29,7 @@ class Run:
     def __init__(self, engine: Engine, config: Config) -> None:
         self._engine = engine
         self._warned_of_no_loop = False
+        self._names: set[str] = set()  # of the script's loaders
         engine.tracked.elsewhere.add(id(self))
         self.config = config
         self.dir: Path = engine.attempt.dir
@@ -93,6 +95,7 @@ class Run:
         is_loader = isinstance(source, DataLoader)
         loader = Loader(feed, source if is_loader else types.SimpleNamespace(**dataloader_options))
         self._engine.tracked.elsewhere.add(id(loader))
+        self._names.add(loader.name)
         return loader
 
     def _recipe(self, recipe: Recipe) -> Recipe:
@@ -111,7 +114,7 @@ class Run:
 
     def update(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer | list[Optimizer] | tuple[Optimizer, ...],
         loss_fn: Callable[..., Any],
         batch: Any = None,
         *,
@@ -130,15 +133,18 @@ class Run:
             engine.attempt.say(
                 "run.update outside run.epochs or run.steps makes no step that a resume keeps"
             )
+        if not callable(loss_fn):
+            raise UsageError(
+                f"run.update was given a {type(loss_fn).__name__} as loss_fn; expected a function "
+                "from a batch to its loss, which Onward may have to call again on smaller pieces."
+            )
+        if not (clip is None or callable(clip) or clip >= 0):
+            raise UsageError(f"clip is {clip!r}; expected a norm from 0 up, or a function.")
+        optimizers = optimizer if isinstance(optimizer, list | tuple) else (optimizer,)
         delivery = None if batch is None else engine.feeds.find(batch)
-        request = Request(optimizer, loss_fn, batch, delivery, count, clip, split)
+        request = Request(optimizers, loss_fn, batch, delivery, count, clip, split)
         result = engine.updater.update(request)
-        prefix = engine.updater.prefix(engine.clock.leader_name, optimizer)
-        logged = as_logged(prefix, result.loss, result.metrics)
-        for number, group in enumerate(optimizer.param_groups):
-            if "lr" in group:
-                logged[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
-        engine.logbook.log(logged)
+        engine.logbook.log(engine.updater.as_logged(engine.clock.leader_name, request, result))
         return result
 
     def evaluate(
@@ -153,7 +159,10 @@ class Run:
         """Weighted means of `fn` over each sample once, or over the first `limit` batches."""
         self._engine.starting_weights.insist()
         if not isinstance(loader, Loader):
-            loader = self.loader(loader, training=False, name=name or "val")
+            # It must not log as a loader that the script has made, whose metric may be --best's.
+            name = name or ("eval" if "val" in self._names else "val")
+            recipe = self._recipe(make_recipe(loader, None, False, None, {}))
+            loader = Loader(self._engine.feeds.add(f"evaluated {name}", False, recipe), loader)
         result = self._engine.evaluator.evaluate(fn, loader._feed, count, _bound("limit", limit))
         # A training loader's own name is taken by its updates.
         prefix = name or loader.name + "_eval" * loader.training

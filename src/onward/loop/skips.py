@@ -19,6 +19,7 @@ class Skips:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self.split_batches = 0
+        self.steps_left_out = 0  # since an optimizer last made a sound step
         self._last_reason = ""
         self._nonfinite_count = 0
         self._nonfinite_steps: list[int] = []  # the recent ones
@@ -86,7 +87,7 @@ class Skips:
         ]
         recent.append(step)
         in_a_row = len(recent) > limit and recent[-limit - 1] == step - limit
-        if in_a_row or len(recent) > _SCATTERED * limit:
+        if in_a_row or len(recent) > _SCATTERED * limit or self.steps_left_out > limit:
             steps = recent[-limit - 1 :] if in_a_row else recent
             raise Diverged(
                 f"{what} is non-finite in {counted(len(steps), 'step')} of "
@@ -114,6 +115,7 @@ class Skips:
     def state_dict(self) -> dict[str, Any]:
         return {
             "split_batches": self.split_batches,
+            "steps_left_out": self.steps_left_out,
             "nonfinite_count": self._nonfinite_count,
             "nonfinite_steps": self._nonfinite_steps,
             "samples": self._samples,
@@ -122,5 +124,8 @@ class Skips:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.split_batches, self._samples = state["split_batches"], state["samples"]
-        self._nonfinite_count = state["nonfinite_count"]
+        self._nonfinite_count, self.steps_left_out = (
+            state["nonfinite_count"],
+            state["steps_left_out"],
+        )
         self._nonfinite_steps, self._in_a_row = state["nonfinite_steps"], state["in_a_row"]

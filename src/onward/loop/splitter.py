@@ -4,12 +4,14 @@ Only failures are journalled as lessons. The limit is part of the state and the 
 it, so a replay that applies the same failures at the same step cuts the same pieces.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, TypeVar
 
 from onward.data.batch import Lane, TooLarge
 from onward.frameworks.batches import to_device
+from onward.frameworks.decoding import copy_generator
 from onward.frameworks.memory import give_back, is_out_of_memory
 from onward.frameworks.modules import lone_sample_norms
 from onward.frameworks.tracked import Tracked
@@ -57,6 +59,7 @@ class Splitter:
             if lesson["work"] == work and is_known:
                 limit = _learn(lesson, limit, before, lost, is_news=lesson.get("restart", False))
         fresh = False
+        generators = [(g, copy.deepcopy(g)) for g in self._tracked.generators]
         while True:
             pieces = self._pieces(delivery, limit.bound, lost, fresh)
             try:
@@ -71,6 +74,8 @@ class Splitter:
             del pieces
             self._board.samples = 0
             undo()
+            for generator, at_start in generators:  # A replay leaves the failed try out.
+                copy_generator(at_start, generator)
             give_back(self._attempt.device)
             self._leaks.restart_if_to_blame()
             self._attempt.learn(OUT_OF_MEMORY, **lesson, limit=purpose, restart=together)

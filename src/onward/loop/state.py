@@ -7,8 +7,6 @@ generators, its own parts, and under FSDP2 its rows of each sharded tensor.
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-import torch
-
 from onward.errors import CheckpointError, UsageError
 from onward.frameworks.anchors import Places, places_in, put_back, unchanged
 from onward.frameworks.decoding import Decoder, copy_generator
@@ -41,6 +39,7 @@ class State:
         self.changes: list[Change] = []  # where the script now differs from the restored state
         self._misfit: CheckpointError | None = None
         self._last: Image | None = None
+        self._point = "loop"  # of the last restore
         # For the two points at which a restore may happen: the loop's entry, and the pass's start.
         self._anchors: dict[str, Places] = {"loop": {}, "pass": {}}
 
@@ -80,7 +79,7 @@ class State:
         self._last = Image(tree, encoder.tensors, weights, self._last)
         return {rank_file(group.rank): self._last}
 
-    def restore(self, place: Place, point: str) -> None:
+    def restore(self, place: Place, point: str, is_final: bool = False) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
         group, device = self._attempt.group, self._attempt.device
         image = StoredImage(place.files[STATE_FILE], place.files)
@@ -88,9 +87,9 @@ class State:
         if self._sharder and not image.tree["sharded"]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
         self.changes, self._misfit = [], None
-        before = self._places()
+        before, self._point = self._places(), point
         try:
-            self.changes += self.tracked.restore(image.tree, decoder)
+            self.changes += self.tracked.restore(image.tree, decoder, is_final)
         except CheckpointError as misfit:
             self._misfit = misfit
         if image.tree["ranks"] != group.size:
@@ -113,21 +112,26 @@ class State:
         """A resume would go on with random values for whatever is trained but not stored."""
         encoder = Encoder()
         self.tracked.encode(encoder)
-        stored = {tensor.data_ptr() for tensor in encoder.tensors.values()}
-        for name, value in self.tracked.objects.items():
-            trained = parameters_of(value) if isinstance(value, torch.optim.Optimizer) else []
-            weights = [local_part(p) for p in trained if not is_lazy(p) and p.requires_grad]
-            if any(weight.data_ptr() not in stored for weight in weights):
+        for name, optimizer in self.tracked.hand_written.optimizers.items():
+            weights = [local_part(p) for p in parameters_of(optimizer) if not is_lazy(p)]
+            if any(weight.numel() and not encoder.name_of(weight) for weight in weights):
                 self._attempt.say(
                     f"{name} trains weights that are not tracked, and that a resume would lose. "
                     "Pass their module to run.track."
                 )
 
-    def confirm(self) -> None:
+    def confirm(self, place: Place | None) -> None:
         """The script has arrived where the state was taken, so now all of it has to fit."""
+        if self._misfit and place:
+            self.restore(place, self._point, is_final=True)
         if self._misfit:
             raise self._misfit
         attempt, step = self._attempt, self._attempt.position.step
+        for key, old, new in self.tracked.overruled if place and not place.in_memory else ():
+            attempt.say(
+                f"the script sets {key} to {new!r} where it was {old!r}, but the saved value is "
+                "restored. To change it, set it inside the loop."
+            )
         for key, old, new in self.changes if attempt.group.leads else ():
             attempt.say(f"{key} has changed from {old!r} to {new!r}, in effect from step {step}")
             facts = {"step": step, "key": key, "old": repr(old), "new": repr(new)}

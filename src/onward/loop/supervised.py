@@ -62,9 +62,9 @@ class Link:
             try:
                 script()
             except SystemExit as exit:
-                self.finish(exit.code)
+                self.finish(exit.code, by_exit=True)
                 raise
-            self.finish(0)
+            self.finish(0, by_exit=False)
         except SystemExit:
             raise
         except BaseException as error:
@@ -72,11 +72,11 @@ class Link:
                 raise
             self.crash(error)
 
-    def finish(self, code: object) -> None:
+    def finish(self, code: object, by_exit: bool) -> None:
         engine = self.engine
         if engine and os.getpid() == self._pid:
             if not code or engine.saver.stopped_with:
-                engine.finish(also_torn=True)
+                engine.finish(also_torn=by_exit)
             engine.close()
             if engine.saver.stopped_with:  # even if the script has caught the exit
                 raise SystemExit(engine.saver.stopped_with)

@@ -1,20 +1,17 @@
 """Tells a `for` loop that an exception tears down from one that `break` ends.
 
-Python closes the loop's generator in the same way in both cases. But the script's frame still
-shows the instruction that it is at, and only a few instructions drop an iterator on purpose.
+Python closes the loop's generator in the same way in both cases. But an exception has left a
+traceback that points at the script's present instruction, and `break` has its own instruction.
 """
 
 import dis
 import enum
+import gc
 import inspect
 import sys
-from types import FrameType
+from types import FrameType, TracebackType
 
-# None of these can raise.
-_DROPPING = frozenset(
-    {"POP_TOP", "POP_ITER", "END_FOR", "RETURN_VALUE", "RETURN_CONST"}
-    | {f"{verb}_{scope}" for verb in ("STORE", "DELETE") for scope in ("FAST", "NAME", "GLOBAL")}
-)
+_BREAKING = ("POP_TOP", "POP_ITER")
 
 
 class Cause(enum.Enum):
@@ -29,18 +26,21 @@ class Caller:
     def __init__(self) -> None:
         frame = _driving_frame()
         self._frame = frame and (id(frame), frame.f_code)
-        self._instruction = frame and frame.f_lasti
         self.site = frame and (frame.f_code.co_filename, frame.f_lineno)
 
     def cause_of_closing(self) -> Cause:
         """To be asked while the generator is being closed."""
         frame = _driving_frame()
-        if frame is None or (id(frame), frame.f_code) != self._frame:
-            return Cause.UNKNOWN  # The script held on to the iterator, and drops it only now.
-        if frame.f_lasti == self._instruction:
-            return Cause.UNKNOWN  # A wrapper, such as `zip`, has come to its end or has raised.
-        is_dropped = dis.opname[frame.f_code.co_code[frame.f_lasti]] in _DROPPING
-        return Cause.BREAK if is_dropped else Cause.EXCEPTION
+        if frame is None:
+            return Cause.UNKNOWN
+        traces = (found for found in gc.get_referrers(frame) if isinstance(found, TracebackType))
+        if any(trace.tb_lasti == frame.f_lasti for trace in traces):
+            return Cause.EXCEPTION
+        is_own = (id(frame), frame.f_code) == self._frame
+        if is_own and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _BREAKING:
+            return Cause.BREAK
+        # A wrapper such as `zip` has ended or raised, or the script held on to the iterator.
+        return Cause.UNKNOWN
 
 
 def _driving_frame() -> FrameType | None:

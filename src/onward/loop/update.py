@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from onward.loop.faults import Restart
 from onward.loop.lanes import LaneRunner
 from onward.loop.piece import Piece
 from onward.loop.poison import PoisonWatch
-from onward.loop.result import Result, Totals, unpack
+from onward.loop.result import Result, Totals, as_logged, unpack
 from onward.loop.splitter import Splitter
 from onward.runs.journal import OUT_OF_MEMORY
 
@@ -31,7 +31,7 @@ Clip = float | Callable[..., object] | None
 class Request:
     """The arguments of one `run.update`."""
 
-    optimizer: Optimizer
+    optimizers: Sequence[Optimizer]
     loss_fn: Callable[..., Any]
     batch: Any
     delivery: Delivery | None  # if the batch is a loader's, unchanged
@@ -56,37 +56,48 @@ class Updater:
         self._names: dict[int, str] = {}
         self._scales: dict[str, LossScale] = {}
         self._pieces: list[Piece] = []
+        self._warned: set[str] = set()
 
-    def name_of(self, optimizer: Optimizer) -> str:
+    def _name_of(self, optimizer: Optimizer) -> str:
         if id(optimizer) not in self._names:
-            closure = inspect.signature(optimizer.step).parameters.get("closure")
-            if closure and closure.default is closure.empty:
-                raise UsageError(
-                    f"{type(optimizer).__name__} evaluates the loss by itself, which run.update "
-                    "cannot guard. Write optimizer.step(closure) by hand: that resumes exactly too."
-                )
-            names = [name for name, value in self._tracked.objects.items() if value is optimizer]
+            _check(optimizer)
+            known = {**self._tracked.hand_written.optimizers, **self._tracked.objects}
+            names = [name for name, value in known.items() if value is optimizer]
             if not names:
                 self._attempt.say("run.update's optimizer is not tracked: a resume loses its state")
             self._names[id(optimizer)] = names[0] if names else "optimizer"
         return self._names[id(optimizer)]
 
-    def prefix(self, loader: str, optimizer: Optimizer) -> str:
-        """What an update's metrics are logged under."""
-        several = self._tracked.hand_written.optimizer_count > 1
-        return f"{loader}/{self.name_of(optimizer)}" if several else loader
+    def as_logged(self, loader: str, request: Request, result: Result) -> dict[str, Any]:
+        several = len(self._tracked.hand_written.optimizers) > len(request.optimizers)
+        prefix = f"{loader}/{self._name_of(request.optimizers[0])}" if several else loader
+        logged = as_logged(prefix, result.loss, result.metrics)
+        groups = [group for optimizer in request.optimizers for group in optimizer.param_groups]
+        for number, group in enumerate(groups):
+            if "lr" in group:
+                logged[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
+        return logged
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._attempt.say(f"step {self._attempt.position.step}: {text}")
 
     def update(self, request: Request) -> Result:
-        number = self._attempt.position.count("update")
-        optimizer, delivery = request.optimizer, request.delivery
-        name, parameters = self.name_of(optimizer), parameters_of(optimizer)
+        number, delivery = self._attempt.position.count("update"), request.delivery
+        hand_written = self._tracked.hand_written
+        name = "+".join(map(self._name_of, request.optimizers))
+        parameters = [p for optimizer in request.optimizers for p in parameters_of(optimizer)]
+        # Another optimizer's gradients may come from this loss too, and must not count a retry.
+        others = [o for o in hand_written.optimizers.values() if o not in request.optimizers]
+        bystanders = [p for other in others for p in parameters_of(other) if p.grad is None]
         scale = None
         if self._precision.needs_scaling:
             scale = self._scales.setdefault(name, LossScale())
         factor = scale.scale if scale else 1.0
 
         def undo() -> None:
-            _clear(parameters)
+            _clear(parameters + bystanders)
             self._lanes.at_start.put_back()
 
         def compute(pieces: list[Piece]) -> Totals:
@@ -94,13 +105,17 @@ class Updater:
 
         _clear(parameters)
         self._lanes.at_start.take()
-        self._tracked.hand_written.manage(optimizer)
+        for optimizer in request.optimizers:
+            hand_written.manage(optimizer)
         if delivery and request.split:
             purpose = f"training {delivery.loader} {name}"
             own = self._splitter.run(delivery, purpose, number, compute, undo, self._group.size > 1)
         else:
             own = compute(self._lanes.whole_pieces(request.batch, delivery))
-        finite = unscale_and_check([p.grad for p in parameters if p.grad is not None], factor)
+        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+        finite = unscale_and_check(gradients, factor)
+        if scale and bystanders:
+            unscale_and_check([p.grad for p in bystanders if p.grad is not None], factor)
         totals = own
         if self._group.size > 1:
             terms, verdicts = zip(*self._group.exchange((own.terms(), finite)), strict=True)
@@ -111,7 +126,12 @@ class Updater:
             self._step(request, parameters)
         else:
             undo()
-            vars(optimizer)["_opt_called"] = True  # or a scheduler warns of a missing step
+            for optimizer in request.optimizers:
+                vars(optimizer)["_opt_called"] = True  # or a scheduler warns of a missing step
+        if request.count and not count:
+            self._warn_once("count is 0 for a whole batch; such batches make no update")
+        elif count and not gradients:
+            self._warn_once(f"the loss depends on none of the weights that {name} trains")
         self._pieces = []
         return Result(loss, totals.metrics(), own.outputs(), applied, count)
 
@@ -165,9 +185,10 @@ class Updater:
         try:
             if callable(request.clip):
                 request.clip(parameters) if _takes_argument(request.clip) else request.clip()
-            elif request.clip is not None:
+            elif request.clip:  # By custom, 0 turns clipping off.
                 clip_norm(parameters, request.clip)
-            request.optimizer.step()
+            for optimizer in request.optimizers:
+                optimizer.step()
         except Exception as error:
             divisible = [piece for piece in self._pieces if piece.splittable and piece.samples > 1]
             if not (is_out_of_memory(error) and divisible):
@@ -183,6 +204,20 @@ class Updater:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._scales = {name: LossScale(**scale) for name, scale in state.items()}
+
+
+def _check(optimizer: Any) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        raise UsageError(
+            f"run.update was given a {type(optimizer).__name__} first; expected "
+            "run.update(optimizer, loss_fn, batch), or a list of optimizers in that place."
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(
+            f"{type(optimizer).__name__} evaluates the loss by itself, which run.update cannot "
+            "guard. Write optimizer.step(closure) by hand: that resumes exactly too."
+        )
 
 
 def _clear(parameters: list[torch.Tensor]) -> None:
