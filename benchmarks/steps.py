@@ -3,6 +3,7 @@
 The peer is a bare loop over a `DataLoader` under plain `python`, or plain DDP under torchrun. The
 two take turns, three launches each, on one thread per process. Each launch gives the median of
 its times over stretches of steps, each long enough to hold snapshots, and the best launch counts.
+Onward gathers a `TensorDataset`'s batch in one call, so the other rows use a subclass of it.
 """
 
 import itertools
@@ -34,8 +35,9 @@ def in_turns(ours, theirs):
 def main():
     heading()
     for name, arguments, stretch, goal in [
-        ("1 ms", [], 400, 1.05),
-        ("50 ms", ["--width", 1024, "--batch", 640], 10, 1.02),
+        ("1 ms, from a `TensorDataset`", [], 400, 1.05),
+        ("1 ms, from any other data set", ["--by-sample"], 400, 1.05),
+        ("50 ms", ["--by-sample", "--width", 1024, "--batch", 640], 10, 1.02),
     ]:
         ours, theirs = in_turns(
             lambda: measure(onward(), "onward", arguments, stretch),  # noqa: B023
@@ -44,7 +46,7 @@ def main():
         result = f"{ours / theirs:.3f} ({ours * 1000:.2f} ms against {theirs * 1000:.2f} ms)"
         row(f"Time per step, steps of about {name}", result, goal, ours / theirs <= goal)
 
-    arguments = ["--width", 1024, "--batch", 1024]
+    arguments = ["--by-sample", "--width", 1024, "--batch", 1024]
     ours, theirs = in_turns(
         lambda: measure(onward("--nproc", 2), "onward", arguments, 10),
         lambda: measure(torchrun(2), "plain", arguments, 10),

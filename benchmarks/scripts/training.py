@@ -17,6 +17,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("loop", choices=["plain", "onward"])
 parser.add_argument("--width", type=int, default=128)
 parser.add_argument("--batch", type=int, default=64)
+parser.add_argument("--by-sample", action="store_true", help="a data set that Onward cannot gather")
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--steps", type=int, default=10**9)
 parser.add_argument("--save-every", type=int, default=0, help="steps; for the plain loop")
@@ -25,8 +26,13 @@ args = parser.parse_args()
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+class BySample(TensorDataset):
+    pass
+
+
 def build():
-    data = TensorDataset(torch.randn(1 << 17, 32), torch.randint(10, (1 << 17,)))
+    kind = BySample if args.by_sample else TensorDataset
+    data = kind(torch.randn(1 << 17, 32), torch.randint(10, (1 << 17,)))
     layers = [nn.Linear(32, args.width), nn.BatchNorm1d(args.width), nn.ReLU(), nn.Dropout(0.1)]
     layers += [nn.Linear(args.width, args.width), nn.ReLU(), nn.Linear(args.width, 10)]
     return data, nn.Sequential(*layers)

@@ -10,6 +10,7 @@ from onward.data.attributes import own_generators
 from onward.data.batch import Batch, Lane, cut_into_lanes
 from onward.data.collation import Collation
 from onward.data.kept import KNOWN_UNREADABLE
+from onward.data.rows import gather
 from onward.errors import describe
 from onward.frameworks.seeds import HOST, reseed
 
@@ -52,6 +53,10 @@ class Fetcher:
             for place in task.unreadable:
                 if place in places:
                     _leave_out(lane.places.index(place), lane, batch, KNOWN_UNREADABLE)
+            if lane.keys and (gathered := gather(self.dataset, lane.keys, self._collation)):
+                lane.data, lane.size = gathered, max(sum([t.nbytes for t in gathered]), 1)
+                batch.lanes.append(lane)
+                continue
             samples = self._readable_samples(lane, batch)
             if lane.keys:
                 self._collation.fill(lane, samples)

@@ -1,5 +1,6 @@
 """A shuffle of which any stretch can be computed alone, the same in every version of NumPy."""
 
+import itertools
 from collections.abc import Iterator
 from typing import cast
 
@@ -11,7 +12,7 @@ Words = NDArray[numpy.uint64]
 # Up to this many, sorting by a hash is quick. Beyond, a cipher gives each place on its own.
 _LARGEST_SORTED = 1 << 12
 _ROUNDS = 6
-_STRETCH = 4096  # places that are worked out at once
+_FIRST_STRETCH, _STRETCH = 1 << 12, 1 << 15  # places that are worked out at once
 
 
 def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
@@ -30,8 +31,10 @@ def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
 
 def shuffled_from(count: int, seed: int, first: int) -> Iterator[int]:
     """The same permutation from one place to its end, never more than a stretch of it in memory."""
-    for start in range(first, count, _STRETCH):
-        yield from shuffled(count, seed, start, start + _STRETCH)
+    # A short stretch first, so that a resume is quick; then long ones, which cost less a place.
+    starts = itertools.chain([first], range(first + _FIRST_STRETCH, count, _STRETCH), [count])
+    stretches = (shuffled(count, seed, *ends) for ends in itertools.pairwise(starts))
+    return itertools.chain.from_iterable(stretches)
 
 
 def _words(values: list[int]) -> Words:

@@ -18,28 +18,28 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 @functools.lru_cache(maxsize=16)
-def _inverse(scale: float, device: torch.device) -> torch.Tensor:
-    return torch.full((), 1 / scale, dtype=torch.float32, device=device)
+def _flag_and_inverse(scale: float, device: torch.device) -> tuple[torch.Tensor, ...]:
+    return torch.tensor([0, 1 / scale], dtype=torch.float32, device=device).unbind()
 
 
 def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
     """Divide the gradients by the loss scale, and tell whether all are finite."""
     if not gradients:
         return True
-    gradients = [g if type(g) is torch.Tensor else local_part(g) for g in gradients]
-    first = gradients[0]
-    dtype, device = first.dtype, first.device
-    if dtype in _FUSED_TYPES and all(
-        g.dtype is dtype and not g.is_sparse and g.device == device for g in gradients
-    ):
-        # The kernel behind `GradScaler`: one call and one pass for all tensors.
-        found = torch.zeros((), dtype=torch.float32, device=device)
-        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, _inverse(scale, device))
-        return not found.item()
-    values = [_values(gradient) for gradient in gradients]
+    if len({(type(g), g.dtype, g.layout, g.device) for g in gradients}) == 1:
+        first = _values(gradients[0])
+        if first.dtype in _FUSED_TYPES:
+            values = gradients if first is gradients[0] else list(map(_values, gradients))
+            # The kernel behind `GradScaler`: one call and one pass for all tensors.
+            found, inverse = _flag_and_inverse(scale, first.device)
+            torch._amp_foreach_non_finite_check_and_unscale_(values, found, inverse)
+            if is_spoilt := found.item():
+                found.zero_()
+            return not is_spoilt
+    values = list(map(_values, gradients))
     if scale != 1:
         torch._foreach_div_(values, scale)
-    return bool(torch.stack([value.isfinite().all().to(device) for value in values]).all())
+    return bool(torch.stack([v.isfinite().all().to(values[0].device) for v in values]).all())
 
 
 def clip_norm(parameters: list[torch.Tensor], limit: float) -> None:

@@ -13,7 +13,8 @@ from onward.loop.saver import Saver
 _WARM_UP = 2  # steps in which optimizers and caches take their memory
 _RISES = 4  # So many new highs make a trend, where one or two are just a larger batch.
 _SMALLEST_RISE = 1 << 20
-_READ_EVERY, _READ_CHILDREN_EVERY = 0.002, 1.0  # seconds
+# In seconds. While memory grows it is read at every step, and otherwise ever more rarely.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _READ_CHILDREN_EVERY = 0.0005, 0.05, 1.0
 # Growth as a share of the room that there was: when to restart, and when it explains a failure.
 _RESTART_AT, _BLAME_AT = 0.7, 0.25
 
@@ -32,14 +33,13 @@ class LeakWatch:
         self._trends: dict[str, _Trend] = {}
         self._first_step: int | None = None
         self._read_at = self._children_read_at = 0.0
-        self._children = 0
+        self._children, self._pause = 0, _SHORTEST_PAUSE
         self._on = attempt.settings.on_leak != "ignore"
 
     def at_safe_point(self) -> None:
         now = time.monotonic()
         if not self._on or now < self._read_at:
             return
-        self._read_at = now + _READ_EVERY
         step = self._attempt.position.step
         if self._first_step is None:
             self._first_step = step
@@ -52,6 +52,8 @@ class LeakWatch:
             trend = self._trends.get(kind) or self._trends.setdefault(kind, _Trend(used, used))
             if used >= trend.highest + _SMALLEST_RISE:
                 trend.highest, trend.rises, rose = used, trend.rises + 1, True
+        self._pause = _SHORTEST_PAUSE if rose else min(2 * self._pause, _LONGEST_PAUSE)
+        self._read_at = now + self._pause
         if rose and self._growth(_RESTART_AT) and self._saver.can_take():
             give_back(self._attempt.device)
             if cause := self._growth(_RESTART_AT):
