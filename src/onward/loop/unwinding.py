@@ -24,7 +24,7 @@ class Caller:
     """The function whose `for` statement drives the generator that makes this object."""
 
     def __init__(self) -> None:
-        frame = _driving_frame()
+        _, frame = _driving_frames()
         self._frame = frame and (id(frame), frame.f_code)
         self.site = frame and (frame.f_code.co_filename, frame.f_lineno)
 
@@ -43,9 +43,22 @@ class Caller:
         return Cause.UNKNOWN
 
 
-def _driving_frame() -> FrameType | None:
-    """The first frame outside this module that is no generator: wrappers such as tqdm are."""
+def _driving_frames() -> tuple[list[FrameType], FrameType | None]:
+    """The generators that wrap the asking one, such as tqdm's, and the first frame that is none."""
+    generators = []
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        generators.append(frame)
         frame = frame.f_back
-    return frame
+    return generators[1:], frame
+
+
+def _instruction(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _has_raised(frames: list[FrameType]) -> bool:
+    return any(
+        isinstance(trace, TracebackType) and trace.tb_lasti == trace.tb_frame.f_lasti
+        for trace in gc.get_referrers(*frames)
+    )

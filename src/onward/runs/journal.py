@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import UnionType
 
 from onward.runs import durable
 from onward.runs.lines import Entry, LineWriter, read_entries
@@ -14,7 +15,14 @@ OUT_OF_MEMORY = "out_of_memory"
 UNREADABLE_SAMPLE = "unreadable_sample"
 NONFINITE_UPDATE = "nonfinite_update"
 POISONOUS_STEP = "poisonous_step"
-LESSONS = (OUT_OF_MEMORY, UNREADABLE_SAMPLE, NONFINITE_UPDATE, POISONOUS_STEP)
+# What the replay of each needs, beside its step.
+_FACTS: dict[str, dict[str, type | UnionType]] = {
+    OUT_OF_MEMORY: {"work": int, "first_sample": int, "samples": int, "size": int | float},
+    UNREADABLE_SAMPLE: {"pass": str, "batch": int, "place": int},
+    NONFINITE_UPDATE: {"work": int, "cause": str},
+    POISONOUS_STEP: {},
+}
+LESSONS = tuple(_FACTS)
 
 # Voids the lessons from its step on: the user will mend what they worked around.
 _FORGET = "lessons_dropped"
@@ -22,6 +30,14 @@ _FORGET = "lessons_dropped"
 
 def read_journal(path: Path) -> Iterator[Entry]:
     return (entry for entry in read_entries(path) if isinstance(entry.get("event"), str))
+
+
+def is_lesson(entry: Entry) -> bool:
+    """A damaged one is passed over like a torn line. If its cause remains, it is learnt again."""
+    facts = _FACTS.get(entry["event"])
+    return facts is not None and all(
+        isinstance(entry.get(name), kind) for name, kind in {"step": int, **facts}.items()
+    )
 
 
 def append_event(path: Path, event: str, facts: Entry) -> None:
@@ -54,7 +70,7 @@ class Journal:
         self.attempts += entry["event"] == "attempt"
         if not isinstance(entry.get("step"), int):
             return
-        if entry["event"] in LESSONS:
+        if is_lesson(entry):
             self.lessons.append(entry)
         elif entry["event"] == _FORGET:
             self.lessons = [lesson for lesson in self.lessons if lesson["step"] < entry["step"]]

@@ -30,39 +30,15 @@ class Standing:
 def read_standing(folder: Path) -> Standing:
     paths = RunPaths(folder)
     try:
-        record = _read_checked(paths)
+        record = read_record(paths.record)
         if record.state == "running" and not _is_alive(paths, record):
             # It may have ended in good order, or been launched again, since the first reading.
-            before, record = record, _read_checked(paths)
+            before, record = record, read_record(paths.record)
             if record == before:
                 return Standing(paths, "dead", record)
     except OnwardError as error:
         return Standing(paths, "damaged", Record(Command("", [], ""), 0.0), str(error))
     return Standing(paths, record.state, record)
-
-
-def _read_checked(paths: RunPaths) -> Record:
-    record = read_record(paths.record)
-    if not _is_sound(record):
-        raise OnwardError(f"{paths.record} is damaged: a value is of the wrong kind.")
-    return record
-
-
-def _is_sound(record: Record) -> bool:
-    best, words = record.best or {"metric": ""}, record.command.words
-    if not all(isinstance(v, dict) for v in (best, record.seconds, record.fixed, record.keywords)):
-        return False
-    counts = [record.step, record.epoch, record.restarts, record.launches, record.pid]
-    counts += [record.last_step or 0, record.saved_step or 0, best.get("step", 0)]
-    times = [record.created, record.updated, *record.seconds.values()]
-    return (
-        record.state in STATES
-        and all(isinstance(count, int) and 0 <= count < 1 << 63 for count in counts)
-        and all(isinstance(seconds, int | float) and 0 <= seconds < 1e11 for seconds in times)
-        and isinstance(best.get("value"), int | float | None)
-        and isinstance(words, list)
-        and all(isinstance(text, str) for text in (*words, record.host, best.get("metric")))
-    )
 
 
 def _is_alive(paths: RunPaths, record: Record) -> bool:
