@@ -281,3 +281,23 @@ def test_an_exception_that_the_script_swallows_does_not_finish_the_run(lab):
     output = lab.onward("run", lab.write("careless.py", script)).finish()
     assert "To end a loop early, use break" in output
     assert "finished at step 9" in output
+
+
+def test_what_a_program_starts_in_a_session_of_its_own_ends_too(lab):
+    script = """
+        import subprocess, time
+        print("stray", subprocess.Popen(["sleep", "999"], start_new_session=True).pid)
+        time.sleep(999)
+    """
+    launched = lab.onward("run", lab.write("parent.py", script))
+
+    def strays(count):
+        found = re.findall(r"stray (\d+)\n", launched.output)
+        return len(found) == count and psutil.Process(int(found[-1]))
+
+    first = launched.wait_until(lambda: strays(1))
+    first.parent().kill()
+    second = launched.wait_until(lambda: strays(2))
+    wait_for(lambda: is_gone(first))
+    launched.process.kill()
+    wait_for(lambda: is_gone(second))

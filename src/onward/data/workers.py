@@ -2,8 +2,11 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import os
+import shutil
 import signal
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from onward.data.batch import Batch
+from onward.runs.paths import SCRATCH_VARIABLE
 
 # The options of `DataLoader` that concern how batches are read, and not which.
 OPTIONS = (
@@ -111,11 +115,30 @@ def end_with_parent() -> None:
 
     A scheduler signals every process of a job, and the step in hand still needs its batches.
     """
+    _leave_no_litter()
     if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _leave_no_litter() -> None:
+    """Keep temporary files where the supervisor removes them if this process is killed."""
+    with contextlib.suppress(KeyError, OSError):
+        folder = os.path.join(os.environ[SCRATCH_VARIABLE], str(os.getpid()))
+        os.makedirs(folder, exist_ok=True)
+        process: Any = multiprocessing.current_process()
+        process._config["tempdir"] = folder
+        multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=-100)
+    report = sys.excepthook
+
+    def report_own_errors(kind: type[BaseException], *rest: Any) -> None:
+        # The thread that hands over tensors gets these when the training process is killed.
+        if not issubclass(kind, ConnectionError | EOFError):
+            report(kind, *rest)
+
+    sys.excepthook = report_own_errors
 
 
 def _follow_parent(parent: int) -> None:

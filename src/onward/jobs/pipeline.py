@@ -61,6 +61,8 @@ def plan(framework: str, split: str, tree: Tree, flags: Mapping[str, object]) ->
         launch = _with_checkpoint(launch, _pinned(source, root, to_checkpoint=False))
     if folder and holds not in (None, split):
         raise UsageError(f"{folder} holds no --split {split} run. Choose another --dir.")
+    if Settings.of(given).node_rank:  # Machine 0 makes the folder.
+        return launch
     suffix = given.get("name") or (None if split == TRAIN else split)
     return launch.with_flags({"dir": folder or new_run_folder(parent, suffix and str(suffix))})
 

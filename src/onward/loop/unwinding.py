@@ -1,7 +1,8 @@
 """Tells a `for` loop that an exception tears down from one that `break` ends.
 
-Python closes the loop's generator in the same way in both cases. But an exception has left a
-traceback that points at the script's present instruction, and `break` has its own instruction.
+Python closes the loop's generator in the same way in both cases, and hides the exception
+meanwhile. But the script's frame still shows the instruction that it is at. Only a few drop an
+iterator on purpose, and one that has raised has a traceback pointing at it.
 """
 
 import dis
@@ -11,7 +12,9 @@ import inspect
 import sys
 from types import FrameType, TracebackType
 
-_BREAKING = ("POP_TOP", "POP_ITER")
+_DROPPING = ("POP_TOP", "POP_ITER", "RETURN_VALUE", "RETURN_CONST")  # None of these can raise.
+_RAISING_AGAIN = ("RERAISE", "RAISE_VARARGS")  # These may add nothing to the traceback.
+_SUSPENDED = ("YIELD_VALUE", "RESUME")  # where a wrapper that is closed gets its `GeneratorExit`
 
 
 class Cause(enum.Enum):
@@ -30,17 +33,15 @@ class Caller:
 
     def cause_of_closing(self) -> Cause:
         """To be asked while the generator is being closed."""
-        frame = _driving_frame()
-        if frame is None:
-            return Cause.UNKNOWN
-        traces = (found for found in gc.get_referrers(frame) if isinstance(found, TracebackType))
-        if any(trace.tb_lasti == frame.f_lasti for trace in traces):
-            return Cause.EXCEPTION
-        is_own = (id(frame), frame.f_code) == self._frame
-        if is_own and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _BREAKING:
+        wrappers, frame = _driving_frames()
+        if frame is None or (id(frame), frame.f_code) != self._frame:
+            return Cause.UNKNOWN  # The script held on to the iterator, and drops it only now.
+        if _instruction(frame) in _DROPPING:
             return Cause.BREAK
-        # A wrapper such as `zip` has ended or raised, or the script held on to the iterator.
-        return Cause.UNKNOWN
+        running = [frame, *(each for each in wrappers if _instruction(each) not in _SUSPENDED)]
+        if _instruction(frame) in _RAISING_AGAIN or _has_raised(running):
+            return Cause.EXCEPTION
+        return Cause.UNKNOWN  # A wrapper such as `zip` has ended, or a variable has let go.
 
 
 def _driving_frames() -> tuple[list[FrameType], FrameType | None]:

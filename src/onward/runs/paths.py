@@ -7,6 +7,8 @@ from pathlib import Path
 MANIFEST = "manifest.json"
 STATE_FILE = "state.safetensors"
 BEST = "best"
+# Names a temporary folder of the supervisor's. Each loader worker has its own in it, by its id.
+SCRATCH_VARIABLE = "ONWARD_SCRATCH"
 
 # A checkpoint folder carries one of these prefixes while it is not to be read.
 INCOMING = ".incoming-"

@@ -282,6 +282,7 @@ class Crew:
     def end_programs(self) -> None:
         for worker in self.workers:
             worker.end_program()
+        self.guardian.end_strays()
         self._drop_events()
 
     def close(self) -> None:

@@ -106,7 +106,8 @@ class Watchdog:
         if timeout == math.inf or not (timeout or worker.will_join):
             return math.inf
         if timeout is not None and not (phase == Phase.STARTUP and worker.will_join):
-            return timeout
+            # A limit that suits a step may be less than Python needs to shut down.
+            return max(timeout, _FLOOR) if phase == Phase.DONE else timeout
         # The first turns of an attempt warm up and compile, whatever earlier ones have shown.
         turns = board.validated_here if phase == Phase.VALIDATION else board.steps_here
         hangs = self._hangs[board.step]

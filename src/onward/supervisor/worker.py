@@ -19,6 +19,7 @@ import psutil
 from onward.errors import UsageError
 from onward.protocol.board import Board, shared_file
 from onward.protocol.messages import VARIABLE, Call, Crash, Join, Plan, RemoteKeeper
+from onward.runs.paths import SCRATCH_VARIABLE
 from onward.store.keeper import Keeper
 from onward.supervisor.guardian import Guardian
 from onward.supervisor.relay import Relay
@@ -81,6 +82,7 @@ class Worker:
         ours, theirs = Pipe()
         descriptors = (theirs.fileno(), self._board_file, self._stack_file)
         variables = {"PYTHONUNBUFFERED": "1", **os.environ, **environment, **program.environment}
+        variables[SCRATCH_VARIABLE] = self._guardian.scratch
         try:
             # In a session of its own it gets no signal from the terminal, but may still read it.
             self._process = process = subprocess.Popen(
