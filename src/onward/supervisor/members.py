@@ -24,6 +24,7 @@ class Members(Peers):
         self._numbers = [card.machine for card in cards if card.machine]
         self._outcomes: dict[int, Outcome] = {}  # in the order in which they were heard of
         self._lost: list[int] = []
+        self._has_asked = False  # to regroup
         self._troubled_at: float | None = None  # when the first failure was heard of
         round_.listen_to(map(str, self._numbers))
 
@@ -61,11 +62,13 @@ class Members(Peers):
         """All have to know first, or they would take the workers' exit for a failure."""
         crew, round_ = self._crew, self._round
         if round_.waiting and not round_.notice.regroup and crew.workers[0].began:
-            crew.say("another machine is there, and is let in at the next safe point")
             crew.expect_regroup()
             round_.post(regroup=True)
         if round_.notice.regroup and all(report.regroup for report in self._reports()):
             crew.ask_to_regroup()
+            if not self._has_asked:
+                self._has_asked = True
+                crew.say("another machine is there, and is let in at the next safe point")
 
     def _is_spoilt(self) -> bool:
         """Whether the attempt cannot go on, and there is no better cause to wait for."""
