@@ -53,6 +53,8 @@ def test_the_options_of_sbatch_become_directives(tmp_path):
         "--exclusive",
         '-w "a[1-2]"',
     ]
+    (tmp_path / "wide.yml").write_text("onward: {nodes: 3}")
+    assert "--nodes=3" in directives("-c", "wide.yml", "train.py")
     assert "--requeue" not in directives("--sbatch=--no-requeue", "train.py")
     assert r'--job-name="a \"b\" \\ #c"' in directives("--name", r'a "b" \ #c', "train.py")
 
@@ -60,7 +62,7 @@ def test_the_options_of_sbatch_become_directives(tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "--seed 3 --no-tensorboard --deterministic -c more.yml --set lr=2 --set +a=- train.py",
+        "--nodes 2 --no-tensorboard --deterministic -c more.yml --set lr=2 --set +a=- train.py",
         """--name '$(x) "y"' train.py --time 5 --dry-run -- "it's" '' '*'""",
         "train.py:main --batch-size -1 --exp-name wide -- --own",
         "--checkpoints '*.pt' --resume-with '--ckpt {checkpoint}' -- sh -c 'a\n#SBATCH b'",

@@ -10,14 +10,17 @@ import pytest
 from tests.faults import slurm_cluster
 from tests.faults.conftest import VICTIM
 from tests.faults.harness import events
+from tests.faults.test_machines import calm_outcome
 from tests.loop.workload import outcome
 
 pytestmark = [
     pytest.mark.system,
+    pytest.mark.timeout(900),
     pytest.mark.skipif(not slurm_cluster.is_possible(), reason="needs root and Slurm"),
 ]
 
 ONWARD = shlex.join([sys.executable, "-m", "onward"])
+PATIENT = ["--device", "cpu", "--hang-timeout", "off"]  # The tests make the victim wait.
 # Stands in for a training where torch is not the point. It takes a moment to save.
 PROGRAM = """
     import os, signal, sys, time
@@ -94,12 +97,12 @@ def causes(run):
 def test_time_limit_and_preemption_leave_the_undisturbed_weights(user, undisturbed):
     until_stopped = "print('waiting', flush=True); pause('go-%d')"
     faults = {"updated 3": until_stopped % 1, "updated 7": until_stopped % 2}
-    options = ["--time", "10", "-p", "gentle", "--sbatch", "-w node1", "--device", "cpu"]
+    options = ["--time", "20", "-p", "gentle", "--sbatch", "-w node1", *PATIENT]
     job = user.submit(*options, VICTIM, FAULTS=json.dumps(faults))
     user.wait_for(job, "waiting")
-    user.call("scontrol", "update", f"JobId={job}", "TimeLimit=1")
+    user.call("scontrol", "update", f"JobId={job}", "EndTime=now+80seconds")
     user.wait_for(job, "saving ahead of the job's time limit")
-    user.call("scontrol", "update", f"JobId={job}", "TimeLimit=10")
+    user.call("scontrol", "update", f"JobId={job}", "TimeLimit=20")
     user.lab.write("go-1", "")
 
     user.wait_for(job, "waiting", times=2)
@@ -112,6 +115,22 @@ def test_time_limit_and_preemption_leave_the_undisturbed_weights(user, undisturb
     assert causes(run) == ["the job's time limit", "pre-emption"]
     assert [entry["step"] for entry in events(run, "requeue")] == [4, 8]
     assert outcome(run) == undisturbed
+
+
+def test_two_machines_without_srun_are_requeued_once_and_end_as_one_process(user, tmp_path_factory):
+    faults = json.dumps({"updated 5 @1": "pause()"})
+    words = shlex.join([*PATIENT, str(VICTIM)])
+    job = user.sbatch(f"FAULTS={shlex.quote(faults)} {ONWARD} run {words}", "--nodes=2")
+    expected = calm_outcome(tmp_path_factory.mktemp("calm"), "--lanes", "2")
+    user.wait_for(job, "paused")
+    user.call("scancel", "--signal=USR1", job)
+    user.wait_for(job, "stopping for")
+    user.lab.write("go", "")
+    user.expect(job, "COMPLETED", requeues=1)
+    (run,) = user.runs()
+    assert causes(run) == ["SIGUSR1"]
+    assert not events(run, "failure")
+    assert outcome(run) | {"run.state": None} == expected
 
 
 def test_a_users_own_script_with_several_runs_is_requeued_once_and_each_finds_its_folder(user):

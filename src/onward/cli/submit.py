@@ -9,12 +9,14 @@ import click
 
 from onward.cli import run
 from onward.cli._looking import json_option
+from onward.config.merging import SETTINGS_SECTION
 from onward.config.settings import Settings, flag, tidy
 from onward.errors import UsageError
 from onward.jobs.slurm.batch_script import batch_script, parse_option, slurm_time
 from onward.jobs.slurm.commands import own_command, submit
 from onward.protocol.target import split_target
 from onward.report.terminal import print_json
+from onward.runs.launch import Launch
 
 # Options of sbatch, under its own names: the shape of the value, and the help.
 _SBATCH = {
@@ -55,8 +57,8 @@ def command(more: tuple[str, ...], dry_run: bool, as_json: bool, **given: Any) -
     Takes the usual options of sbatch, and all those of `onward run`.
     """
     asked = {name: given.pop(name) for name in _SBATCH}
-    run.launch_of(**given)  # A mistake must not wait in the queue to be found.
-    options = _sbatch_options(asked, given) | dict(map(parse_option, more))
+    launch = run.launch_of(**given)  # A mistake must not wait in the queue to be found.
+    options = _sbatch_options(asked, launch) | dict(map(parse_option, more))
     _check(options, given)
     script = batch_script(options, own_command(["run", *_run_arguments(given)]))
     job = None if dry_run else submit(script)
@@ -76,11 +78,14 @@ command.params[:0] = [
 command.params += run.command.params
 
 
-def _sbatch_options(asked: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str | None]:
-    least, most = Settings.of(tidy({"nodes": given["nodes"]})).nodes
-    name = given["name"] or given["exp_name"] or Path(split_target(given["words"][0])[0]).stem
+def _sbatch_options(asked: Mapping[str, Any], launch: Launch) -> dict[str, str | None]:
+    # Not resolved, since the config may refer to variables that only the job has.
+    section = launch.tree.get(SETTINGS_SECTION)
+    chosen = section if isinstance(section, Mapping) else {}
+    least, most = Settings.of(tidy({"nodes": chosen.get("nodes")})).nodes
+    name = chosen.get("name") or Path(split_target(launch.command.words[0])[0]).stem
     options: dict[str, str | None] = {
-        "--job-name": name or "onward",
+        "--job-name": str(name or "onward"),
         "--chdir": os.getcwd(),
         "--nodes": str(least) if least == most else f"{least}-{most}",
     }
@@ -108,11 +113,11 @@ def _check(options: Mapping[str, str | None], given: Mapping[str, Any]) -> None:
 
 
 def _run_arguments(given: Mapping[str, Any]) -> list[str]:
-    """The options of `onward run`, spelled out again. `--nodes` is left to the job."""
+    """The options of `onward run`, spelled out again."""
     arguments = []
     for option in run.command.params:
         value = given[str(option.name)]
-        if not isinstance(option, click.Option) or value is None or option.name == "nodes":
+        if not isinstance(option, click.Option) or value is None:
             continue
         if option.is_flag:
             arguments += option.opts[:1] if value else option.secondary_opts[:1]

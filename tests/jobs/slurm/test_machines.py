@@ -58,6 +58,12 @@ def test_the_tasks_of_a_step_agree_on_where_to_meet():
     assert chosen == {"nodes": 2, "node_rank": 1, "host": "ib0", "port": 5000}
 
 
+def test_a_range_that_was_granted_one_machine_waits_for_no_other():
+    alone = read_allocation(STEP | {"SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "1"})
+    assert machine_settings(alone, launch(nodes="1:4")) == {"nodes": 1}
+    assert machine_settings(alone, launch(nodes="1:4", node_rank=2)) == {}
+
+
 def test_several_tasks_on_a_machine_are_refused_unless_each_is_a_run():
     crowded = read_allocation(STEP | {"SLURM_STEP_NUM_TASKS": "8"})
     with pytest.raises(UsageError, match="--ntasks-per-node=1"):

@@ -37,8 +37,12 @@ def machines_to_reach(allocation: Allocation, launch: Launch) -> int:
 def machine_settings(allocation: Allocation, launch: Launch) -> Mapping[str, object]:
     """The settings that make one run of the launches that srun has started."""
     step, given = allocation.step, launch.given({})
-    if not step or step.tasks == 1 or _is_placed(launch):
+    if _is_placed(launch):
         return {}
+    if not step or step.tasks == 1:
+        # A range may have been granted one machine. A number of its own joins it to other jobs.
+        is_enough = "nodes" in given and Settings.of(given).nodes[0] == 1
+        return {"nodes": 1} if is_enough and "node_rank" not in given else {}
     if step.tasks > step.nodes:
         raise UsageError(
             f"srun has started {step.tasks} tasks on {step.nodes} of the job's machines; expected "
