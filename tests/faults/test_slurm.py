@@ -197,8 +197,16 @@ def test_a_failure_onward_stop_and_the_runs_own_time_limit_do_not_requeue(user):
 def test_text_reaches_slurm_and_the_program_as_it_was_typed(user):
     text = "it's \"a\" #1 \\ $(touch x) `y` \\' é"
     script = "import sys; open('seen', 'w').write(sys.argv[1])"
-    options = ["--job-name", text, f"--sbatch=--comment={text}", "--cpus-per-task", "3"]
+    options = ["--job-name", text, f"--sbatch=--comment={text}"]
     job = user.submit(*options, "--", sys.executable, "-c", script, f"{text}\n#SBATCH --hold")
     user.expect(job, "COMPLETED", requeues=0)
     assert user.cluster.field(job, "Name") == user.cluster.field(job, "Comment") == text
     assert (user.lab.folder / "seen").read_text() == f"{text}\n#SBATCH --hold"
+
+
+def test_the_one_task_has_all_of_the_jobs_cpus(user):
+    job = user.submit(
+        "--cpus-per-task", "3", "--", "sh", "-c", "scontrol show step $SLURM_JOB_ID.0"
+    )
+    user.expect(job, "COMPLETED", requeues=0)
+    assert " CPUs=3 " in user.output(job)
