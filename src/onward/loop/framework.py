@@ -21,7 +21,8 @@ def with_framework(settings: Settings) -> Settings:
 def judge(imports: Collection[str]) -> str:
     """A script that uses both is taken for torch's, which may only read its data with the other."""
     # Torch's data sets and samplers serve a TensorFlow run too.
-    packages = {name.partition(".")[0] for name in imports if not name.startswith("torch.utils.d")}
+    names = [name for name in imports if not name.startswith("torch.utils.data")]
+    packages = {name.partition(".")[0] for name in names}
     return TENSORFLOW if packages & {"tensorflow", "keras"} and "torch" not in packages else TORCH
 
 

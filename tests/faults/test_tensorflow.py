@@ -1,0 +1,92 @@
+"""TensorFlow runs, with real processes. This process never imports TensorFlow."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import onward
+from onward.loop.probes.fingerprints import fingerprints
+from tests.faults.harness import events, read_lines
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "pointcloud"
+VICTIM = Path(__file__).with_name("keras_victim.py")
+
+
+def outcome(folder):
+    return fingerprints(onward.load(folder), ""), read_lines(folder / "metrics.jsonl")
+
+
+def test_the_cases_that_need_tensorflow_in_their_process(lab):
+    cases = ROOT / "tests" / "frameworks" / "tensorflow_cases.py"
+    lab.python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp=cases", cases).finish()
+
+
+def test_faults_leave_no_trace(lab):
+    def launch(folder, faults, *options):
+        words = ["run", "--dir", folder, "--device", "cpu", *options, VICTIM]
+        return lab.onward(*words, FAULTS=json.dumps(faults))
+
+    undisturbed = launch("calm", {})
+    calm, stormy = lab.folder / "calm", lab.folder / "stormy"
+    faults = {
+        "step 5": "kill()",
+        "step 9": "tf.ones((1 << 24, 1 << 24))",
+        "step 13": "kill(signal.SIGTERM)",
+    }
+    output = launch("stormy", faults, "--set", "+workers=1").finish(75)
+    assert "killed by SIGKILL" in output
+    assert "ResourceExhaustedError" in output
+    assert "cold" not in output
+    assert any(entry["warm"] for entry in events(stormy, "attempt"))
+
+    newest = max((stormy / "checkpoints").glob("step-*"))
+    (file,) = newest.glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-9])
+    faults = {"import": "tf.config.list_physical_devices()", "step 14": "hang()"}
+    output = launch("stormy", faults, "--hang-timeout", "15s").finish()
+    assert newest.name in output
+    assert "cold, and so slower: the script uses TensorFlow before" in output
+    assert [entry["step"] for entry in events(stormy, "failure")][-1] == 14
+
+    undisturbed.finish()
+    assert [entry["step"] for entry in events(calm, "poisonous_step")] == [2]
+    assert all(weight.isfinite().all() for weight in onward.load(calm)["model"].values())
+    assert outcome(stormy) == outcome(calm)
+
+
+def test_a_keras_pipeline_trains_and_tests(lab, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    from ply import read_scan, write_scan
+    from split_scan import main as split_scan
+
+    random = np.random.default_rng(0)
+    points = random.uniform(0, [24, 24, 0], (900, 3))
+    labels = (points[:, 0] > 12).astype(int)
+    points[:, 2] += labels * random.normal(0, 2, 900)  # flat ground, and rough vegetation
+    write_scan(lab.folder / "scan.ply", points, labels)
+    split_scan(lab.folder / "scan.ply", lab.folder / "scans")
+    words = ["pipeline", "tf", "-c", EXAMPLE / "pointnet_tf.yml", "--dataset_path", "scans"]
+    words += ["--device", "cpu", "--dataset.steps_per_epoch_train", "20", "--model.width", "16"]
+
+    lab.onward(*words, "--pipeline.optimizer.lr", "0.02", "--max_epochs", "6").finish()
+    lab.onward(*words, "--split", "test").finish()
+    tested = lab.folder / "runs" / "LocalPointNet_PlyScans_tf" / "001_test"
+    predicted = np.load(tested / "predictions" / "scan.npy")
+    _, held_out = read_scan(lab.folder / "scans" / "test" / "scan.ply")
+    accuracy = (predicted == held_out)[held_out >= 0].mean()
+    assert abs(json.loads((tested / "scores.json").read_text())["accuracy"] - accuracy) < 1e-5
+    assert accuracy > 0.75
+
+
+def test_a_torch_user_never_imports_tensorflow(lab):
+    """Nor do the supervisor and the report. Stand-ins come first on the path, and leave a mark."""
+    for name in "tensorflow", "keras":
+        lab.write(f"traps/{name}.py", f"open({str(lab.folder / 'imported')!r}, 'a')")
+    path = f"{lab.folder / 'traps'}:{ROOT / 'src'}"
+    victim = VICTIM.with_name("victim.py")
+    lab.onward("run", "--dir", "run", "--device", "cpu", victim, PYTHONPATH=path).finish()
+    lab.onward("report", "run", PYTHONPATH=path).finish()
+    assert list((lab.folder / "run" / "tensorboard").iterdir())
+    assert not (lab.folder / "imported").exists()
