@@ -5,6 +5,6 @@ import sys
 
 TOPICS = ["restarts", "snapshots", "steps", "scaling", "memory", "shards", "splits", "views"]
 
-for topic in sys.argv[1:] or [*TOPICS, "gauntlet"]:
+for topic in sys.argv[1:] or [*TOPICS, "gauntlet", "soak"]:
     print(f"\n## {topic}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{topic}"], check=True)

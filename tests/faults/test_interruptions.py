@@ -7,6 +7,8 @@ import pexpect
 import psutil
 import pytest
 
+import onward
+from tests.faults.conftest import Victim
 from tests.faults.harness import events, is_gone, read_lines, wait_for
 
 
@@ -301,3 +303,15 @@ def test_what_a_program_starts_in_a_session_of_its_own_ends_too(lab):
     wait_for(lambda: is_gone(first))
     launched.process.kill()
     wait_for(lambda: is_gone(second))
+
+
+@pytest.mark.system
+def test_a_compiled_deterministic_run_resumes_exactly_under_plain_keys(lab):
+    calm, killed = Victim(lab, "calm"), Victim(lab)
+    faults = {"before!": "assert torch.are_deterministic_algorithms_enabled()"}
+    calm.run("--deterministic", faults=faults, compile=True, samples=32).finish()
+    faults["backward 6"] = "kill()"
+    killed.run("--deterministic", faults=faults, compile=True, samples=32).finish()
+
+    assert killed.outcome() == calm.outcome()
+    assert "0.weight" in onward.load(killed.folder)["model"]

@@ -67,7 +67,7 @@ class Tripwire(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-model = run.prepare(network(config.get("width", 12)))
+model = run.prepare(network(config.get("width", 12)), compile=config.get("compile", False))
 optimizer = torch.optim.AdamW(model.parameters(), lr=config.get("lr", 0.01))
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
 train = run.loader(

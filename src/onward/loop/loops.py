@@ -200,6 +200,7 @@ class Loops:
         self.torn, self._left_unsaved = None, False
         self._clock.loops_entered -= 1
         self._attempt.board.stop = 0
+        self._state.forget_image()
         self._attempt.catching_up_to = self._attempt.keeper.newest()
         if not self._attempt.catching_up_to:
             raise UsageError(

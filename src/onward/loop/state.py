@@ -39,6 +39,7 @@ class State:
         self.changes: list[Change] = []  # where the script now differs from the restored state
         self._misfit: CheckpointError | None = None
         self._last: Image | None = None
+        self._image: StoredImage | None = None  # what is being restored
         self._point = "loop"  # of the last restore
         # For the two points at which a restore may happen: the loop's entry, and the pass's start.
         self._anchors: dict[str, Places] = {"loop": {}, "pass": {}}
@@ -82,7 +83,8 @@ class State:
     def restore(self, place: Place, point: str, is_final: bool = False) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
         group, device = self._attempt.group, self._attempt.device
-        image = StoredImage(place.files[STATE_FILE], place.files)
+        # A second restore finds the pages mapped already.
+        image = self._image = self._image or StoredImage(place.files[STATE_FILE], place.files)
         decoder = Decoder(image.tree, image.tensor, device, image.sharded_reader(self._sharder))
         if self._sharder and not image.tree["sharded"]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
@@ -108,6 +110,9 @@ class State:
         for name, state in parts.items():
             self.parts[name].load_state_dict(state)
 
+    def forget_image(self) -> None:
+        self._image = None
+
     def warn_of_lost_weights(self) -> None:
         """A resume would go on with random values for whatever is trained but not stored."""
         encoder = Encoder()
@@ -124,6 +129,7 @@ class State:
         """The script has arrived where the state was taken, so now all of it has to fit."""
         if self._misfit and place:
             self.restore(place, self._point, is_final=True)
+        self.forget_image()
         if self._misfit:
             raise self._misfit
         attempt, step = self._attempt, self._attempt.position.step
