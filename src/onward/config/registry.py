@@ -98,6 +98,8 @@ def _record_instances(cls: Any, key: _Key) -> Any:
         if type(self) is cls:
             _attach(self, record)
 
+    if original is object.__init__:  # It takes nothing, though its signature says anything.
+        vars(initialise)["__signature__"] = inspect.signature(lambda self: None)
     # A class built wholly by __new__, such as a named tuple, would refuse arguments here.
     if original is not object.__init__ or cls.__new__ is object.__new__:
         cls.__init__ = initialise

@@ -97,6 +97,8 @@ class State:
         if image.tree["ranks"] != group.size:
             self.changes.append(("the number of processes", image.tree["ranks"], group.size))
         parts = decoder.decode(image.tree["parts"])
+        if not parts.keys() <= self.parts.keys():
+            raise UsageError("This run was begun with TensorFlow. Go on with --framework tf.")
         if 0 < group.rank < image.tree["ranks"]:  # A rank that is new begins as a copy of rank 0.
             image = StoredImage(place.files[rank_file(group.rank)])
             decoder = Decoder(image.tree, image.tensor, device)
