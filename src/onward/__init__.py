@@ -9,26 +9,26 @@ if TYPE_CHECKING:
     from onward.errors import CheckpointError as CheckpointError
     from onward.errors import OnwardError as OnwardError
     from onward.errors import UsageError as UsageError
-    from onward.loop.actor import Actor as Actor
-    from onward.loop.load import load as load
-    from onward.loop.load_model import load_model as load_model
     from onward.loop.result import Result as Result
+    from onward.loop.reuse.load import load as load
+    from onward.loop.reuse.load_model import load_model as load_model
     from onward.loop.run import Run as Run
     from onward.loop.start import start as start
-    from onward.loop.trainer import Trainer as Trainer
+    from onward.loop.trainer.actor import Actor as Actor
+    from onward.loop.trainer.trainer import Trainer as Trainer
 
 # Imported on first use, so that the supervisor and `import onward` stay free of torch.
 _HOMES = {
-    "Actor": "onward.loop.actor",
+    "Actor": "onward.loop.trainer.actor",
     "CheckpointError": "onward.errors",
     "OnwardError": "onward.errors",
     "Result": "onward.loop.result",
     "Run": "onward.loop.run",
     "Shards": "onward.data.shards",
-    "Trainer": "onward.loop.trainer",
+    "Trainer": "onward.loop.trainer.trainer",
     "UsageError": "onward.errors",
-    "load": "onward.loop.load",
-    "load_model": "onward.loop.load_model",
+    "load": "onward.loop.reuse.load",
+    "load_model": "onward.loop.reuse.load_model",
     "register": "onward.config.registry",
     "start": "onward.loop.start",
 }

@@ -73,3 +73,11 @@ def test_entry_points(write, monkeypatch):
 def test_a_wrong_section_is_explained(section, message):
     with pytest.raises(UsageError, match=message):
         build(section, "model")
+
+
+def test_a_class_with_no_constructor_is_offered_nothing():
+    @onward.register
+    class Bare:
+        pass
+
+    assert isinstance(build(Config({"name": "Bare"}), "model", None, offered={"seed": 1}), Bare)

@@ -17,7 +17,7 @@ from torch import nn
 
 import onward
 from onward.frameworks.torch_files import read_file
-from onward.loop.load import load_weights
+from onward.loop.reuse.load import load_weights
 
 formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import onward
-from onward.loop import sources
-from onward.loop.load import load_weights
+from onward.loop.reuse import sources
+from onward.loop.reuse.load import load_weights
 
 
 @pytest.fixture

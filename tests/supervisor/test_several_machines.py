@@ -11,8 +11,8 @@ from onward.errors import UsageError
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.runs.record import Command
-from onward.supervisor import admission
-from onward.supervisor.notices import Card, Site
+from onward.supervisor.cluster import admission
+from onward.supervisor.cluster.notices import Card, Site
 from onward.supervisor.outcome import Outcome, combine
 from onward.supervisor.policy import Failure
 from onward.supervisor.roster import meeting_place, roster_of

@@ -43,7 +43,7 @@ def command(
     place = locate(spec)
     # Not at the top, since `onward --help` imports every command.
     from onward.frameworks.exporting import export, writer_for
-    from onward.loop.sources import main_field, only_modules, origin, read_source, weights_of
+    from onward.loop.reuse.sources import main_field, only_modules, origin, read_source, weights_of
 
     writer_for(target)
     loaded = read_source(place, choice, only_modules)

@@ -13,13 +13,13 @@ from onward.loop.leaks import LeakWatch
 from onward.loop.logbook import Logbook
 from onward.loop.loops import Loops
 from onward.loop.poison import PoisonWatch
+from onward.loop.reuse.weights import StartingWeights
 from onward.loop.saver import Saver
 from onward.loop.skips import Skips
 from onward.loop.splitter import Splitter
 from onward.loop.state import State
 from onward.loop.strategies import choose_strategy
 from onward.loop.update import Updater
-from onward.loop.weights import StartingWeights
 from onward.protocol.board import Phase
 from onward.runs.paths import BEST
 

@@ -16,7 +16,7 @@ from onward.frameworks.tensorflow import for_script, to_torch
 from onward.frameworks.tensorflow_state import Model
 from onward.loop.loader import Loader
 from onward.loop.result import Result
-from onward.loop.trainer import Trainer
+from onward.loop.trainer.trainer import Trainer
 from onward.pipelines.scores import IGNORED
 from onward.pipelines.segmentation import ScoringTrainer, Segmenter, SemanticSegmentation
 

@@ -15,11 +15,11 @@ from torch.utils.data import RandomSampler
 
 from onward.config.tree import Config
 from onward.errors import UsageError, announce
-from onward.loop.actor import Actor
 from onward.loop.loader import Loader
-from onward.loop.monitor import whole
 from onward.loop.start import current_run, start
-from onward.loop.trainer import Trainer
+from onward.loop.trainer.actor import Actor
+from onward.loop.trainer.monitor import whole
+from onward.loop.trainer.trainer import Trainer
 from onward.pipelines.clouds import Clouds, point_count
 from onward.pipelines.optimizers import make_optimizer
 from onward.pipelines.predictions import Predictions

@@ -16,10 +16,10 @@ from onward.config.sections import DEFAULT_PIPELINE, arguments_of
 from onward.config.settings import TENSORFLOW, TORCH
 from onward.config.tree import Config
 from onward.errors import OnwardError, UsageError, announce
-from onward.loop.load import load
-from onward.loop.reloading import load_net
+from onward.loop.reuse.load import load
 from onward.loop.run import Run
 from onward.loop.start import start
+from onward.loop.trainer.reloading import load_net
 from onward.pipelines.segmentation import SemanticSegmentation
 
 # Keys that Open3D-ML's configs keep in these sections, though they steer the loop. The pipeline

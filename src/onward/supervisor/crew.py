@@ -12,6 +12,7 @@ from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.board import Phase
 from onward.protocol.messages import REGROUP, Hello, Inquiry, Join
 from onward.store.room import kernel_kills
+from onward.supervisor.cluster.remote_home import AnyHome
 from onward.supervisor.diagnosis import Ending, outcome_of
 from onward.supervisor.display import Display, Status
 from onward.supervisor.guardian import Guardian
@@ -19,7 +20,6 @@ from onward.supervisor.outcome import Outcome
 from onward.supervisor.peers import SECONDHAND_WAIT, Peers
 from onward.supervisor.policy import Failure
 from onward.supervisor.relay import Relay
-from onward.supervisor.remote_home import AnyHome
 from onward.supervisor.roster import Roster, gpu_environment, process_count
 from onward.supervisor.signals import Signals
 from onward.supervisor.stopping import Stop, Stopper

@@ -1,4 +1,4 @@
-"""Carries out attempts when this machine is the only one. `leader.py` does so for several."""
+"""Carries out attempts when this machine is the only one. `cluster` does so for several."""
 
 import contextlib
 import os

@@ -10,8 +10,8 @@ from onward.config.settings import AUTO, Settings
 from onward.config.units import counted
 from onward.errors import UsageError
 from onward.protocol.messages import Team
+from onward.supervisor.cluster.notices import Card
 from onward.supervisor.network import LOOPBACK, interface_towards
-from onward.supervisor.notices import Card
 
 DEFAULT_PORT = 29400  # for several machines; torchrun has the same
 

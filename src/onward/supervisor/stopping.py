@@ -13,7 +13,7 @@ from onward.supervisor.signals import Signals
 from onward.supervisor.worker import Worker
 
 if TYPE_CHECKING:
-    from onward.supervisor.remote_home import AnyHome
+    from onward.supervisor.cluster.remote_home import AnyHome
 
 # Outside its loops a script has nothing unsaved. After a stop, it gets this long to end by itself.
 _LAST_WORDS = 1.0

@@ -13,13 +13,13 @@ from onward.errors import FAILED, FINISHED, OnwardError
 from onward.runs.launch import Launch
 from onward.store.keeper import Poisoned
 from onward.supervisor import policy
+from onward.supervisor.cluster.leader import Leader
+from onward.supervisor.cluster.member import Member
 from onward.supervisor.crew import Crew
 from onward.supervisor.diagnosis import blame_memory
 from onward.supervisor.display import Display
 from onward.supervisor.home import Home
-from onward.supervisor.leader import Leader
 from onward.supervisor.machine import Machine
-from onward.supervisor.member import Member
 from onward.supervisor.outcome import Outcome
 from onward.supervisor.policy import Failure
 from onward.supervisor.roster import meeting_place

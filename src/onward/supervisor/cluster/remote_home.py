@@ -16,9 +16,9 @@ from onward.runs.launch import Launch
 from onward.runs.lines import Entry
 from onward.runs.paths import RunPaths
 from onward.store.keeper import Keeper
+from onward.supervisor.cluster.notices import LEADER, Assignment, Orders, Report
+from onward.supervisor.cluster.round import PAUSE, Round
 from onward.supervisor.home import Home
-from onward.supervisor.notices import LEADER, Assignment, Orders, Report
-from onward.supervisor.round import PAUSE, Round
 
 # The settings that describe a machine. All others are the run's, and so machine 0's.
 OWN_SETTINGS = ("device", "nproc", "gpus", "node_rank", "host", "port", "time_limit", "memory_cap")

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from onward.config.settings import Goal
 from onward.errors import UsageError, suggestion
-from onward.loop.statistics import Average, Statistics
+from onward.loop.trainer.statistics import Average, Statistics
 
 Interval = int | Sequence[Sequence[int]] | None
 

@@ -8,9 +8,9 @@ import torch
 
 from onward.errors import UsageError
 from onward.loop.loader import Loader
-from onward.loop.monitor import whole
 from onward.loop.run import Run
 from onward.loop.start import current_run, start
+from onward.loop.trainer.monitor import whole
 
 _started_by_a_trainer: weakref.WeakSet[Run] = weakref.WeakSet()
 

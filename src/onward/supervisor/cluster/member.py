@@ -12,17 +12,25 @@ from onward.config.tree import changes
 from onward.errors import OnwardError, UsageError
 from onward.protocol.messages import Welcome
 from onward.runs.launch import Launch
-from onward.supervisor import admission
 from onward.supervisor.agent import Agent
+from onward.supervisor.cluster import admission
+from onward.supervisor.cluster.notices import (
+    DOOR,
+    LEADER,
+    Assignment,
+    Card,
+    Charter,
+    Orders,
+    Report,
+)
+from onward.supervisor.cluster.remote_home import OWN_SETTINGS, RemoteHome
+from onward.supervisor.cluster.round import PAUSE, Round
 from onward.supervisor.crew import Crew
 from onward.supervisor.network import resolve
-from onward.supervisor.notices import DOOR, LEADER, Assignment, Card, Charter, Orders, Report
 from onward.supervisor.outcome import Outcome
 from onward.supervisor.peers import Peers
 from onward.supervisor.policy import Failure
-from onward.supervisor.remote_home import OWN_SETTINGS, RemoteHome
 from onward.supervisor.roster import Roster, process_count, roster_of
-from onward.supervisor.round import PAUSE, Round
 
 T = TypeVar("T")
 

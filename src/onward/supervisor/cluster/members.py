@@ -3,14 +3,14 @@
 import time
 from collections.abc import Sequence
 
-from onward.supervisor.admission import charter_of
+from onward.supervisor.cluster.admission import charter_of
+from onward.supervisor.cluster.notices import Card, Orders, Report
+from onward.supervisor.cluster.round import PAUSE, Round
 from onward.supervisor.crew import Crew
 from onward.supervisor.home import Home
-from onward.supervisor.notices import Card, Orders, Report
 from onward.supervisor.outcome import Outcome, combine
 from onward.supervisor.peers import SECONDHAND_WAIT, Peers
 from onward.supervisor.policy import Failure
-from onward.supervisor.round import PAUSE, Round
 
 # Seconds for a machine to answer an order, after which it counts as lost although it shows life.
 _PATIENCE = 120.0

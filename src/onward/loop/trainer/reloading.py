@@ -11,7 +11,7 @@ from onward.errors import CheckpointError, UsageError, suggestion
 from onward.frameworks.fitting import compare, misfit, put_weights
 from onward.frameworks.modules import unwrap
 from onward.frameworks.stateful import load_into
-from onward.loop.sources import Loaded, main_field, origin, weights_of
+from onward.loop.reuse.sources import Loaded, main_field, origin, weights_of
 
 EPOCH = "epoch"
 _SPELLINGS = {

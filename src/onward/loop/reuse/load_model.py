@@ -9,8 +9,8 @@ from torch import nn
 from onward.errors import CheckpointError, UsageError
 from onward.frameworks.constructors import rebuild, registered_for
 from onward.frameworks.fitting import Weights, put_weights
-from onward.loop.load import read
-from onward.loop.sources import main_field, only_modules, origin, weights_of
+from onward.loop.reuse.load import read
+from onward.loop.reuse.sources import main_field, only_modules, origin, weights_of
 from onward.store.choosing import Choice, Source
 
 

@@ -6,8 +6,15 @@ from torch import nn
 
 from onward.errors import UsageError, suggestion
 from onward.frameworks.fitting import Fit, put_weights
-from onward.loop.sources import Loaded as Loaded
-from onward.loop.sources import Select, main_field, only_modules, origin, read_source, weights_of
+from onward.loop.reuse.sources import Loaded as Loaded
+from onward.loop.reuse.sources import (
+    Select,
+    main_field,
+    only_modules,
+    origin,
+    read_source,
+    weights_of,
+)
 from onward.loop.start import flush_current_run
 from onward.store.choosing import Choice, Source, locate, split_source
 

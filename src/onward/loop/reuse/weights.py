@@ -17,7 +17,7 @@ from onward.errors import CheckpointError, OnwardError, UsageError
 from onward.frameworks.fitting import Fit, Weights, compare, misfit, put_weights
 from onward.frameworks.modules import unwrap
 from onward.loop.attempt import Attempt
-from onward.loop.sources import only_modules, origin, read_source, weights_of, write_weights
+from onward.loop.reuse.sources import only_modules, origin, read_source, weights_of, write_weights
 from onward.protocol.board import Phase
 from onward.runs.find import LATEST, all_runs, runs_root
 from onward.runs.paths import RunPaths

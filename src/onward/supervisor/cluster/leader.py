@@ -13,16 +13,16 @@ from onward.config.settings import Settings
 from onward.errors import UsageError
 from onward.protocol.messages import Plan
 from onward.runs.paths import step_name
-from onward.supervisor.admission import charter_of
 from onward.supervisor.agent import Agent
+from onward.supervisor.cluster.admission import charter_of
+from onward.supervisor.cluster.members import Members
+from onward.supervisor.cluster.notices import DOOR, LEADER, Assignment, Card, Orders, Report
+from onward.supervisor.cluster.round import PAUSE, Round
 from onward.supervisor.crew import Crew
 from onward.supervisor.home import Home
-from onward.supervisor.members import Members
 from onward.supervisor.network import listen, resolve
-from onward.supervisor.notices import DOOR, LEADER, Assignment, Card, Orders, Report
 from onward.supervisor.outcome import Outcome
 from onward.supervisor.roster import process_count, roster_of
-from onward.supervisor.round import PAUSE, Round
 from onward.supervisor.task import Program
 
 # With a range: seconds to wait for more machines once there are enough. At first they start apart.

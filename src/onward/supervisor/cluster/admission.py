@@ -12,7 +12,7 @@ from onward.errors import FAILED, FINISHED, STOPPED, OnwardError, UsageError
 from onward.runs.folder import RunFolder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record, read_record
-from onward.supervisor.notices import Charter, Site
+from onward.supervisor.cluster.notices import Charter, Site
 from onward.supervisor.task import Program
 
 _EXIT_CODES = {"finished": FINISHED, "stopped": STOPPED, "failed": FAILED}
@@ -25,7 +25,7 @@ def charter_of(folder: RunFolder) -> Charter:
 
 
 def site_of(command: Command) -> Site:
-    return Site(sys.executable, f"{Path(__file__).parents[1]}{os.sep}", command.cwd)
+    return Site(sys.executable, f"{Path(__file__).parents[2]}{os.sep}", command.cwd)
 
 
 def moved(program: Program, source: Site, target: Site) -> Program:

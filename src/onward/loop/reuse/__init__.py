@@ -1,0 +1,1 @@
+"""Checkpoints for reuse: `load`, `load_model` and `--weights`."""

@@ -1,0 +1,1 @@
+"""The ready-made loop: `Trainer` and `Actor`, a thin layer over `Run`."""
