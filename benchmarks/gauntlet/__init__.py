@@ -1,0 +1,1 @@
+"""One workload through the same faults on Onward and on its peers."""

@@ -1,0 +1,1 @@
+"""The workload as a careful user of each tool would write it."""

@@ -1,0 +1,27 @@
+"""What every peer gets from torchrun, besides its restarts."""
+
+import os
+import signal
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import torch.distributed
+from torch.distributed.elastic import timer
+
+from benchmarks.gauntlet.course import BATCH_SIZE, HANG_TIMEOUT
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+BATCH_SIZE_PER_RANK = BATCH_SIZE // RANKS
+
+
+def join() -> None:
+    timer.configure(timer.FileTimerClient(os.environ["TORCHELASTIC_TIMER_FILE"], signal.SIGKILL))
+    if RANKS > 1:  # Each tool takes over a process group that is already there.
+        attempt = f"{os.environ['TORCHELASTIC_RUN_ID']}-{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+        meeting = Path(f"meeting-{attempt}").resolve().as_uri()
+        torch.distributed.init_process_group("gloo", meeting, rank=RANK, world_size=RANKS)
+
+
+def watched() -> AbstractContextManager[None]:
+    """Torchrun kills and restarts a worker that stays in this block for too long."""
+    return timer.expires(after=HANG_TIMEOUT, scope="step")

@@ -1,0 +1,1 @@
+"""Many random faults at runs of one and of two ranks."""

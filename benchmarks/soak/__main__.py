@@ -1,0 +1,159 @@
+"""Throws random faults at runs of one and of two ranks, and checks that they leave no trace.
+
+The seed decides the faults, their order and their delays. Where a delay ends inside a step is up
+to the machine. Each fault waits until the run has passed the step of the one before, as accidents
+would: failures that repeat at one spot are by design taken for a bug or for a lack of memory.
+"""
+
+import argparse
+import os
+import random
+import re
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from benchmarks.gauntlet import family
+from benchmarks.soak.faults import FAULTS, Effect, Fault, damage, deal
+from benchmarks.soak.subject import Failed, Setup, Subject
+
+SETUPS = (
+    Setup(ranks=1, lanes=1, save_every="5steps", workers=2, persistent=False),
+    Setup(ranks=2, lanes=2, save_every="5steps", workers=1, persistent=True),
+    Setup(ranks=1, lanes=2, save_every="1epoch", workers=2, persistent=True),
+    Setup(ranks=2, lanes=2, save_every="1epoch", workers=1, persistent=False),
+)
+_SHARED_MEMORY = Path("/dev/shm")
+_FEWEST_FAULTS = 25  # for every kind to occur
+_LONGEST_DELAY = 0.08  # seconds; about an epoch
+# Descriptors that a process may open late, or hold for a moment.
+_SPARE_DESCRIPTORS = 4
+
+
+def soak(subject: Subject, faults: list[Fault], rng: random.Random, thrown: Counter[str]) -> None:
+    descriptors: dict[psutil.Process, list[int]] = defaultdict(list)
+    subject.launch()
+    subject.wait_until(lambda: len(subject.places) == subject.setup.ranks, "the first step")
+    for number, fault in enumerate(faults, 1):
+        for process in (subject.supervisor, *subject.templates()):
+            descriptors[process].append(process.num_fds())
+        time.sleep(rng.uniform(0, _LONGEST_DELAY))
+        thrown[fault.name] += 1
+        try:
+            _throw(subject, fault, random.Random(rng.random()), is_last=number == len(faults))
+        except Failed as failure:
+            raise Failed(f"after fault {number}, {fault.name}: {failure}") from None
+    for process, counts in descriptors.items():
+        if min(counts[-3:]) > max(counts[:3]) + _SPARE_DESCRIPTORS:
+            raise Failed(f"process {process.pid} gathered descriptors over its restarts: {counts}")
+    damaged = sum(fault.strike is damage for fault in faults)
+    if (noticed := len(subject.events("damaged_checkpoint"))) != damaged:
+        raise Failed(f"{damaged} checkpoints were damaged, but the journal has {noticed}")
+
+
+def _throw(subject: Subject, fault: Fault, rng: random.Random, is_last: bool) -> None:
+    """Strike, and wait until the run is past the fault."""
+    subject.read_trail()
+    before = dict(subject.places)
+    fault.strike(subject, rng)
+    subject.read_trail()
+    struck = subject.furthest
+    if is_last:
+        subject.epochs = struck.epoch + 2
+    if fault.effect is Effect.EXIT:
+        subject.launch()
+    if is_last:
+        return subject.expect_exit(0)
+
+    def is_past() -> bool:
+        places = subject.places
+        if all(places[rank].pid != place.pid for rank, place in before.items()):
+            return min(place.step for place in places.values()) > subject.lost_at + 1
+        if fault.effect is Effect.PERHAPS_RESTART:
+            return subject.furthest.epoch > struck.epoch + 1
+        return fault.effect is Effect.NONE and subject.furthest.step > struck.step + 1
+
+    subject.wait_until(is_past, "progress")
+    return subject.expect_no_orphans()
+
+
+def compare(subject: Subject) -> None:
+    """With a run that meets no fault, on one process and without loader workers."""
+    setup = replace(subject.setup, ranks=1, workers=0, save_every="10m")
+    calm = Subject(subject.folder / "undisturbed", setup, subject.hang_timeout)
+    calm.epochs = subject.epochs
+    calm.launch()
+    calm.expect_exit(0)
+    if subject.weights != dict.fromkeys(range(subject.setup.ranks), calm.weights[0]):
+        raise Failed(f"the ranks' weights are {subject.weights}; expected {calm.weights[0]}")
+    if len({(each.run / "metrics.jsonl").read_bytes() for each in (subject, calm)}) > 1:
+        raise Failed("metrics.jsonl differs from the undisturbed run's")
+
+
+def expect_no_litter(subject: Subject, older: set[Path]) -> None:
+    """Onward's own shared memory has no name, and ends with the processes that hold it."""
+    left = [*subject.folder.glob("tmp/pymp-*"), *subject.folder.glob("tmp/onward-*")]
+    for path in set(_SHARED_MEMORY.iterdir()) - older:
+        if (maker := re.match(r"torch_(\d+)_", path.name)) and int(maker[1]) in subject.pids:
+            left.insert(0, path)
+    if left:
+        raise Failed(f"the weights are right, but {len(left)} files are left, such as {left[0]}")
+
+
+def trouble_with(
+    subject: Subject, faults: list[Fault], rng: random.Random, thrown: Counter[str]
+) -> Failed | None:
+    older = set(_SHARED_MEMORY.iterdir())
+    try:
+        soak(subject, faults, rng, thrown)
+        compare(subject)
+        expect_no_litter(subject, older)
+    except Failed as failure:
+        return failure
+    finally:
+        family.end_all()
+    return None
+
+
+def main(words: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000, help="how many in all; default 1000")
+    parser.add_argument("--runs", type=int, default=4, choices=range(1, len(SETUPS) + 1))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hang-timeout", type=float, default=2, metavar="SECONDS")
+    options = parser.parse_args(words)
+    if options.faults < _FEWEST_FAULTS:
+        parser.error(f"--faults is {options.faults}; expected at least {_FEWEST_FAULTS}.")
+    family.adopt_orphans()
+    rng, began = random.Random(options.seed), time.monotonic()
+    thrown: Counter[str] = Counter()
+    failures = 0
+    print("| Run | Faults | Restarts | Steps | Result |\n|---|---|---|---|---|", flush=True)
+    for setup, faults in zip(SETUPS, deal(options.faults, options.runs, rng), strict=False):
+        folder, earlier = Path(tempfile.mkdtemp(prefix="soak-")), thrown.total()
+        subject = Subject(folder, setup, options.hang_timeout)
+        trouble = trouble_with(subject, faults, random.Random(rng.random()), thrown)
+        result = f"FAILED {trouble}; see {folder}" if trouble else "same weights, nothing left over"
+        counts = thrown.total() - earlier, len(subject.events("restart")), subject.furthest.step + 1
+        print(f"| {setup} | {' | '.join(map(str, counts))} | {result} |", flush=True)
+        failures += bool(trouble)
+        if not trouble:
+            shutil.rmtree(folder)
+    print("\n| Fault | Count |\n|---|---|")
+    for fault in FAULTS:
+        print(f"| {fault.name} | {thrown[fault.name]} |")
+    cpu, took = sum(os.times()[:4]), time.monotonic() - began
+    print(
+        f"\n{thrown.total()} faults with seed {options.seed}, {took:.0f} s, {cpu:.0f} CPU-seconds"
+    )
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
