@@ -41,12 +41,14 @@ def main(words: list[str] | None = None) -> int:
     options = parser.parse_args(words)
     if options.jobs < 1:
         parser.error(f"--jobs is {options.jobs}; expected at least 1.")
+    for tool in options.tools:
+        TOOLS[tool].preload()
     references = {name: UNDISTURBED[FAULTS[name].ranks] for name in options.faults}
     names = [*dict.fromkeys(references.values()), *references]
     with contextlib.ExitStack() as stack:
         root = Path(options.dir or stack.enter_context(tempfile.TemporaryDirectory())).resolve()
-        spawn = multiprocessing.get_context("spawn")
-        pool = stack.enter_context(ProcessPoolExecutor(options.jobs, spawn))
+        fork = multiprocessing.get_context("fork")
+        pool = stack.enter_context(ProcessPoolExecutor(options.jobs, fork))
         cells = [(tool, name) for name in names for tool in options.tools]
         futures = {cell: pool.submit(outcome_of, *cell, root) for cell in cells}
         outcomes = {cell: future.result() for cell, future in futures.items()}

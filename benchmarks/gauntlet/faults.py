@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from benchmarks.gauntlet.course import Cue
 from benchmarks.gauntlet.job import PATIENCE, Job
 
 _PART_OF_A_FILE = 100_001  # bytes; less than the weights, more than any log
+_SEEN = "seen-half-written"
 
 
 class Missed(Exception):
@@ -41,7 +41,7 @@ def kill_worker(job: Job, worker: psutil.Process) -> None:
 
 
 def terminate_job(job: Job, worker: psutil.Process) -> None:
-    job.launched.send_signal(signal.SIGTERM)
+    job.processes()[0].terminate()
 
 
 def die_in_next_save(job: Job, worker: psutil.Process) -> None:
@@ -52,10 +52,16 @@ def die_in_next_save(job: Job, worker: psutil.Process) -> None:
     writer.rlimit(psutil.RLIMIT_FSIZE, (_PART_OF_A_FILE, _PART_OF_A_FILE))
 
 
+def look_for_half_written(folder: Path) -> None:
+    """Before the next attempt removes or overwrites it."""
+    with contextlib.suppress(FileNotFoundError):
+        if any(file.stat().st_size == _PART_OF_A_FILE for file in _files(folder)):
+            (folder / _SEEN).touch()
+
+
 def confirm_half_written(job: Job) -> None:
-    if any(file.stat().st_size == _PART_OF_A_FILE for file in _files(job)):
-        (job.folder / "seen-half-written").touch()
-    if not (job.folder / "seen-half-written").exists():
+    look_for_half_written(job.folder)
+    if not (job.folder / _SEEN).exists():
         raise Missed("no file was left half written")
 
 
@@ -78,7 +84,7 @@ def _kill_job_and_find_weights(job: Job) -> tuple[Path, int]:
 
     def holders() -> list[Path]:
         with contextlib.suppress(FileNotFoundError):  # A save is under way.
-            done = (f for f in _files(job) if not f.parent.name.startswith("."))
+            done = (f for f in _files(job.folder) if not f.parent.name.startswith("."))
             return [file for file in done if weights in file.read_bytes()]
         return []
 
@@ -89,8 +95,9 @@ def _kill_job_and_find_weights(job: Job) -> tuple[Path, int]:
     return found[0], found[0].read_bytes().index(weights)
 
 
-def _files(job: Job) -> list[Path]:
-    return [path for path in job.disk.rglob("*") if path.is_file() and not path.is_symlink()]
+def _files(folder: Path) -> list[Path]:
+    paths = (folder / course.DISK).rglob("*")
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
 
 
 def fill_disk(job: Job, worker: psutil.Process) -> None:

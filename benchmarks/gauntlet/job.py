@@ -1,9 +1,12 @@
 """One tool's launches in one folder."""
 
 import contextlib
+import importlib
+import multiprocessing
+import os
 import signal
-import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,14 +27,22 @@ _ONWARD = (
 class Tool:
     title: str
     script: str
+    imports: tuple[str, ...] = ()
     under_torchrun: bool = True
+
+    def preload(self) -> None:
+        """Import here, once, what would take each of a peer's many launches most of its time."""
+        os.environ["OMP_NUM_THREADS"] = "1"
+        if self.under_torchrun:
+            for name in ("torch.distributed.run", "torch._dynamo", *self.imports):
+                importlib.import_module(name)
 
 
 TOOLS = {
     "onward": Tool("Onward", "with_onward.py", under_torchrun=False),
-    "lightning": Tool("Lightning", "with_lightning.py"),
-    "accelerate": Tool("Accelerate", "with_accelerate.py"),
-    "ignite": Tool("Ignite", "with_ignite.py"),
+    "lightning": Tool("Lightning", "with_lightning.py", ("lightning",)),
+    "accelerate": Tool("Accelerate", "with_accelerate.py", ("accelerate",)),
+    "ignite": Tool("Ignite", "with_ignite.py", ("ignite",)),
     "plain": Tool("Plain loop", "plain.py"),
 }
 
@@ -46,39 +57,50 @@ class Job:
 
     def launch(self) -> None:
         self._launches += 1
+        self.launched = multiprocessing.get_context("fork").Process(target=self._become_launcher)
+        self.launched.start()
+
+    def _become_launcher(self) -> None:
+        os.setsid()
+        os.chdir(self.folder)
+        output = os.open("output", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
         # Lightning writes to a temporary file and moves it, which is atomic only within one disk.
         (temporary := self.disk / "tmp").mkdir(exist_ok=True)
-        variables = {
-            course.VARIABLE: self._fault,
-            "TORCHELASTIC_ENABLE_FILE_TIMER": "1",
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        }
-        with (self.folder / "output").open("ab") as output:
-            self.launched = subprocess.Popen(
-                [sys.executable, *self._launcher(), _SCRIPTS / self.tool.script],
-                cwd=self.folder,
-                env=family.environment(temporary) | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-
-    def _launcher(self) -> list[str]:
-        if not self.tool.under_torchrun:
+        tempfile.tempdir = None
+        os.environ.update(family.environment(temporary), **{course.VARIABLE: self._fault})
+        script = str(_SCRIPTS / self.tool.script)
+        if self.tool.under_torchrun:
+            self._torchrun(script)
+        else:
             options = [f"--dir={course.DISK / 'run'}", f"--hang-timeout={course.HANG_TIMEOUT}s"]
-            return ["-c", _ONWARD, "run", f"--nproc={self._ranks}", *options]
-        # They meet in a file, since torchrun's TCP store would listen on every interface.
-        return [
-            *("-m", "torch.distributed.run", f"--nproc-per-node={self._ranks}"),
-            *("--max-restarts=2", "--log-dir=torchrun", "--local-addr=127.0.0.1"),
-            *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-id={self._launches}"),
-            f"--rdzv-endpoint={self.folder / f'rendezvous-{self._launches}'}",
-        ]
+            words = ["-c", _ONWARD, "run", f"--nproc={self._ranks}", *options, script]
+            os.execv(sys.executable, [sys.executable, *words])
+
+    def _torchrun(self, script: str) -> None:
+        from torch.distributed import run
+
+        os.environ.update(
+            TORCHELASTIC_ENABLE_FILE_TIMER="1", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"
+        )
+        options = {
+            "nproc-per-node": self._ranks,
+            "max-restarts": 2,
+            "start-method": "fork",
+            "log-dir": "torchrun",
+            "local-addr": "127.0.0.1",
+            # They meet in a file, since torchrun's TCP store would listen on every interface.
+            "rdzv-backend": "c10d",
+            "rdzv-conf": "store_type=file",
+            "rdzv-endpoint": self.folder / f"rendezvous-{self._launches}",
+            "rdzv-id": self._launches,
+        }
+        run.main([*(f"--{name}={value}" for name, value in options.items()), "--run-path", script])
 
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if self.launched.poll() is None:
+            if self.launched.is_alive():
                 first = psutil.Process(self.launched.pid)
                 return [first, *family.children(first, recursive=True)]
         return []

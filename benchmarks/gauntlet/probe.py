@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 from benchmarks.gauntlet import course
 from benchmarks.gauntlet.course import Cue
-from benchmarks.gauntlet.faults import FAULTS
+from benchmarks.gauntlet.faults import FAULTS, look_for_half_written
 from benchmarks.gauntlet.workload import digest
 
 _STEP_SECONDS = 0.05  # stands for the time that a real model takes
@@ -31,6 +32,8 @@ class Probe:
         self._pending: list[tuple[int, int]] = []  # the epoch and index of each sample
         optimizer.register_step_post_hook(lambda *_: self._after_update())
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # See `faults.die_in_next_save`.
+        if self._name == "kill-in-save":
+            look_for_half_written(Path())
         if self._name == "oversized":
             cap = psutil.Process().memory_info().data + (_FITTING_SAMPLES + 0.9) * _PADDED_BYTES
             resource.setrlimit(resource.RLIMIT_DATA, (int(cap), resource.RLIM_INFINITY))

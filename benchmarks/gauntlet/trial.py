@@ -84,13 +84,14 @@ def _launch(job: Job, fault: Fault) -> int:
                 worker = next(process for process in job.processes() if process.pid == cue["pid"])
                 waiting[cue["name"]](job, worker)
                 passed.touch()
-        return job.launched.poll() is not None
+        return not job.launched.is_alive()
 
     job.launch()
     try:
         if not family.wait_for(is_over, PATIENCE, pause=0.1):
             job.kill()
-        return job.launched.wait()
+        job.launched.join()
+        return job.launched.exitcode
     finally:
         family.end_all()
 

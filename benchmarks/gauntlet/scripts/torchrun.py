@@ -15,6 +15,7 @@ BATCH_SIZE_PER_RANK = BATCH_SIZE // RANKS
 
 
 def join() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has torchrun's own handler.
     timer.configure(timer.FileTimerClient(os.environ["TORCHELASTIC_TIMER_FILE"], signal.SIGKILL))
     if RANKS > 1:  # Each tool takes over a process group that is already there.
         attempt = f"{os.environ['TORCHELASTIC_RUN_ID']}-{os.environ['TORCHELASTIC_RESTART_COUNT']}"
