@@ -55,8 +55,13 @@ def die_in_next_save(job: Job, worker: psutil.Process) -> None:
 def look_for_half_written(folder: Path) -> None:
     """Before the next attempt removes or overwrites it."""
     with contextlib.suppress(FileNotFoundError):
-        if any(file.stat().st_size == _PART_OF_A_FILE for file in _files(folder)):
+        if any(map(_is_half_written, _files(folder))):
             (folder / _SEEN).touch()
+
+
+def _is_half_written(file: Path) -> bool:
+    # Safetensors sizes its temporary file before it writes, and so meets the limit at once.
+    return file.stat().st_size == (0 if file.name.startswith(".tmp") else _PART_OF_A_FILE)
 
 
 def confirm_half_written(job: Job) -> None:
