@@ -140,7 +140,8 @@ FAULTS = {
     "oversized": Fault("An oversized batch", changes_training=True),
     "nan-loss": Fault("A NaN in the loss", changes_training=True),
     "nan-input": Fault("A NaN in a sample", changes_training=True),
-    "hang": Fault("A hang", {course.MID_EPOCH: nothing}),
+    # An expired timer ends torchrun along with its worker.
+    "hang": Fault("A hang", {course.MID_EPOCH: nothing}, before_relaunch=nothing),
     "sigterm": Fault("SIGTERM", {course.MID_EPOCH: terminate_job}, before_relaunch=nothing),
     "kill-a-rank": Fault("One of two ranks killed", {course.MID_EPOCH_ON_RANK_1: kill_worker}, 2),
 }

@@ -24,5 +24,5 @@ def join() -> None:
 
 
 def watched() -> AbstractContextManager[None]:
-    """Torchrun kills and restarts a worker that stays in this block for too long."""
+    """Torchrun kills a worker that stays in this block for too long, and then itself."""
     return timer.expires(after=HANG_TIMEOUT, scope="step")
