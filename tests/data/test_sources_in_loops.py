@@ -16,25 +16,27 @@ SOURCES = {
 }
 
 
-def cycled_within_steps(run, make):
+def cycled_within_steps(run, make, take):
     def forever(loader):
         while True:
             yield from loader
 
     batches = forever(make(run))
     for _ in run.steps(8):
-        yield next(batches)
+        take(next(batches))
 
 
-def bounded_by_steps(run, make):
+def bounded_by_steps(run, make, take):
     loader = make(run)
     for _ in run.epochs(steps=8):
-        yield from loader
+        for batch in loader:
+            take(batch)
 
 
-def made_in_each_epoch(run, make):
+def made_in_each_epoch(run, make, take):
     for _ in run.epochs(steps=8):
-        yield from make(run)
+        for batch in make(run):
+            take(batch)
 
 
 @pytest.mark.parametrize("loop", [cycled_within_steps, bounded_by_steps, made_in_each_epoch])
@@ -44,12 +46,14 @@ def test_it_resumes_exactly(start, source, loop):
         seen = {}
         for kill_at in [*kills, None]:
             run = start(dir=folder, save_every="1step" if kills else "99epochs")
-            steps = loop(run, SOURCES[source])
+
+            def take(batch, run=run, kill_at=kill_at):
+                if run.step == kill_at:
+                    raise Killed
+                seen[run.step] = batch.tolist()
+
             with contextlib.suppress(Killed):
-                for batch in steps:
-                    if run.step == kill_at:
-                        steps.throw(Killed())
-                    seen[run.step] = batch.tolist()
+                loop(run, SOURCES[source], take)
         return seen
 
     whole = batches("whole", [])
