@@ -23,7 +23,9 @@ bench: install
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 
+# An editable install has no bytecode, and where none may be written each launch would compile anew.
 install: $(VENV)/installed
+	$(BIN)/python -m compileall -q src
 
 # Torch goes first, so that no other package chooses its version.
 $(VENV)/installed: pyproject.toml requirements-dev.txt
