@@ -12,6 +12,7 @@ from benchmarks.soak.faults import FAULTS, Effect, deal
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.system
 @pytest.mark.skipif(sys.platform != "linux", reason="the soak adopts orphans as only Linux can")
 def test_random_faults_of_every_kind_leave_no_trace(lab):
     soak = [sys.executable, "-m", "benchmarks.soak", "--faults=30", "--runs=2", "--hang-timeout=5"]
