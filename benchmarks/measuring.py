@@ -63,7 +63,7 @@ def onward(*options):
 def torchrun(ranks):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    place = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    place = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
     quick = ["--max-restarts=99", "--monitor-interval=0.01"]
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place, *quick]
 
