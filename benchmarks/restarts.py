@@ -54,13 +54,14 @@ def steps_per_second(launcher, arguments, seconds, kill_every=None):
     raise AssertionError("the run ended early; VERBOSE=1 shows why")
 
 
-def main():
-    heading()
+def one_rank():
     for workers, goal in [(0, 25), (2, 10)]:
         ours, _ = restart_times(onward(), ["onward", "--workers", workers], 15)
         theirs, _ = restart_times(torchrun(1), [*PLAIN, "--workers", workers], 3)
         compare(f"SIGKILL to the next finished step, {workers} loader workers", goal, ours, theirs)
 
+
+def two_ranks():
     two, arguments = onward("--nproc", 2), ["onward", "--steps", 3000]
     ours, last = restart_times(two, arguments, 50)
     theirs, _ = restart_times(torchrun(2), PLAIN, 3)
@@ -69,12 +70,21 @@ def main():
     result = f"{len(ours)} of 50, {'the same' if same else 'other'} weights"
     row("Recoveries of two ranks", result, "50, the same", same and len(ours) == 50)
 
+
+def throughput():
     shares = [
         steps_per_second(launcher(), arguments, 20, 5) / steps_per_second(launcher(), arguments, 10)
         for launcher, arguments in [(onward, ["onward"]), (lambda: torchrun(1), PLAIN)]
     ]
     result = f"{shares[0]:.0%} (torchrun: {shares[1]:.0%})"
     row("Throughput with a SIGKILL every 5 s", result, "90%", shares[0] >= 0.9)
+
+
+def main():
+    heading()
+    one_rank()
+    two_ranks()
+    throughput()
 
 
 if __name__ == "__main__":

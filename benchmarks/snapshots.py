@@ -1,4 +1,4 @@
-"""Saving and restoring 1 GiB in 256 tensors, on one thread. Each time is a median of five.
+"""Saving and restoring 1 GiB in 256 tensors, on one thread. Each time is a median of three.
 
 A pause is the time between two steps with a save between them. Durable is from that safe point
 until the checkpoint is committed. A restore is from the loop's entry to its first batch, after a

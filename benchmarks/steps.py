@@ -35,16 +35,16 @@ def in_turns(ours, theirs):
 def main():
     heading()
     for name, arguments, stretch, goal in [
-        ("1 ms, from a `TensorDataset`", [], 400, 1.05),
-        ("1 ms, from any other data set", ["--by-sample"], 400, 1.05),
-        ("50 ms", ["--by-sample", "--width", 1024, "--batch", 640], 10, 1.02),
+        ("small steps from a `TensorDataset`", [], 400, 1.05),
+        ("small steps from any other data set", ["--by-sample"], 400, 1.05),
+        ("large steps", ["--by-sample", "--width", 1024, "--batch", 640], 10, 1.02),
     ]:
         ours, theirs = in_turns(
             lambda: measure(onward(), "onward", arguments, stretch),  # noqa: B023
             lambda: measure([], "plain", arguments, stretch),  # noqa: B023
         )
         result = f"{ours / theirs:.3f} ({ours * 1000:.2f} ms against {theirs * 1000:.2f} ms)"
-        row(f"Time per step, steps of about {name}", result, goal, ours / theirs <= goal)
+        row(f"Time per step, {name}", result, goal, ours / theirs <= goal)
 
     arguments = ["--by-sample", "--width", 1024, "--batch", 1024]
     ours, theirs = in_turns(

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy
 import torch
 
-ROUNDS = 5
+ROUNDS = 3
 loop, mebibytes, tensors = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 
@@ -35,7 +35,7 @@ def on_onward():
     run = onward.start(keep=1)
     run.track(model=run.prepare(build()))
     # In the middle of an epoch, a resume restores the state twice.
-    train = run.loader(range(2 * ROUNDS + 5), 1)
+    train = run.loader(range(2 * ROUNDS + 4), 1)
     last = time.perf_counter()
     for _ in run.epochs(1):
         for _ in train:
@@ -82,12 +82,17 @@ def peers():
 
 def staged(state):
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
     warnings.simplefilter("ignore")
-    writer = dcp.FileSystemWriter("dcp", cache_staged_state_dict=True)
+    # The stager keeps its buffers. Pinning them, or staging on a stream, would need a GPU.
+    options = StagingOptions(
+        use_pinned_memory=False, use_async_staging=False, use_non_blocking_copy=False
+    )
+    stager = DefaultStager(options)
     for _ in range(ROUNDS + 1):
         began = time.perf_counter()
-        future = dcp.async_save(state, storage_writer=writer, no_dist=True)
+        future = dcp.async_save(state, checkpoint_id="dcp", async_stager=stager, no_dist=True)
         report(pause=time.perf_counter() - began)
         future.result()
 
