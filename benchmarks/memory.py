@@ -1,7 +1,8 @@
 """Training under a memory cap that about one batch in twenty exceeds.
 
 An epoch is 2,000 batches of eight point clouds, whose sizes are log-normal. The cap is a real
-limit on the process: the least in which a batch at the 95th percentile fits. The peers are
+limit on the process: what it holds at its first step, plus the least room in which a batch at the
+95th percentile fits. The peers are
 Accelerate's `find_executable_batch_size`, which starts over with a smaller batch, and a loop that
 drops each batch that fails.
 """
@@ -10,7 +11,7 @@ from benchmarks.measuring import heading, last_report, onward, row
 
 
 def main():
-    cap = last_report([], "clouds.py", "find", 0)["cap"]
+    cap = last_report([], "clouds.py", "find", 0)["room"]
     free, ours = (last_report(onward(), "clouds.py", "onward", size) for size in (0, cap))
     dropping, shrinking = (last_report([], "clouds.py", w, cap) for w in ("dropping", "shrinking"))
 

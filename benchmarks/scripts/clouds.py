@@ -12,14 +12,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 STEPS, BATCH = 2000, 8
-way, cap = sys.argv[1], int(sys.argv[2])
+way, room = sys.argv[1], int(sys.argv[2])
 if way == "onward":
     import onward
 
-    run = onward.start(memory_cap=cap or None)
+    run = onward.start()
 
-SIZES = numpy.random.default_rng(0).lognormal(5, 1, STEPS * BATCH).clip(8, 3000).astype(int)
-model = nn.Sequential(nn.Linear(3, 2048), nn.ReLU(), nn.Linear(2048, 1))
+SIZES = numpy.random.default_rng(0).lognormal(5, 1, STEPS * BATCH).clip(8, 1500).astype(int)
+model = nn.Sequential(nn.Linear(3, 512), nn.ReLU(), nn.Linear(512, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 trained, errors = set(), 0
 
@@ -60,18 +60,20 @@ def fits(batch):
     return True
 
 
-def limit(size):
-    resource.setrlimit(resource.RLIMIT_DATA, (size, resource.RLIM_INFINITY))
+def limit(room, used=None):
+    """Leave so many bytes above what the process has, which differs with its imports."""
+    used = used or psutil.Process().memory_info().data
+    resource.setrlimit(resource.RLIMIT_DATA, (used + room, resource.RLIM_INFINITY))
 
 
-def find_cap():
-    """The least memory in which a batch at the 95th percentile fits."""
+def find_room():
+    """The least room in which a batch at the 95th percentile fits."""
     points = int(numpy.percentile(SIZES.reshape(-1, BATCH).sum(1), 95))
-    size = psutil.Process().memory_info().data
+    used, room = psutil.Process().memory_info().data, 4 << 20
     while True:
-        limit(size := size + (2 << 20))
+        limit(room := room + (1 << 18), used)
         if fits((torch.randn(points, 3), [])):
-            return size
+            return room
 
 
 def on_onward():
@@ -80,6 +82,8 @@ def on_onward():
     run.track(model=model, optimizer=optimizer)
     for _ in run.epochs(1):
         for batch in train:
+            if room and not run.step:
+                limit(room)
             trained.update(run.update(optimizer, loss_fn, batch, count=lambda b: len(b[0])).outputs)
     journal = (run.dir / "journal.jsonl").read_text()
     errors = journal.count('"out_of_memory"')
@@ -87,7 +91,7 @@ def on_onward():
 
 
 def dropping():
-    limit(cap)
+    limit(room)
     for batch in DataLoader(Clouds(), BATCH, collate_fn=collate):
         fits(batch)
 
@@ -101,13 +105,13 @@ def shrinking():
             step(batch)
         return {"batch_size": batch_size}
 
-    limit(cap + psutil.Process().memory_info().data - before_imports)
+    limit(room)
     return train()
 
 
-before_imports = psutil.Process().memory_info().data
+step((torch.randn(8, 3), []))  # The first step takes memory for good.
 began = time.perf_counter()
 ways = {"onward": on_onward, "dropping": dropping, "shrinking": shrinking}
-more = {"cap": find_cap()} if way == "find" else ways[way]() or {}
+more = {"room": find_room()} if way == "find" else ways[way]() or {}
 rate = len(trained) / (time.perf_counter() - began)
 print(json.dumps({"lost": len(SIZES) - len(trained), "errors": errors, "rate": rate, **more}))
