@@ -60,6 +60,11 @@ def mistake_in(line):
     return None
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @each_page
 def test_python_blocks_compile(page):
     for code in blocks(page.read_text(), "python"):
@@ -84,6 +89,16 @@ def test_command_lines_name_real_commands_and_flags(page):
 )
 def test_a_wrong_command_line_would_be_found(text, mistakes):
     assert list(map(mistake_in, command_lines(text))) == mistakes
+
+
+@each_page
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`]+`", "code", FENCE.sub("", page.read_text()))
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", prose):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or target.suffix != ".md" or anchor in anchors(target), link
 
 
 def test_the_readmes_script_runs_to_its_end(lab):
