@@ -4,13 +4,19 @@ An epoch is 2,000 batches of eight point clouds, whose sizes are log-normal. The
 limit on the process: what it holds at its first step, plus the least room in which a batch at the
 95th percentile fits. The peers are
 Accelerate's `find_executable_batch_size`, which starts over with a smaller batch, and a loop that
-drops each batch that fails.
+drops each batch that fails. Rates are per second of the process's CPU time.
+
+The tensors are small, to keep this short. So glibc is told to map each on its own, as it does by
+itself from 32 MiB up. With MALLOC_MMAP_THRESHOLD_=33554432, holes in the heap take up the room.
 """
+
+import os
 
 from benchmarks.measuring import heading, last_report, onward, row
 
 
 def main():
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", "65536")
     cap = last_report([], "clouds.py", "find", 0)["room"]
     free, ours = (last_report(onward(), "clouds.py", "onward", size) for size in (0, cap))
     dropping, shrinking = (last_report([], "clouds.py", w, cap) for w in ("dropping", "shrinking"))

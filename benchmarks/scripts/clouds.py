@@ -19,7 +19,7 @@ if way == "onward":
     run = onward.start()
 
 SIZES = numpy.random.default_rng(0).lognormal(5, 1, STEPS * BATCH).clip(8, 1500).astype(int)
-model = nn.Sequential(nn.Linear(3, 512), nn.ReLU(), nn.Linear(512, 1))
+model = nn.Sequential(nn.Linear(3, 256), nn.ReLU(), nn.Linear(256, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 trained, errors = set(), 0
 
@@ -110,8 +110,8 @@ def shrinking():
 
 
 step((torch.randn(8, 3), []))  # The first step takes memory for good.
-began = time.perf_counter()
+began = time.process_time()
 ways = {"onward": on_onward, "dropping": dropping, "shrinking": shrinking}
 more = {"room": find_room()} if way == "find" else ways[way]() or {}
-rate = len(trained) / (time.perf_counter() - began)
+rate = len(trained) / (time.process_time() - began)
 print(json.dumps({"lost": len(SIZES) - len(trained), "errors": errors, "rate": rate, **more}))
