@@ -53,7 +53,8 @@ class User:
         lab.write("program.py", PROGRAM)
 
     def call(self, *words):
-        return self.cluster.call(*words, cwd=self.lab.folder)
+        # One thread, as in the runs that these are compared with.
+        return self.cluster.call("env", "OMP_NUM_THREADS=1", *words, cwd=self.lab.folder)
 
     def submit(self, *words, **variables):
         settings = [f"{name}={value}" for name, value in variables.items()]
