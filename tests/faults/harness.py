@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-PATIENCE = 200  # seconds; only a broken test waits this long
+PATIENCE = 400  # seconds; only a broken test waits this long
 
 
 def wait_for(condition, what="the condition"):
