@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.util
 import os
 import shutil
@@ -29,6 +30,7 @@ OPTIONS = (
 )
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_DYING = 1.0  # seconds; a killed worker's connections break a moment before it counts as dead
 
 
 class Workers:
@@ -50,10 +52,11 @@ class Workers:
         # Two passes at once must not share persistent workers.
         feed, loader = self._idle.pop() if self._idle else self._new_loader()
         feed.current = tasks
-        with stop_signals_held():
+        with _deaths_named(loader._iterator), stop_signals_held():
             batches = iter(loader)
         try:
-            yield from batches
+            with _deaths_named(batches):
+                yield from batches
         finally:
             if not loader.persistent_workers:
                 _shut_down(batches)
@@ -79,6 +82,22 @@ class _Tasks:
 
 def _same(batch: Any) -> Any:
     return batch
+
+
+@contextlib.contextmanager
+def _deaths_named(batches: object) -> Iterator[None]:
+    """A batch's tensors are fetched from its worker, so a kill may first show as a lost socket."""
+    try:
+        yield
+    except (OSError, EOFError) as error:
+        workers = {worker.sentinel: worker for worker in getattr(batches, "_workers", ())}
+        if not (workers and (ended := multiprocessing.connection.wait(list(workers), _DYING))):
+            raise
+        (dead := workers[ended[0]]).join(_DYING)
+        how = f"exited unexpectedly with exit code {dead.exitcode}"
+        if dead.exitcode and dead.exitcode < 0:  # in the words of torch, which may notice first
+            how = f"is killed by signal: {signal.strsignal(-dead.exitcode)}."
+        raise RuntimeError(f"DataLoader worker (pid {dead.pid}) {how}") from error
 
 
 def _shut_down(batches: object) -> None:

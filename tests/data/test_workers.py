@@ -1,0 +1,49 @@
+import os
+import signal
+
+import pytest
+
+from onward.data.workers import Workers
+
+
+def hang_up(pid):
+    if pid:
+        os.kill(pid, signal.SIGKILL)
+    raise ConnectionResetError
+
+
+class HangsUp:
+    """Arrives as a tensor does whose worker is killed just as it hands the memory over."""
+
+    def __init__(self, dies):
+        self.dies = dies
+
+    def __reduce__(self):
+        return hang_up, (os.getpid() if self.dies else None,)
+
+
+class Fetcher:
+    dataset = None
+
+    def __getitem__(self, dies):
+        return HangsUp(dies)
+
+
+@pytest.fixture
+def unnoticed_by_torch(monkeypatch):
+    """Torch names the worker only if the news of its death comes before the broken connection."""
+    monkeypatch.setattr("torch.utils.data._utils.signal_handling._error_if_any_worker_fails", int)
+    monkeypatch.setattr("multiprocessing.process.BaseProcess.is_alive", lambda _: True)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_connection_that_breaks_with_its_worker_names_the_worker(unnoticed_by_torch, persistent):
+    workers = Workers(Fetcher(), {"num_workers": 1, "persistent_workers": persistent})
+    with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid \d+\) is killed by .*Killed"):
+        list(workers.read([True]))
+    workers.close()
+
+
+def test_an_error_with_every_worker_alive_stays_as_it_is():
+    with pytest.raises(ConnectionResetError):
+        list(Workers(Fetcher(), {"num_workers": 1}).read([False]))
