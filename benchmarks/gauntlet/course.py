@@ -8,9 +8,10 @@ from typing import Any
 
 SAMPLES, BATCH_SIZE, EPOCHS, LOADER_WORKERS, WIDTH = 96, 8, 4, 2, 64
 STEPS_PER_EPOCH = SAMPLES // BATCH_SIZE
+SAVE_EVERY = 4  # steps
 HANG_TIMEOUT = 15  # seconds
 
-VARIABLE = "GAUNTLET_FAULT"
+VARIABLE, SAVE_VARIABLE = "GAUNTLET_FAULT", "GAUNTLET_SAVE_EVERY"
 # A script runs in a folder of its own, which holds these.
 DISK = Path("disk")  # for checkpoints
 TRAIL = Path("trail.jsonl")

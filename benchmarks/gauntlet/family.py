@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-_SET_CHILD_SUBREAPER = 36
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _ROOT = Path(__file__).parents[2]
 
 
@@ -18,6 +18,10 @@ def adopt_orphans() -> None:
     """A process whose parent dies becomes a child of this one, so that none slips out of sight."""
     if ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("This system does not let a process adopt orphans; Linux does.")
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
 
 
 def environment(temporary: Path) -> dict[str, str]:

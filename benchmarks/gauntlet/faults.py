@@ -83,8 +83,9 @@ def flip_bit(job: Job, worker: psutil.Process) -> None:
 
 
 def _kill_job_and_find_weights(job: Job) -> tuple[Path, int]:
-    """The file and offset of the last epoch's weights, known by their bytes in every format."""
-    update = course.read_trail(job.folder, "update")[course.EPOCH_END.updates - 1]
+    """The file and offset of the newest saved weights, known by their bytes in every format."""
+    saved = course.MID_EPOCH.updates // job.tool.save_every * job.tool.save_every
+    update = course.read_trail(job.folder, "update")[saved - 1]
     weights = bytes.fromhex(update["weights"])
 
     def holders() -> list[Path]:

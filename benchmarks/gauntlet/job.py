@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -16,6 +16,7 @@ from benchmarks.gauntlet import course, family
 
 PATIENCE = 600  # seconds; a launch that takes longer is taken to hang for good
 _SCRIPTS = Path(__file__).with_name("scripts")
+_EVERY_PEERS_IMPORTS = ("torch.distributed.run", "torch._dynamo", "torchdata.stateful_dataloader")
 # `python -m onward`, except that the process can die as `faults.die_in_next_save` has it.
 _ONWARD = (
     "import runpy, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL); "
@@ -29,12 +30,13 @@ class Tool:
     script: str
     imports: tuple[str, ...] = ()
     under_torchrun: bool = True
+    save_every: int = course.SAVE_EVERY  # steps
 
     def preload(self) -> None:
         """Import here, once, what would take each of a peer's many launches most of its time."""
         os.environ["OMP_NUM_THREADS"] = "1"
         if self.under_torchrun:
-            for name in ("torch.distributed.run", "torch._dynamo", *self.imports):
+            for name in (*_EVERY_PEERS_IMPORTS, *self.imports):
                 importlib.import_module(name)
 
 
@@ -42,9 +44,20 @@ TOOLS = {
     "onward": Tool("Onward", "with_onward.py", under_torchrun=False),
     "lightning": Tool("Lightning", "with_lightning.py", ("lightning",)),
     "accelerate": Tool("Accelerate", "with_accelerate.py", ("accelerate",)),
-    "ignite": Tool("Ignite", "with_ignite.py", ("ignite",)),
+    # Ignite resumes exactly only from an epoch's end.
+    "ignite": Tool("Ignite", "with_ignite.py", ("ignite",), save_every=course.STEPS_PER_EPOCH),
     "plain": Tool("Plain loop", "plain.py"),
 }
+# The same tools at the other interval, for a second table.
+VARIANTS = {
+    "onward-by-epoch": replace(
+        TOOLS["onward"], title="Onward, each epoch (its default)", save_every=course.STEPS_PER_EPOCH
+    ),
+    "ignite-by-steps": replace(
+        TOOLS["ignite"], title="Ignite, every 4 steps", save_every=course.SAVE_EVERY
+    ),
+}
+ALL_TOOLS = TOOLS | VARIANTS
 
 
 class Job:
@@ -70,11 +83,14 @@ class Job:
         (temporary := self.disk / "tmp").mkdir(exist_ok=True)
         tempfile.tempdir = None
         os.environ.update(family.environment(temporary), **{course.VARIABLE: self._fault})
+        os.environ[course.SAVE_VARIABLE] = str(self.tool.save_every)
         script = str(_SCRIPTS / self.tool.script)
         if self.tool.under_torchrun:
             self._torchrun(script)
         else:
             options = [f"--dir={course.DISK / 'run'}", f"--hang-timeout={course.HANG_TIMEOUT}s"]
+            if self.tool.save_every != course.STEPS_PER_EPOCH:
+                options.append(f"--save-every={self.tool.save_every}steps")
             words = ["-c", _ONWARD, "run", f"--nproc={self._ranks}", *options, script]
             os.execv(sys.executable, [sys.executable, *words])
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.gauntlet import course, family
 from benchmarks.gauntlet.faults import FAULTS, Fault, Missed
-from benchmarks.gauntlet.job import PATIENCE, TOOLS, Job
+from benchmarks.gauntlet.job import ALL_TOOLS, PATIENCE, Job
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def outcome_of(tool: str, fault: str, root: Path) -> Outcome | Missed:
 def _trial(tool: str, name: str, folder: Path) -> Outcome:
     """Needs a process to itself, since it ends every child that is left."""
     fault = FAULTS[name]
-    job = Job(TOOLS[tool], name, fault.ranks, folder)
+    job = Job(ALL_TOOLS[tool], name, fault.ranks, folder)
     family.adopt_orphans()
     with _small_disk(job.disk) if fault.small_disk else contextlib.nullcontext():
         codes = [_launch(job, fault)]

@@ -13,7 +13,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,8 +35,11 @@ _LONGEST_DELAY = 0.08  # seconds; about an epoch
 # Descriptors that a process may open late, or hold for a moment.
 _SPARE_DESCRIPTORS = 4
 
+# Each fault that a run has come through, with the seconds that this took.
+Thrown = list[tuple[Fault, float]]
 
-def soak(subject: Subject, faults: list[Fault], rng: random.Random, thrown: Counter[str]) -> None:
+
+def soak(subject: Subject, faults: list[Fault], rng: random.Random, thrown: Thrown) -> None:
     descriptors: dict[psutil.Process, list[int]] = defaultdict(list)
     subject.launch()
     subject.wait_until(lambda: len(subject.places) == subject.setup.ranks, "the first step")
@@ -44,11 +47,12 @@ def soak(subject: Subject, faults: list[Fault], rng: random.Random, thrown: Coun
         for process in (subject.supervisor, *subject.templates()):
             descriptors[process].append(process.num_fds())
         time.sleep(rng.uniform(0, _LONGEST_DELAY))
-        thrown[fault.name] += 1
+        began = time.monotonic()
         try:
             _throw(subject, fault, random.Random(rng.random()), is_last=number == len(faults))
         except Failed as failure:
             raise Failed(f"after fault {number}, {fault.name}: {failure}") from None
+        thrown.append((fault, time.monotonic() - began))
     for process, counts in descriptors.items():
         if min(counts[-3:]) > max(counts[:3]) + _SPARE_DESCRIPTORS:
             raise Failed(f"process {process.pid} gathered descriptors over its restarts: {counts}")
@@ -107,7 +111,7 @@ def expect_no_litter(subject: Subject, older: set[Path]) -> None:
 
 
 def trouble_with(
-    subject: Subject, faults: list[Fault], rng: random.Random, thrown: Counter[str]
+    subject: Subject, faults: list[Fault], rng: random.Random, thrown: Thrown
 ) -> Failed | None:
     older = set(_SHARED_MEMORY.iterdir())
     try:
@@ -132,26 +136,25 @@ def main(words: list[str] | None = None) -> int:
         parser.error(f"--faults is {options.faults}; expected at least {_FEWEST_FAULTS}.")
     family.adopt_orphans()
     rng, began = random.Random(options.seed), time.monotonic()
-    thrown: Counter[str] = Counter()
+    thrown: Thrown = []
     failures = 0
     print("| Run | Faults | Restarts | Steps | Result |\n|---|---|---|---|---|", flush=True)
     for setup, faults in zip(SETUPS, deal(options.faults, options.runs, rng), strict=False):
-        folder, earlier = Path(tempfile.mkdtemp(prefix="soak-")), thrown.total()
+        folder, earlier = Path(tempfile.mkdtemp(prefix="soak-")), len(thrown)
         subject = Subject(folder, setup, options.hang_timeout)
         trouble = trouble_with(subject, faults, random.Random(rng.random()), thrown)
         result = f"FAILED {trouble}; see {folder}" if trouble else "same weights, nothing left over"
-        counts = thrown.total() - earlier, len(subject.events("restart")), subject.furthest.step + 1
+        counts = len(thrown) - earlier, len(subject.events("restart")), subject.furthest.step + 1
         print(f"| {setup} | {' | '.join(map(str, counts))} | {result} |", flush=True)
         failures += bool(trouble)
         if not trouble:
             shutil.rmtree(folder)
-    print("\n| Fault | Count |\n|---|---|")
+    print("\n| Fault | Count | Mean seconds to get past it |\n|---|---|---|")
     for fault in FAULTS:
-        print(f"| {fault.name} | {thrown[fault.name]} |")
+        times = [seconds for each, seconds in thrown if each is fault]
+        print(f"| {fault.name} | {len(times)} | {sum(times) / max(len(times), 1):.2f} |")
     cpu, took = sum(os.times()[:4]), time.monotonic() - began
-    print(
-        f"\n{thrown.total()} faults with seed {options.seed}, {took:.0f} s, {cpu:.0f} CPU-seconds"
-    )
+    print(f"\n{len(thrown)} faults with seed {options.seed}, {took:.0f} s, {cpu:.0f} CPU-seconds")
     return 1 if failures else 0
 
 

@@ -69,8 +69,10 @@ def terminate(subject: Subject, rng: random.Random) -> None:
 
 
 def stop(subject: Subject, rng: random.Random) -> None:
-    if code := subject.onward("stop", subject.run).wait(PATIENCE):
-        raise Failed(f"onward stop has exit code {code}")
+    command = subject.onward("stop", subject.run)
+    family.wait_for(lambda: command.poll() is not None, PATIENCE)
+    if command.returncode != 0:
+        raise Failed(f"onward stop has exit code {command.returncode}; expected 0")
     _expect_stop(subject)
 
 

@@ -69,6 +69,7 @@ class Subject:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
+                preexec_fn=family.die_with_parent,  # The run has no end of its own.
             )
 
     def launch(self) -> None:

@@ -9,7 +9,14 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.gauntlet.course import DISK, EPOCHS, LOADER_WORKERS, SAMPLES, WIDTH
 from benchmarks.gauntlet.probe import Probe
-from benchmarks.gauntlet.scripts.torchrun import BATCH_SIZE_PER_RANK, RANK, RANKS, join, watched
+from benchmarks.gauntlet.scripts.torchrun import (
+    BATCH_SIZE_PER_RANK,
+    RANK,
+    RANKS,
+    SAVE_EVERY,
+    join,
+    watched,
+)
 from benchmarks.gauntlet.workload import Images, network, optimizer_for
 
 join()
@@ -37,11 +44,11 @@ saver = Checkpoint(
     state,
     DiskSaver(DISK, require_empty=False),
     n_saved=None,
-    global_step_transform=lambda *_: trainer.state.epoch,
+    global_step_transform=lambda *_: trainer.state.iteration,
 )
-trainer.add_event_handler(Events.EPOCH_COMPLETED, saver)
+trainer.add_event_handler(Events.ITERATION_COMPLETED(every=SAVE_EVERY), saver)
 trainer.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(trainer.state.epoch))
-if saved := sorted(DISK.glob("checkpoint_*.pt")):
+if saved := sorted(DISK.glob("checkpoint_*.pt"), key=lambda path: int(path.stem.split("_")[1])):
     Checkpoint.load_objects(state, torch.load(saved[-1], weights_only=False))
 trainer.run(loader, max_epochs=EPOCHS)
 probe.finish()

@@ -1,18 +1,30 @@
-"""Lightning. Its checkpoints hold no random state, so the script seeds each epoch."""
+"""Lightning, with torchdata's `StatefulDataLoader` and a checkpoint on SIGTERM or an exception.
+
+Its checkpoints hold no random state and only rank 0's loader, so the script seeds each step and
+saves every rank's loader.
+"""
+
+from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, DistributedSampler
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from benchmarks.gauntlet.course import DISK, EPOCHS, LOADER_WORKERS, SAMPLES, WIDTH
 from benchmarks.gauntlet.probe import Probe
-from benchmarks.gauntlet.scripts.torchrun import BATCH_SIZE_PER_RANK, RANK, RANKS, join, watched
-from benchmarks.gauntlet.workload import Images, network, optimizer_for
-
-
-def _seed_everything(seed: int) -> None:
-    lightning.seed_everything(seed, verbose=False)
+from benchmarks.gauntlet.scripts.stateful import StatefulImages
+from benchmarks.gauntlet.scripts.torchrun import (
+    BATCH_SIZE_PER_RANK,
+    RANK,
+    RANKS,
+    SAVE_EVERY,
+    gather,
+    join,
+    watched,
+)
+from benchmarks.gauntlet.workload import network, optimizer_for
 
 
 class Module(lightning.LightningModule):
@@ -25,39 +37,40 @@ class Module(lightning.LightningModule):
         self.probe = Probe(self.model, optimizer)
         return optimizer
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> StatefulDataLoader:
         # An epoch's iterator is made once after a resume and otherwise twice, so making it must
-        # neither draw from the global generator nor decide the workers' seeds.
-        seed = self._seed()
-        return DataLoader(
-            Images(SAMPLES),
+        # not decide the workers' seeds.
+        seed = (self.current_epoch * RANKS + RANK) * LOADER_WORKERS
+        data = StatefulImages(SAMPLES)
+        sampler = StatefulDistributedSampler(data, RANKS, RANK)
+        sampler.set_epoch(self.current_epoch)
+        return StatefulDataLoader(
+            data,
             BATCH_SIZE_PER_RANK,
-            sampler=self._sampler(),
+            sampler=sampler,
             num_workers=LOADER_WORKERS,
-            generator=torch.Generator(),
-            worker_init_fn=lambda worker: _seed_everything(seed + 1 + worker),
+            worker_init_fn=lambda worker: lightning.seed_everything(seed + worker, verbose=False),
         )
 
-    def on_train_epoch_start(self) -> None:
-        _seed_everything(self._seed())
-
-    def _seed(self) -> int:
-        return (self.current_epoch * RANKS + RANK) * (LOADER_WORKERS + 1)
-
-    def _sampler(self) -> DistributedSampler:
-        sampler = DistributedSampler(range(SAMPLES), RANKS, RANK)
-        sampler.set_epoch(self.current_epoch)
-        return sampler
-
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor | None:
+        torch.manual_seed(self.global_step * RANKS + RANK)
         with watched():
             loss = self.probe.loss(self.model, batch, self.current_epoch)
         return loss if loss.isfinite() else None
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["loaders"] = gather(checkpoint["loops"]["fit_loop"]["state_dict"])
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["loops"]["fit_loop"]["state_dict"] = checkpoint["loaders"][RANK]
+
 
 join()
-_seed_everything(0)
+lightning.seed_everything(0, verbose=False)
 module = Module()
+periodic = ModelCheckpoint(DISK, every_n_train_steps=SAVE_EVERY, save_top_k=-1, save_last="link")
+# A save on an exception needs every rank, and after a kill one is missing.
+on_exception = [OnExceptionCheckpoint(DISK)] * (RANKS == 1)
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=RANKS,
@@ -65,7 +78,7 @@ trainer = lightning.Trainer(
     max_epochs=EPOCHS,
     deterministic=True,
     reload_dataloaders_every_n_epochs=1,
-    callbacks=ModelCheckpoint(DISK, save_top_k=-1, save_last="link"),
+    callbacks=[periodic, *on_exception],
     logger=False,
     enable_progress_bar=False,
     enable_model_summary=False,

@@ -1,4 +1,4 @@
-"""Onward at its defaults."""
+"""Onward. The script has no settings."""
 
 import onward
 from benchmarks.gauntlet.course import BATCH_SIZE, EPOCHS, LOADER_WORKERS, SAMPLES, WIDTH
