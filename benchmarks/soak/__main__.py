@@ -6,6 +6,8 @@ would: failures that repeat at one spot are by design taken for a bug or for a l
 """
 
 import argparse
+import contextlib
+import multiprocessing
 import os
 import random
 import re
@@ -14,7 +16,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import replace
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -34,9 +37,10 @@ _FEWEST_FAULTS = 25  # for every kind to occur
 _LONGEST_DELAY = 0.08  # seconds; about an epoch
 # Descriptors that a process may open late, or hold for a moment.
 _SPARE_DESCRIPTORS = 4
+_TRUE_CAUSE = re.compile("^killed by SIGKILL|^segmentation fault|^hang |DataLoader worker")
 
-# Each fault that a run has come through, with the seconds that this took.
-Thrown = list[tuple[Fault, float]]
+# The name of each fault that a run has come through, with the seconds that this took.
+Thrown = list[tuple[str, float]]
 
 
 def soak(subject: Subject, faults: list[Fault], rng: random.Random, thrown: Thrown) -> None:
@@ -45,14 +49,16 @@ def soak(subject: Subject, faults: list[Fault], rng: random.Random, thrown: Thro
     subject.wait_until(lambda: len(subject.places) == subject.setup.ranks, "the first step")
     for number, fault in enumerate(faults, 1):
         for process in (subject.supervisor, *subject.templates()):
-            descriptors[process].append(process.num_fds())
+            with contextlib.suppress(psutil.NoSuchProcess):  # The next wait will tell of that.
+                count = process.num_fds()
+                descriptors[process].append(count)
         time.sleep(rng.uniform(0, _LONGEST_DELAY))
         began = time.monotonic()
         try:
             _throw(subject, fault, random.Random(rng.random()), is_last=number == len(faults))
         except Failed as failure:
             raise Failed(f"after fault {number}, {fault.name}: {failure}") from None
-        thrown.append((fault, time.monotonic() - began))
+        thrown.append((fault.name, time.monotonic() - began))
     for process, counts in descriptors.items():
         if min(counts[-3:]) > max(counts[:3]) + _SPARE_DESCRIPTORS:
             raise Failed(f"process {process.pid} gathered descriptors over its restarts: {counts}")
@@ -110,52 +116,77 @@ def expect_no_litter(subject: Subject, older: set[Path]) -> None:
         raise Failed(f"the weights are right, but {len(left)} files are left, such as {left[0]}")
 
 
-def trouble_with(
-    subject: Subject, faults: list[Fault], rng: random.Random, thrown: Thrown
-) -> Failed | None:
-    older = set(_SHARED_MEMORY.iterdir())
+def expect_true_causes(subject: Subject) -> None:
+    """Each failure is put down to what struck, and not to what followed from that."""
+    causes = [event["cause"] for event in subject.events("failure")]
+    if wrong := [cause for cause in causes if not _TRUE_CAUSE.search(cause)]:
+        raise Failed(f"the weights are right, but {len(wrong)} causes are not, such as {wrong[0]}")
+
+
+@dataclass(frozen=True)
+class Result:
+    thrown: Thrown
+    restarts: int
+    steps: int
+    trouble: str | None
+
+
+def result_of(setup: Setup, faults: list[Fault], seed: float, hang_timeout: float) -> Result:
+    """Needs a process to itself, since it ends every child that is left."""
+    family.adopt_orphans()
+    subject = Subject(Path(tempfile.mkdtemp(prefix="soak-")), setup, hang_timeout)
+    older, trouble = set(_SHARED_MEMORY.iterdir()), None
+    thrown: Thrown = []
     try:
-        soak(subject, faults, rng, thrown)
+        soak(subject, faults, random.Random(seed), thrown)
         compare(subject)
         expect_no_litter(subject, older)
+        expect_true_causes(subject)
     except Failed as failure:
-        return failure
+        trouble = f"FAILED {failure}; see {subject.folder}"
     finally:
         family.end_all()
-    return None
+    result = Result(thrown, len(subject.events("restart")), subject.furthest.step + 1, trouble)
+    if not trouble:
+        shutil.rmtree(subject.folder)
+    return result
 
 
 def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="how many in all; default 1000")
     parser.add_argument("--runs", type=int, default=4, choices=range(1, len(SETUPS) + 1))
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time; default 2")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--hang-timeout", type=float, default=2, metavar="SECONDS")
     options = parser.parse_args(words)
     if options.faults < _FEWEST_FAULTS:
         parser.error(f"--faults is {options.faults}; expected at least {_FEWEST_FAULTS}.")
-    family.adopt_orphans()
+    if options.jobs < 1:
+        parser.error(f"--jobs is {options.jobs}; expected at least 1.")
     rng, began = random.Random(options.seed), time.monotonic()
-    thrown: Thrown = []
-    failures = 0
+    hands = deal(options.faults, options.runs, rng)
+    results = []
     print("| Run | Faults | Restarts | Steps | Result |\n|---|---|---|---|---|", flush=True)
-    for setup, faults in zip(SETUPS, deal(options.faults, options.runs, rng), strict=False):
-        folder, earlier = Path(tempfile.mkdtemp(prefix="soak-")), len(thrown)
-        subject = Subject(folder, setup, options.hang_timeout)
-        trouble = trouble_with(subject, faults, random.Random(rng.random()), thrown)
-        result = f"FAILED {trouble}; see {folder}" if trouble else "same weights, nothing left over"
-        counts = len(thrown) - earlier, len(subject.events("restart")), subject.furthest.step + 1
-        print(f"| {setup} | {' | '.join(map(str, counts))} | {result} |", flush=True)
-        failures += bool(trouble)
-        if not trouble:
-            shutil.rmtree(folder)
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(options.jobs, fork, family.die_with_parent) as pool:
+        futures = {
+            setup: pool.submit(result_of, setup, faults, rng.random(), options.hang_timeout)
+            for setup, faults in zip(SETUPS, hands, strict=False)
+        }
+        for setup, future in futures.items():
+            results.append(result := future.result())
+            counts = f"{len(result.thrown)} | {result.restarts} | {result.steps}"
+            verdict = result.trouble or "same weights, nothing left over"
+            print(f"| {setup} | {counts} | {verdict} |", flush=True)
+    thrown = [each for result in results for each in result.thrown]
     print("\n| Fault | Count | Mean seconds to get past it |\n|---|---|---|")
     for fault in FAULTS:
-        times = [seconds for each, seconds in thrown if each is fault]
+        times = [seconds for name, seconds in thrown if name == fault.name]
         print(f"| {fault.name} | {len(times)} | {sum(times) / max(len(times), 1):.2f} |")
     cpu, took = sum(os.times()[:4]), time.monotonic() - began
     print(f"\n{len(thrown)} faults with seed {options.seed}, {took:.0f} s, {cpu:.0f} CPU-seconds")
-    return 1 if failures else 0
+    return 1 if any(result.trouble for result in results) else 0
 
 
 if __name__ == "__main__":

@@ -64,8 +64,8 @@ def train(batch_size: int) -> None:
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     if saved := sorted(DISK.glob("step-*")):
         accelerator.load_state(saved[-1], map_location="cpu")
-        if progress.epoch_ended:  # Passing over the finished epoch would use the generator.
-            loader.load_state_dict({})
+        if progress.epoch_ended:  # Passing over the finished epoch draws from the generator.
+            iter(loader.base_dataloader)
 
     for epoch in range(progress.epoch + progress.epoch_ended, EPOCHS):
         generator.manual_seed(epoch)
