@@ -1,7 +1,8 @@
 """Onward runs a training job to its end."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from onward.importing import import_quickly
 
 if TYPE_CHECKING:
     from onward.config.registry import register as register
@@ -39,7 +40,7 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'onward' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(import_quickly(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

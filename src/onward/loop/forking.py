@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import gc
-import importlib
 import os
 import select
 import signal
@@ -17,6 +16,7 @@ import torch
 
 from onward.config.settings import TENSORFLOW
 from onward.frameworks import openmp
+from onward.importing import import_quickly
 
 # Building an optimizer or a loader imports these, which takes longer than all else in a restart.
 _PRELOADED = (
@@ -68,9 +68,9 @@ def _fork_can_compute() -> bool:
 def fork_attempts(supervisor: Connection, framework: str) -> Connection:
     """Fork whenever the supervisor asks. This returns only in a fork, with its own connection."""
     for name in _PRELOADED:
-        importlib.import_module(name)
+        import_quickly(name)
     with contextlib.suppress(ImportError):  # The attempt will be the one to say so.
-        importlib.import_module("keras" if framework == TENSORFLOW else "torch._dynamo")
+        import_quickly("keras" if framework == TENSORFLOW else "torch._dynamo")
     offsets = _read_offsets()
     sys.stdout.flush()
     sys.stderr.flush()
