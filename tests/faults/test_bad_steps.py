@@ -144,7 +144,9 @@ def test_hangs_are_ended_with_every_stack_on_record(victim, undisturbed):
     assert victim.outcome() == undisturbed
     assert "hang in validation" in output
     assert "stopped by a signal" in output
-    in_sample, in_step, *_ = (event["report"] for event in events(victim.folder, "failure"))
+    failures = events(victim.folder, "failure")
+    in_sample, in_step, stopped, _ = (failure["report"] for failure in failures)
+    assert "in kill" in stopped and failures[2]["step"] == 7
     assert "in __getitem__" in in_sample.partition("its child")[2]
     assert "in loss_fn" in in_step
 

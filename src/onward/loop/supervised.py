@@ -15,7 +15,7 @@ from onward.config.tree import Config
 from onward.errors import FAILED, INTERRUPTED
 from onward.loop.crash import explain
 from onward.protocol.board import Board
-from onward.protocol.messages import STACKS_SIGNAL, STOP_SIGNALS, VARIABLE
+from onward.protocol.messages import LAST_STACKS_SIGNAL, STACKS_SIGNAL, STOP_SIGNALS, VARIABLE
 
 if TYPE_CHECKING:
     from onward.loop.engine import Engine
@@ -31,13 +31,12 @@ class Link:
         self.config: Config | None = None  # what `boot` gave to the script's function
         self.engine: Engine | None = None
         self._pid = os.getpid()
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(
-                stream, io.TextIOWrapper
-            ):  # Whole lines, so that ranks do not mix theirs.
+        for stream in (sys.stdout, sys.stderr):  # Whole lines, so that ranks do not mix theirs.
+            if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(write_through=False, line_buffering=True)
         faulthandler.enable(stacks)
         faulthandler.register(STACKS_SIGNAL, stacks)
+        faulthandler.register(LAST_STACKS_SIGNAL, stacks, chain=True)
 
     def move_to(self, connection: Connection) -> None:
         self.connection, self._pid = connection, os.getpid()

@@ -35,6 +35,8 @@ STOP_SIGNALS = {signal.SIGTERM: STOPPED, signal.SIGUSR1: STOPPED, signal.SIGINT:
 REGROUP = STOPPED - 1
 # Makes a worker write the stacks of all its threads to the stack file.
 STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+# The same, and then it ends.
+LAST_STACKS_SIGNAL = signal.SIGXCPU if STACKS_SIGNAL == signal.SIGUSR2 else STACKS_SIGNAL - 1
 
 
 @dataclass(frozen=True)

@@ -7,25 +7,27 @@ import time
 
 import psutil
 
-from onward.protocol.messages import STACKS_SIGNAL
+from onward.protocol.messages import LAST_STACKS_SIGNAL, STACKS_SIGNAL
 from onward.supervisor.worker import Worker
 
 _PATIENCE = 1.0  # A child that is no fork of the worker writes nothing.
 
 
-def main_stacks(worker: Worker) -> str:
-    return "".join(_ask(worker, main, f"rank {worker.rank}") for main in worker.processes()[:1])
+def main_stacks(worker: Worker, is_stopped: bool) -> str:
+    """A stopped worker has to be woken to answer. It then ends, or it would train on."""
+    number = LAST_STACKS_SIGNAL if is_stopped else STACKS_SIGNAL
+    return "".join(_ask(worker, p, f"rank {worker.rank}", number) for p in worker.processes()[:1])
 
 
 def childrens_stacks(worker: Worker) -> str:
     """Those of loader workers, mostly. The signal ends any child that is not a fork."""
-    return "".join(_ask(worker, child, "its child") for child in worker.processes()[1:])
+    return "".join(_ask(worker, p, "its child", STACKS_SIGNAL) for p in worker.processes()[1:])
 
 
-def _ask(worker: Worker, process: psutil.Process, role: str) -> str:
+def _ask(worker: Worker, process: psutil.Process, role: str, number: int) -> str:
     worker.clear_stacks()
     with contextlib.suppress(ProcessLookupError):
-        os.kill(process.pid, STACKS_SIGNAL)
+        os.kill(process.pid, number)
         os.kill(process.pid, signal.SIGCONT)  # A stopped process answers first thing.
     text, deadline = "", time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:

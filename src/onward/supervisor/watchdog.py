@@ -83,9 +83,7 @@ class Watchdog:
         now = time.monotonic()
         self._silence += min(now - self._ticked_at, _LONGEST_TICK)
         self._ticked_at = now
-        # A program that has not joined can show life only by its output.
-        sign = [(w.board.beat, w.board.phase) if w.pid else w.relay.heard_at for w in workers]
-        if sign != self._sign:
+        if (sign := _sign_of_life(workers)) != self._sign:
             for phase in () if self._excused else self._phases:
                 self._longest[phase] = max(self._longest[phase], self._silence)
             self._sign, self._phases = sign, {Phase(worker.board.phase) for worker in workers}
@@ -131,16 +129,26 @@ class Watchdog:
         waited = format_duration(self._silence) + ", stopped by a signal" * bool(stopped)
         if not all(worker.pid for worker in workers):
             return Hang([*stopped, *workers][0], f"hang: no output for {waited}", "", not stopped)
-        stacks = {worker: main_stacks(worker) for worker in workers}
-        if not stopped and any(_DEBUGGER.search(s) or _COMPILER.search(s) for s in stacks.values()):
+        # Children go first: a stopped worker ends as it answers, and they with it.
+        children = {worker: childrens_stacks(worker) for worker in workers if stopped}
+        stacks = {worker: main_stacks(worker, worker in stopped) for worker in workers}
+        is_excused = any(_DEBUGGER.search(s) or _COMPILER.search(s) for s in stacks.values())
+        # One that has moved on meanwhile may have left a debugger a moment ago.
+        if not stopped and (is_excused or _sign_of_life(workers) != self._sign):
             self._silence, self._excused = 0.0, True
             return None
+        children = children or {worker: childrens_stacks(worker) for worker in workers}
         not_waiting = [worker for worker in workers if not _COLLECTIVE.search(stacks[worker])]
         culprit = [*stopped, *not_waiting, *workers][0]
         self._hangs[culprit.board.step] += 1
         cause = f"hang {_WORDS[Phase(culprit.board.phase)]}: no sign of life for {waited}"
-        report = "".join(stacks[worker] + childrens_stacks(worker) for worker in workers)
+        report = "".join(stacks[worker] + children[worker] for worker in workers)
         return Hang(culprit, cause, report, only_waits=not (stopped or not_waiting))
+
+
+def _sign_of_life(workers: list[Worker]) -> object:
+    """A program that has not joined can show life only by its output."""
+    return [(w.board.beat, w.board.phase) if w.pid else w.relay.heard_at for w in workers]
 
 
 def _status(worker: Worker) -> str | None:
