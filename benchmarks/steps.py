@@ -1,25 +1,44 @@
 """What Onward adds to a step and to a launch, with every guard on.
 
-The peer is a bare loop over a `DataLoader` under plain `python`, or plain DDP under torchrun. The
-two take turns, three launches each, on one thread per process. Each launch gives the median of
-its times over stretches of steps, each long enough to hold snapshots, and the best launch counts.
-Onward gathers a `TensorDataset`'s batch in one call, so the other rows use a subclass of it.
+The peer is a bare loop over a `DataLoader` under plain `python`, or plain DDP under torchrun, on
+one thread per process. A machine's speed drifts by more than is to be measured here, so both are
+launched once and take many short turns, each suspended while the other runs. The figure is the
+ratio of their total times, so snapshots and logging count. Launches take turns too.
+
+Onward gathers a `TensorDataset`'s batch in one call. The other rows read sample by sample.
 """
 
-import itertools
 import statistics
 
-from benchmarks.measuring import heading, launched, onward, row, torchrun
+from benchmarks.measuring import family, heading, launched, onward, row, torchrun
 
-LAUNCHES = 3
+TURNS, LAUNCHES = 40, 9
+SMALL = ["--width", 128, "--batch", 48]
+LARGE = ["--by-sample", "--width", 1024, "--batch", 512]
 
 
-def measure(launcher, loop, arguments, stretch):
-    """Seconds per step."""
-    options = [loop, *arguments, "--steps", 7 * stretch, "--report-every", stretch]
-    with launched(launcher, "training.py", *options) as (_, reports):
-        times = [report["time"] for report in itertools.islice(reports, 7)]
-    return statistics.median(b - a for a, b in itertools.pairwise(times)) / stretch
+def turns(launcher, loop, arguments, stretch):
+    """Yields seconds per step over a stretch, and leaves the job suspended in between."""
+    options = [loop, *arguments, "--report-every", stretch]
+    with launched(launcher, "training.py", *options) as (process, reports):
+        next(reports)
+        while True:
+            began, ended = next(reports), next(reports)  # The stretch before held the pause.
+            for member in (members := family(process)):
+                member.suspend()
+            yield (ended["time"] - began["time"]) / stretch
+            for member in members:
+                member.resume()
+
+
+def step_times(ours, theirs, arguments, stretch):
+    both = turns(ours, "onward", arguments, stretch), turns(theirs, "plain", arguments, stretch)
+    try:
+        times = [list(map(next, both)) for _ in range(TURNS)]
+    finally:
+        for each in both:
+            each.close()
+    return map(statistics.mean, zip(*times, strict=True))
 
 
 def first_step(launcher, loop):
@@ -27,34 +46,23 @@ def first_step(launcher, loop):
         return next(reports)["time"] - process.began
 
 
-def in_turns(ours, theirs):
-    times = [(ours(), theirs()) for _ in range(LAUNCHES)]
-    return [min(column) for column in zip(*times, strict=True)]
-
-
 def main():
     heading()
     for name, arguments, stretch, goal in [
-        ("small steps from a `TensorDataset`", [], 400, 1.05),
-        ("small steps from any other data set", ["--by-sample"], 400, 1.05),
-        ("large steps", ["--by-sample", "--width", 1024, "--batch", 640], 10, 1.02),
+        ("small steps from a `TensorDataset`", SMALL, 200, 1.05),
+        ("small steps from any other data set", [*SMALL, "--by-sample"], 200, 1.05),
+        ("large steps", LARGE, 6, 1.02),
     ]:
-        ours, theirs = in_turns(
-            lambda: measure(onward(), "onward", arguments, stretch),  # noqa: B023
-            lambda: measure([], "plain", arguments, stretch),  # noqa: B023
-        )
+        ours, theirs = step_times(onward(), [], arguments, stretch)
         result = f"{ours / theirs:.3f} ({ours * 1000:.2f} ms against {theirs * 1000:.2f} ms)"
         row(f"Time per step, {name}", result, goal, ours / theirs <= goal)
 
-    arguments = ["--by-sample", "--width", 1024, "--batch", 1024]
-    ours, theirs = in_turns(
-        lambda: measure(onward("--nproc", 2), "onward", arguments, 10),
-        lambda: measure(torchrun(2), "plain", arguments, 10),
-    )
+    ours, theirs = step_times(onward("--nproc", 2), torchrun(2), [*LARGE, "--batch", 768], 6)
     result = f"{theirs / ours:.3f} ({ours * 1000:.1f} ms against {theirs * 1000:.1f} ms a step)"
     row("Samples per second on two ranks, against DDP", result, 0.97, theirs / ours >= 0.97)
 
-    ours, theirs = in_turns(lambda: first_step(onward(), "onward"), lambda: first_step([], "plain"))
+    times = [(first_step(onward(), "onward"), first_step([], "plain")) for _ in range(LAUNCHES)]
+    ours, theirs = map(statistics.median, zip(*times, strict=True))
     result = f"{ours / theirs:.2f} ({ours:.2f} s against {theirs:.2f} s)"
     row("From the launch to the first step", result, 1.15, ours / theirs <= 1.15)
 

@@ -27,7 +27,7 @@ rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 
 
 class BySample(TensorDataset):
-    pass
+    """Onward gathers only from the very class."""
 
 
 def build():
