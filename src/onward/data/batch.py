@@ -1,5 +1,6 @@
 """What a source of data is asked for, and what it hands to the loop."""
 
+import functools
 from collections.abc import Container, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -79,8 +80,9 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-def cut_into_lanes(samples: int, lanes: int) -> list[range]:
+@functools.lru_cache(maxsize=256)
+def cut_into_lanes(samples: int, lanes: int) -> tuple[range, ...]:
     """Each lane's places in a batch. The first lanes take the remainder."""
     size, extra = divmod(samples, lanes)
     starts = [lane * size + min(lane, extra) for lane in range(lanes + 1)]
-    return list(map(range, starts, starts[1:]))
+    return tuple(map(range, starts, starts[1:]))

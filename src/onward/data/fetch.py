@@ -10,7 +10,7 @@ from onward.data.attributes import own_generators
 from onward.data.batch import Batch, Lane, cut_into_lanes
 from onward.data.collation import Collation
 from onward.data.kept import KNOWN_UNREADABLE
-from onward.data.rows import gather
+from onward.data.rows import can_gather, gather
 from onward.errors import describe
 from onward.frameworks.seeds import HOST, reseed
 
@@ -39,6 +39,7 @@ class Fetcher:
     def __init__(self, dataset: Any, collation: Collation) -> None:
         self.dataset = dataset
         self._collation = collation
+        self._gathers = can_gather(dataset, collation)
         self.failed_before: set[str] = set()  # Indices that get no second try, as that takes time.
         self._generators: list[Any] = []
         self._searched_in: int | None = None  # a process; `worker_init_fn` may add a generator
@@ -53,7 +54,7 @@ class Fetcher:
             for place in task.unreadable:
                 if place in places:
                     _leave_out(lane.places.index(place), lane, batch, KNOWN_UNREADABLE)
-            if lane.keys and (gathered := gather(self.dataset, lane.keys, self._collation)):
+            if self._gathers and lane.keys and (gathered := gather(self.dataset, lane.keys)):
                 lane.data, lane.size = gathered, max(sum([t.nbytes for t in gathered]), 1)
                 batch.lanes.append(lane)
                 continue

@@ -9,12 +9,18 @@ from torch.utils import data
 from onward.data.collation import Collation
 
 
-def gather(dataset: Any, keys: list[Any], collation: Collation) -> list[torch.Tensor] | None:
-    """Just what the usual way would collate, or None where that has to be taken."""
-    inner = dataset.dataset if type(dataset) is data.Subset else dataset
+def can_gather(dataset: Any, collation: Collation) -> bool:
     is_usual = collation.collate is data.default_collate and collation.batched
-    if type(inner) is not data.TensorDataset or not is_usual or collation.cost:
-        return None
+    return type(_inner(dataset)) is data.TensorDataset and is_usual and not collation.cost
+
+
+def _inner(dataset: Any) -> Any:
+    return dataset.dataset if type(dataset) is data.Subset else dataset
+
+
+def gather(dataset: Any, keys: list[Any]) -> list[torch.Tensor] | None:
+    """Just what the usual way would collate, or None where that has to be taken."""
+    inner = _inner(dataset)
     if not all(type(t) is torch.Tensor and t.is_cpu and t.is_contiguous() for t in inner.tensors):
         return None
     try:

@@ -1,20 +1,38 @@
 """Gradients: whether they are finite, and whether they still wait for an optimizer step."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from onward.errors import UsageError
 from onward.frameworks.sharding import is_sharded, local_part
 
 _APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
 _FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
+_KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
+# What `Tensor.backward` calls, after sorting out its arguments for 4% of a step of 1 ms.
+_run_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def backward(loss: Any) -> None:
+    if not getattr(loss, "requires_grad", False):
+        raise UsageError(
+            "The loss has no gradient. Return the tensor that the model's output leads to, "
+            "without .item() or .detach(), and call run.update outside torch.no_grad()."
+        )
+    if _run_engine and not torch.overrides.has_torch_function_unary(loss):
+        start = (torch.ones_like(loss),)
+        _run_engine((loss,), start, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    else:
+        loss.backward()
 
 
 @functools.lru_cache(maxsize=16)
@@ -26,16 +44,16 @@ def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
     """Divide the gradients by the loss scale, and tell whether all are finite."""
     if not gradients:
         return True
-    if len({(type(g), g.dtype, g.layout, g.device) for g in gradients}) == 1:
-        first = _values(gradients[0])
-        if first.dtype in _FUSED_TYPES:
-            values = gradients if first is gradients[0] else list(map(_values, gradients))
-            # The kernel behind `GradScaler`: one call and one pass for all tensors.
-            found, inverse = _flag_and_inverse(scale, first.device)
-            torch._amp_foreach_non_finite_check_and_unscale_(values, found, inverse)
-            if is_spoilt := found.item():
-                found.zero_()
-            return not is_spoilt
+    (kind, dtype, layout, device), *other_kinds = set(map(_KIND, gradients))
+    if dtype in _FUSED_TYPES and not other_kinds:
+        is_plain = kind is torch.Tensor and layout is torch.strided
+        values = gradients if is_plain else list(map(_values, gradients))
+        # The kernel behind `GradScaler`: one call and one pass for all tensors.
+        found, inverse = _flag_and_inverse(scale, device)
+        torch._amp_foreach_non_finite_check_and_unscale_(values, found, inverse)
+        if is_spoilt := found.item():
+            found.zero_()
+        return not is_spoilt
     values = list(map(_values, gradients))
     if scale != 1:
         torch._foreach_div_(values, scale)
@@ -76,8 +94,8 @@ class HandWrittenSteps:
             self.optimizers[name] = optimizer
             optimizer.register_step_post_hook(self._after_step)
 
-    def manage(self, optimizer: Optimizer) -> None:
-        self._managed.add(id(optimizer))
+    def manage(self, optimizers: Iterable[Optimizer]) -> None:
+        self._managed.update(map(id, optimizers))
         self.stepped = True
 
     def forget(self) -> None:

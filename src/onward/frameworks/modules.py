@@ -168,9 +168,11 @@ class BufferCopy:
             return
         held = [owner[key] for owner, key in self._places]
         if self._reusable and all(map(operator.is_, held, self._held)):
-            with contextlib.suppress(RuntimeError):  # A buffer may have been resized in place.
+            try:
                 torch._foreach_copy_(self._copies, self._buffers)
                 return
+            except RuntimeError:  # A buffer has been resized in place.
+                pass
         self._held = held
         self._buffers = self.present()
         self._copies = [buffer.detach().clone() for buffer in self._buffers]

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from onward.data.batch import Batch, Lane, Source, TooLarge
+from onward.data.batch import Batch, Source, TooLarge
 from onward.data.collation import Collation
 from onward.errors import UsageError
 from onward.frameworks.batches import Fingerprint, to_device
@@ -16,11 +16,8 @@ class Delivery:
 
     def __init__(self, batch: Batch, loader: str, source: Source, collation: Collation) -> None:
         self.batch, self.loader, self.source, self.collation = batch, loader, source, collation
+        self.lanes = batch.lanes
         self._fingerprint: Fingerprint | None = None
-
-    @property
-    def lanes(self) -> list[Lane]:
-        return self.batch.lanes
 
     def for_script(self, device: torch.device, several_lanes: bool) -> Any:
         """A plain batch on the device if there is one; else a value for `update` or `lanes`."""

@@ -104,7 +104,7 @@ class Evaluator:
         if feed.recipe.batch_sampler is not None:
             keys = [key for piece in found for key in piece.keys]
             outputs = reorder(outputs, sorted(range(len(keys)), key=keys.__getitem__))
-        return Result(totals.loss(), totals.metrics(), outputs, count=totals.count())
+        return Result(totals.loss(), totals.metrics(), outputs, count=totals.count)
 
     def _batch(
         self,

@@ -1,5 +1,6 @@
 """Takes a process through its lanes of a batch: their seeds, their buffers, and their sum."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,14 @@ class LaneRunner:
         # With no batch, the loss function draws its own in each lane.
         lanes = attempt.own_lanes if batch is None else [attempt.group.rank]
         return [Piece(batch, lane) for lane in lanes]
+
+    def share_out(self, pieces: list[Piece]) -> tuple[Lanes, float]:
+        """The lanes of every rank's pieces, and how many terms they hold in all."""
+        if self._is_alone and len(pieces) == 1:
+            return [[pieces[0].lane]], pieces[0].weight
+        weights = self._attempt.group.exchange([(piece.lane, piece.weight) for piece in pieces])
+        total = math.fsum(weight for own in weights for _, weight in own)
+        return [[lane for lane, _ in own] for own in weights], total
 
     def run(
         self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor], number: int
@@ -76,7 +85,7 @@ class LaneRunner:
 
     def by_hand(self, batch: Any, delivery: Delivery | None) -> "HandLanes":
         pieces = self.whole_pieces(batch, delivery)
-        lanes = self._attempt.group.exchange([piece.lane for piece in pieces])
+        lanes, _ = self.share_out(pieces)
         return HandLanes(self._each_by_hand(pieces, lanes), sum(map(len, lanes)))
 
     def _each_by_hand(self, pieces: list[Piece], lanes: Lanes) -> Iterator[Any]:

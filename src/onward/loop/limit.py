@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 _CLOSE = 0.9  # With the two sizes this close, another try between them is not worth a failure.
 _PROBE = 1.25  # How far beyond the smallest failure a probe may go.
@@ -22,7 +23,7 @@ class Limit:
     def probing(self) -> bool:
         return self.calm >= self.patience
 
-    @property
+    @cached_property
     def bound(self) -> float:
         """The largest size that is tried whole."""
         if self.probing:

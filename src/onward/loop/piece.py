@@ -20,11 +20,12 @@ class Piece:
     keys: list[Any] | None = None
     whole: bool = True  # whether it is all of its lane
     splittable: bool = False
-    weight: float = 1.0  # how many terms its loss averages over
+    weight: float = 1.0  # how many terms its loss averages over; its samples, unless counted
 
     def weigh(self, count: Callable[[Any], Any] | None) -> float:
-        terms = count(self.data) if count else self.samples or 1
-        if count and not is_number(terms):
+        if not count:
+            return self.weight
+        if not is_number(terms := count(self.data)):
             shape = list(getattr(terms, "shape", "")) or ""
             raise UsageError(
                 f"count returned a {type(terms).__name__}{shape}; "
@@ -34,6 +35,12 @@ class Piece:
         return self.weight
 
 
+def weighed(pieces: list[Piece], count: Callable[[Any], Any] | None) -> list[Piece]:
+    """Without those that have no terms: a mean over none is NaN, and counts for nothing."""
+    return [piece for piece in pieces if piece.weigh(count)] if count else pieces
+
+
 def whole_piece(lane: Lane, splittable: bool = True) -> Piece:
     count, first = len(lane.keys), lane.places[0]
-    return Piece(lane.data, lane.number, 0, count, first, lane.size, lane.keys, True, splittable)
+    data, size, keys = lane.data, lane.size, lane.keys
+    return Piece(data, lane.number, 0, count, first, size, keys, True, splittable, float(count))

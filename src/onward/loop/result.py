@@ -26,6 +26,8 @@ class Result:
 
 def unpack(returned: Any) -> tuple[Any, Mapping[str, Any], Any]:
     """Loss, metrics and outputs from `loss`, `(loss, metrics)` or `(loss, metrics, outputs)`."""
+    if type(returned) is torch.Tensor and not returned.ndim:
+        return returned, {}, None
     parts = returned if isinstance(returned, tuple) else (returned,)
     loss, metrics, outputs = (*parts, None, None, None)[:3]
     if len(parts) > 3 or not is_number(loss) or not isinstance(metrics, Mapping | None):
@@ -52,11 +54,13 @@ class Totals:
     def __init__(self) -> None:
         self._terms: list[Term] = []
         self.pieces_outputs: list[Any] = []
+        self.count = 0.0
 
     @classmethod
     def of(cls, by_rank: Iterable[list[Term]]) -> "Totals":
         totals = cls()
         totals._terms = sorted(itertools.chain(*by_rank), key=lambda term: term.order)
+        totals.count = sum(term.weight for term in totals._terms)
         return totals
 
     def add(
@@ -70,8 +74,9 @@ class Totals:
         if outputs is not None:
             self.pieces_outputs.append(map_tensors(torch.Tensor.detach, outputs))
         if weight:  # A mean over no terms is NaN, and counts for nothing.
-            metrics = {name: _detached(value) for name, value in metrics.items()}
+            metrics = metrics and {name: _detached(value) for name, value in metrics.items()}
             self._terms.append(Term(order, weight, _detached(loss), metrics))
+            self.count += weight
 
     def terms(self) -> list[Term]:
         """With plain numbers, which hold no device memory and can go to another rank."""
@@ -79,9 +84,6 @@ class Totals:
             Term(order, weight, _number(loss), {name: _number(v) for name, v in metrics.items()})
             for order, weight, loss, metrics in self._terms
         ]
-
-    def count(self) -> float:
-        return sum([term.weight for term in self._terms])
 
     def loss(self) -> float:
         mean: float = _mean([(term.loss, term.weight) for term in self._terms])
@@ -92,7 +94,7 @@ class Totals:
         for term in self._terms:
             for name, value in term.metrics.items():
                 by_name.setdefault(name, []).append((value, term.weight))
-        return {name: _mean(values) for name, values in by_name.items()}
+        return by_name and {name: _mean(values) for name, values in by_name.items()}
 
     def outputs(self) -> Any:
         """A single piece's outputs stay as they are."""
@@ -119,6 +121,8 @@ def _mean(values: list[tuple[Any, float]]) -> Any:
 
 def _number(value: Any) -> Any:
     """A float, or for a metric of several numbers a tensor on the CPU."""
+    if type(value) is torch.Tensor and not value.ndim:
+        return float(value.item())
     if is_number(value):
         return float(value.item() if hasattr(value, "item") else value)
     try:
@@ -130,9 +134,9 @@ def _number(value: Any) -> Any:
         ) from None
 
 
-def as_logged(prefix: str, loss: float, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    logged = {f"{prefix}/loss": loss}
-    for name, value in metrics.items():
+def as_logged(prefix: str, result: Result) -> dict[str, Any]:
+    logged = {f"{prefix}/loss": result.loss}
+    for name, value in result.metrics.items():
         if type(value) is float or (value.dim() == 1 and len(value) <= LONGEST_LIST):
             logged[f"{prefix}/{name}"] = value
     return logged

@@ -140,11 +140,13 @@ class Run:
             )
         if not (clip is None or callable(clip) or clip >= 0):
             raise UsageError(f"clip is {clip!r}; expected a norm from 0 up, or a function.")
-        optimizers = optimizer if isinstance(optimizer, list | tuple) else (optimizer,)
+        members = optimizer if isinstance(optimizer, (list, tuple)) else (optimizer,)
+        optimizers = engine.updater.optimizers(members)
         delivery = None if batch is None else engine.feeds.find(batch)
         request = Request(optimizers, loss_fn, batch, delivery, count, clip, split)
         result = engine.updater.update(request)
-        engine.logbook.log(engine.updater.as_logged(engine.clock.leader_name, request, result))
+        prefix = optimizers.prefix(engine.clock.leader_name)
+        engine.logbook.log(as_logged(prefix, result) | optimizers.rates(prefix))
         return result
 
     def evaluate(
@@ -166,7 +168,7 @@ class Run:
         result = self._engine.evaluator.evaluate(fn, loader._feed, count, _bound("limit", limit))
         # A training loader's own name is taken by its updates.
         prefix = name or loader.name + "_eval" * loader.training
-        self._engine.logbook.log(as_logged(prefix, result.loss, result.metrics))
+        self._engine.logbook.log(as_logged(prefix, result))
         return result
 
     def lanes(self, batch: Any) -> HandLanes:

@@ -5,6 +5,7 @@ it, so a replay that applies the same failures at the same step cuts the same pi
 """
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -26,6 +27,8 @@ from onward.runs.journal import OUT_OF_MEMORY
 from onward.runs.lines import Entry
 
 T = TypeVar("T")
+
+_SIZE = operator.attrgetter("size")
 
 
 class Splitter:
@@ -59,7 +62,8 @@ class Splitter:
             if lesson["work"] == work and is_known:
                 limit = _learn(lesson, limit, before, lost, is_news=lesson.get("restart", False))
         fresh = False
-        generators = [(g, copy.deepcopy(g)) for g in self._tracked.generators]
+        generators = self._tracked.generators
+        at_start = copy.deepcopy(generators) if generators else []
         while True:
             pieces = self._pieces(delivery, limit.bound, lost, fresh)
             try:
@@ -74,8 +78,8 @@ class Splitter:
             del pieces
             self._board.samples = 0
             undo()
-            for generator, at_start in generators:  # A replay leaves the failed try out.
-                copy_generator(at_start, generator)
+            for saved, generator in zip(at_start, generators, strict=True):
+                copy_generator(saved, generator)  # A replay leaves the failed try out.
             give_back(self._attempt.device)
             self._leaks.restart_if_to_blame()
             self._attempt.learn(OUT_OF_MEMORY, **lesson, limit=purpose, restart=together)
@@ -83,7 +87,7 @@ class Splitter:
                 raise Restart(f"memory ran out for a batch of size {lesson['size']:,.0f}")
             limit, fresh = _learn(lesson, limit, before, lost, is_news=True), True
         if pieces:
-            limit = limit.after_success(max([piece.size for piece in pieces]))
+            limit = limit.after_success(max(map(_SIZE, pieces)))
         self._limits[purpose] = limit
         if lost or len(pieces) != len(delivery.lanes):
             self._account(delivery, purpose, pieces, lost)
@@ -183,6 +187,8 @@ def _cut_lane(
         data = collation.join(samples if whole else [samples[index] for index in indices])
         size = lane.size if whole else size_of(costs[span.start : span.stop], padded)
         keys = [lane.keys[index] for index in indices]
-        place = lane.places[indices[0]]
-        pieces.append(Piece(data, lane.number, part, len(indices), place, size, keys, whole, True))
+        place, count = lane.places[indices[0]], len(indices)
+        pieces.append(
+            Piece(data, lane.number, part, count, place, size, keys, whole, True, float(count))
+        )
     return pieces
