@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 
@@ -47,3 +48,28 @@ def test_a_connection_that_breaks_with_its_worker_names_the_worker(unnoticed_by_
 def test_an_error_with_every_worker_alive_stays_as_it_is():
     with pytest.raises(ConnectionResetError):
         list(Workers(Fetcher(), {"num_workers": 1}).read([False]))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_kill_of_another_loaders_worker_is_not_blamed_on_a_sample(start, is_stream):
+    class Pids:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return os.getpid()
+
+    class Killing(Pids):
+        def __getitem__(self, index):
+            if victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+                time.sleep(60)  # until torch's signal handler raises
+            return 0
+
+    run = start()
+    train = run.loader(Pids(), 1, num_workers=1, persistent_workers=True)
+    other = map(Killing().__getitem__, range(2)) if is_stream else Killing()
+    val = run.loader(other, 1, training=False, name="val")
+    victims = [int(batch) for batch in train]
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        list(val)

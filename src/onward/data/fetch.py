@@ -11,6 +11,7 @@ from onward.data.batch import Batch, Lane, cut_into_lanes
 from onward.data.collation import Collation
 from onward.data.kept import KNOWN_UNREADABLE
 from onward.data.rows import can_gather, gather
+from onward.data.workers import is_death_of_worker
 from onward.errors import describe
 from onward.frameworks.seeds import HOST, reseed
 
@@ -103,6 +104,8 @@ class Fetcher:
             for key in lane.keys:
                 samples.append(dataset[key])
         except Exception as error:
+            if is_death_of_worker(error):
+                raise
             raise _Unreadable(len(samples), describe(error)) from error
         return samples
 

@@ -17,6 +17,7 @@ from onward.data.attributes import own_generators
 from onward.data.batch import Batch, Visit
 from onward.data.collation import Collation
 from onward.data.kept import READ_SEED, Kept, assemble
+from onward.data.workers import is_death_of_worker
 from onward.errors import OnwardError, announce, describe
 from onward.frameworks.batches import leaves
 from onward.frameworks.seeds import HOST, reseed
@@ -160,7 +161,7 @@ class _Guarded:
                 raise self._error from None
             raise
         except Exception as error:
-            if inspect.isgenerator(self._samples):
+            if inspect.isgenerator(self._samples) or is_death_of_worker(error):
                 raise
             self._error = error
             return _Unreadable(describe(error))

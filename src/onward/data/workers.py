@@ -73,6 +73,11 @@ def pinned(batch: Batch, options: Mapping[str, Any]) -> Batch:
     return batch.pin_memory() if options.get("pin_memory") and torch.cuda.is_available() else batch
 
 
+def is_death_of_worker(error: Exception) -> bool:
+    """Torch raises this from a signal handler, and so also inside another loader's data set."""
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
+
+
 class _Tasks:
     current: Iterable[Any] = ()
 
