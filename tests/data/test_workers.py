@@ -3,6 +3,7 @@ import signal
 import time
 
 import pytest
+from torch.utils.data import get_worker_info
 
 from onward.data.workers import Workers
 
@@ -73,3 +74,20 @@ def test_the_kill_of_another_loaders_worker_is_not_blamed_on_a_sample(start, is_
     victims = [int(batch) for batch in train]
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(val)
+
+
+def test_a_workers_seed_follows_the_position(start, tmp_path):
+    class Seeds:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return get_worker_info().seed
+
+    def seeds(workers):
+        run = start(dir=tmp_path / str(workers))
+        train = run.loader(Seeds(), 1, num_workers=workers)
+        return [int(seed) for _ in run.epochs(2) for seed in train]
+
+    assert len(set(by_one := seeds(1))) == 6
+    assert seeds(2) == by_one

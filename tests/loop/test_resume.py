@@ -252,6 +252,19 @@ def gradual_unfreezing_with_two_optimizers_on_one_loss(run, point):
             run.update([head, norm], loss_of(model), batch)
 
 
+@shape()
+def a_dict_of_models_and_a_list_of_optimizers(run, point):
+    models = {name: run.prepare(network()) for name in ("left", "right")}
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models.values()]
+    train = run.loader(Noisy(), batch_size=7)
+    run.track(models=models, optimizers=optimizers)
+    for _ in run.epochs(2):
+        for batch in train:
+            point()
+            for model, optimizer in zip(models.values(), optimizers, strict=True):
+                run.update(optimizer, loss_of(model), batch)
+
+
 class Interrupted(Exception):
     pass
 

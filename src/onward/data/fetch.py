@@ -6,6 +6,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from onward.data.attributes import own_generators
 from onward.data.batch import Batch, Lane, cut_into_lanes
 from onward.data.collation import Collation
@@ -84,6 +86,8 @@ class Fetcher:
         if self._searched_in != os.getpid():
             self._generators, self._searched_in = own_generators(self.dataset), os.getpid()
         HOST.seed(lane.seed)
+        if worker := get_worker_info():  # Some data sets seed themselves from it.
+            object.__setattr__(worker, "seed", lane.seed)
         for number, generator in enumerate(self._generators):
             reseed(generator, lane.seed + 0x4000_0000 + (number << 24))
 

@@ -42,6 +42,15 @@ def can_track(value: object) -> bool:
     return _has_state_dict(value) or isinstance(value, _IN_PLACE) or is_plain_object(value)
 
 
+def members_of(name: str, value: object) -> dict[str, object]:
+    """A list or dict of modules, optimizers and the like stands for each of them."""
+    if isinstance(value, list | tuple | dict) and value and not _has_state_dict(value):
+        items = dict(value.items() if isinstance(value, dict) else enumerate(value))
+        if all(map(_has_state_dict, items.values())):
+            return {f"{name}.{key}": item for key, item in items.items()}
+    return {name: value}
+
+
 def state_of(value: Any, elsewhere: Collection[int]) -> Any:
     """The object's state, not copied. Attributes whose `id` is in `elsewhere` are left out."""
     if isinstance(value, LRScheduler):

@@ -13,6 +13,7 @@ from onward.config.tree import Config
 from onward.data.recipe import Recipe, make_recipe
 from onward.errors import UsageError
 from onward.frameworks.modules import unwrap
+from onward.frameworks.stateful import members_of
 from onward.loop.engine import Engine
 from onward.loop.lanes import HandLanes
 from onward.loop.loader import Loader
@@ -72,10 +73,11 @@ class Run:
 
     def track(self, **objects: object) -> None:
         """Save these objects with every snapshot, and restore them in place."""
-        for name, value in objects.items():
-            self._engine.tracked.add(name, value)
-            if isinstance(value, torch.nn.Module):
-                self._engine.starting_weights.offer(value, name)
+        for given in objects.items():
+            for name, value in members_of(*given).items():
+                self._engine.tracked.add(name, value)
+                if isinstance(value, torch.nn.Module):
+                    self._engine.starting_weights.offer(value, name)
         self._engine.lanes.find_buffers()
 
     def loader(
