@@ -20,6 +20,7 @@ from onward.errors import UsageError
 from onward.loop.start import end_current_run
 from onward.runs.logs import LogReader
 from onward.runs.provenance import record_launch
+from onward.runs.record import Command
 from tests.report.folders import event, make_run
 
 
@@ -94,6 +95,29 @@ def test_show_tells_each_incident_and_the_time(runs):
     assert "the frames" not in text and "the frames" in call("show", "base", "--all")
     assert as_json("show", "0")["config"]["clip"] == "inf"
     assert "dead without notice" in call("show") and "lost 5 steps" in call("show")
+
+
+def test_an_unchanged_program_has_no_steps_and_only_runs(runs, tmp_path):
+    make_run(
+        tmp_path / "runs/tool/000_job",
+        events=[
+            event("failure", step=0, rank=0, cause="exit code 3"),
+            event("restart", step=0, steps_lost=0, seconds_lost=2),
+        ],
+        command=Command("program", ["./tool"], "/"),
+        seconds={"starting": 60},
+    )
+    text = " ".join(call("show", "job").split())
+    assert "kind unchanged program" in text and "running 1 min" in text
+    assert "restart exit code 3; lost 2.00 s" in text and "step" not in text.split("folder")[0]
+    assert call("ls", "job").splitlines()[1].split()[2] == "-"
+
+
+def test_rank_0_is_named_only_if_there_are_others(runs, tmp_path):
+    paths = make_run(tmp_path / "runs/net/002_two", events=[event("failure", rank=0, cause="x")])
+    assert "rank 0" not in call("show", "two")
+    paths.log(1, 1).touch()
+    assert "rank 0: x" in call("show", "two")
 
 
 def test_show_reads_limits_and_skips_from_a_real_checkpoint(start):

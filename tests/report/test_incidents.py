@@ -33,6 +33,18 @@ def test_a_checkpoint_of_another_program_that_was_passed_over():
     assert found == [("damaged checkpoint", None, "last.pth: cut short", "")]
 
 
+def test_a_night_on_a_cluster():
+    assert told(
+        event("machines", step=3, machines=[0, 2]),
+        event("stopped", step=9, cause="SIGTERM"),
+        event("requeue", step=9, job="812", cause="pre-emption"),
+    ) == [
+        ("machines", 3, "taking part: 0, 2", ""),
+        ("stopped", 9, "SIGTERM", ""),
+        ("requeued", 9, "Slurm job 812, for pre-emption", ""),
+    ]
+
+
 def test_repeats_are_counted():
     sample = {"loader": "train", "index": "7", "cause": "OSError"}
     assert [

@@ -11,7 +11,7 @@ const seriesColour = (index) => `--series-${index % 8}`;
 const literal = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 
 function incidentColour(kind) {
-  if (["changed", "stopped"].includes(kind)) return "--muted";
+  if (["changed", "stopped", "requeued", "machines"].includes(kind)) return "--muted";
   return /^(skipped|out of memory)/.test(kind) ? "--warn" : "--bad";
 }
 
@@ -64,9 +64,11 @@ class Charts {
   draw(node, measure) {
     const traces = [];
     const marks = [];
+    const here = this.runs.flatMap((run) => run.curves.filter((curve) => curve.measure === measure));
+    const loaders = this.loaders.filter((loader) => here.some((curve) => curve.loader === loader));
     this.runs.forEach((run, number) => {
       const curves = run.curves.filter((curve) => curve.measure === measure);
-      traces.push(...curves.flatMap((curve) => this.curveTraces(run, number, curve)));
+      traces.push(...curves.flatMap((curve) => this.curveTraces(run, number, curve, loaders)));
       if (curves.length) marks.push(...this.marks(run, number));
     });
     Plotly.react(node, [...traces, this.markTrace(marks)], this.layout(marks), {
@@ -77,11 +79,11 @@ class Charts {
     });
   }
 
-  curveTraces(run, number, curve) {
+  curveTraces(run, number, curve, loaders) {
     const loader = this.loaders.indexOf(curve.loader);
     const isAlone = this.runs.length === 1;
     const color = colourOf(seriesColour(isAlone ? loader : number));
-    const dash = isAlone ? "solid" : DASHES[loader % DASHES.length];
+    const dash = isAlone ? "solid" : DASHES[loaders.indexOf(curve.loader) % DASHES.length];
     const name = literal(isAlone ? curve.loader || curve.name : `${run.label} ${curve.loader}`);
     const shared = { name, legendgroup: name, mode: "lines", line: { color, dash, width: 2 } };
     const hovertemplate = "%{y:.5~g} at step %{x:,}";

@@ -35,7 +35,7 @@ class Incident:
 
     @property
     def story(self) -> str:
-        rank = f"rank {self.rank}: " if self.rank else ""
+        rank = f"rank {self.rank}: " if self.rank is not None else ""
         until = (
             f", up to step {self.last_step:,}" if self.last_step not in (None, self.step) else ""
         )
@@ -94,7 +94,11 @@ def _told(entry: Entry) -> tuple[str, str] | None:
         case "failed":
             return "failed", fact("cause", "the script ended with an error")
         case "stopped":
-            return "stopped", "the run was asked to stop"
+            return "stopped", fact("cause", "the run was asked to stop")
+        case "requeue":
+            return "requeued", f"Slurm job {fact('job')}, for {fact('cause')}"
+        case "machines" if isinstance(entry.get("machines"), list):
+            return "machines", f"taking part: {', '.join(map(str, entry['machines']))}"
         case "damaged_checkpoint":
             return "damaged checkpoint", f"{fact('name')}: {fact('cause')}"
         case "passed_over":

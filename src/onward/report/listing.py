@@ -21,6 +21,8 @@ class Listed:
     name: str
     path: str
     state: str
+    kind: str  # of job
+    has_steps: bool  # An unchanged program tells of none.
     step: int
     last_step: int | None
     epoch: int
@@ -39,8 +41,8 @@ class Listed:
 
     @property
     def progress(self) -> str:
-        if self.state == "damaged":
-            return "-"
+        if not self.has_steps:
+            return f"epoch {self.epoch}" if self.epoch else "-"
         # A run that ends early, by `break`, has finished all the same.
         if not self.last_step or self.step > self.last_step or self.state == "finished":
             return f"{self.step:,}"
@@ -76,6 +78,8 @@ def listed(standing: Standing, name: str) -> Listed:
         name=name,
         path=str(standing.paths.root),
         state=standing.state,
+        kind=record.command.kind,
+        has_steps=bool(record.fixed or record.step),
         step=record.step,
         last_step=record.last_step,
         epoch=record.epoch,

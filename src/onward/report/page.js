@@ -6,6 +6,7 @@ const several = runs.length > 1;
 
 const STATE_COLOURS = { finished: "--good", running: "--live", stopped: "--warn" };
 const ACTIVITY_COLOURS = {
+  running: "--series-0",
   training: "--series-0",
   data: "--series-1",
   validation: "--series-2",
@@ -73,7 +74,7 @@ function overview(run) {
     make("div.row", make("h3", several ? labelOf(run) : "Summary"), badge(stateText, STATE_COLOURS[state] ?? "--bad")),
     make(
       "dl",
-      stat("Steps", figure(step), isUnderWay && make("small", ` of ${figure(lastStep)}`)),
+      run.facts.has_steps && stat("Steps", figure(step), isUnderWay && make("small", ` of ${figure(lastStep)}`)),
       loss !== null && stat("Last loss", figure(loss)),
       best && stat(`Best ${best.metric}`, figure(best.value)),
       stat("Restarts", figure(restarts)),

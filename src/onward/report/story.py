@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from onward.report.incidents import Incident, incidents_of
 from onward.report.listing import Listed, listed
 from onward.report.saved import NO_LESSONS, list_checkpoints, read_lessons
 from onward.runs.journal import read_journal
+from onward.runs.logs import attempts_logged
 from onward.runs.provenance import LaunchPaths
 from onward.runs.standing import Standing, read_standing
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 # The keys of a record's `seconds`, in the order and the words in which they are shown.
 ACTIVITIES = {
+    "running": "running",  # all that is known of an unchanged program
     "training": "training",
     "data": "waiting for data",
     "validation": "validation",
@@ -77,17 +79,16 @@ def read_story(folder: Path, name: str) -> Story:
         return otherwise
 
     launch, source = part(lambda: _latest_launch(standing), None) or ({}, None)
+    run = listed(standing, name)
     return Story(
-        run=listed(standing, name),
+        run=run,
         command=shlex.join(record.command.words),
         config=part(lambda: _config(standing), {}),
         curves=part(lambda: read_curves(paths.metrics), {}),
         checkpoints=part(lambda: list_checkpoints(paths), []),
-        incidents=part(lambda: incidents_of(read_journal(paths.journal), _death(standing)), []),
+        incidents=part(lambda: _incidents(standing, run), []),
         lessons=part(lambda: read_lessons(paths), NO_LESSONS),
-        seconds={
-            key: s for key in (*ACTIVITIES, *record.seconds) if (s := record.seconds.get(key))
-        },
+        seconds=_seconds(record.seconds, run),
         launch=launch,
         source=source,
         warnings=list(dict.fromkeys(warnings)),
@@ -102,6 +103,21 @@ def _config(standing: Standing) -> dict[str, Any]:
     for key, value in (record.keywords | record.fixed).items():
         config.setdefault(f"{SETTINGS_SECTION}.{key}", value)
     return config
+
+
+def _seconds(seconds: dict[str, float], run: Listed) -> dict[str, float]:
+    if not run.has_steps:  # Its start never ends, as far as the supervisor can see.
+        seconds = {"running": sum(seconds.values())}
+    return {key: spent for key in (*ACTIVITIES, *seconds) if (spent := seconds.get(key))}
+
+
+def _incidents(standing: Standing, run: Listed) -> list[Incident]:
+    found = incidents_of(read_journal(standing.paths.journal), _death(standing))
+    if not attempts_logged(standing.paths, rank=1):
+        found = [replace(incident, rank=incident.rank or None) for incident in found]
+    if not run.has_steps:
+        found = [replace(incident, step=None, steps_lost=None) for incident in found]
+    return found
 
 
 def _death(standing: Standing) -> Incident | None:

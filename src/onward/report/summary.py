@@ -18,6 +18,12 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 _TREND_WIDTH, _BAR_WIDTH = 16, 24
 _MOST_INCIDENTS, _MOST_CHECKPOINTS, _MOST_SAMPLES = 20, 10, 20
 _GRAVE = ("failure", "failed", "died", "damaged checkpoint", "failed save")
+_KINDS = {
+    "program": "unchanged program",
+    "splits": "onward splits",
+    "cycle": "onward cycle",
+    "pipeline": "onward pipeline",
+}
 _RESUMABLE = ("stopped", "failed", "dead")
 
 
@@ -49,7 +55,11 @@ def _overview(story: Story) -> Iterator[str]:
     yield f"{heading(run.name)}  {click.style(state, fg=terminal.STATE_COLOURS[run.state])}"
     facts = {"folder": run.path}
     if run.state != "damaged":
-        facts = {"step": run.progress + (f", epoch {run.epoch}" if run.epoch else "")}
+        facts = {"kind": _KINDS.get(run.kind, run.kind)}
+        if run.has_steps:
+            facts["step"] = run.progress + (f", epoch {run.epoch}" if run.epoch else "")
+        elif run.epoch:
+            facts["epoch"] = str(run.epoch)
         if best := run.best:
             facts["best"] = f"{best['metric']} {number(run.best_value)} at step {best.get('step')}"
         heard = terminal.age(time.time() - (run.updated or run.created))
@@ -72,13 +82,13 @@ def _wrapped(text: str, first: str = _INDENT) -> list[str]:
     if len(first + text) <= room:
         return [first + text]
     rest = " " * max(len(first), 4)
-    return textwrap.wrap(text, max(int(room), 20), initial_indent=first, subsequent_indent=rest)
+    return textwrap.TextWrapper(max(int(room), 20), first, rest, break_on_hyphens=False).wrap(text)
 
 
 def _metrics(story: Story) -> list[str]:
-    spare = {"LAST": 0, "MIN": 1, "AT STEP": 3, "MAX": 1}
+    spare = {"LAST": 0, "MIN": 1, "AT STEP": 4, "MAX": 2}
     columns = [Column(""), *(Column(title, True, spare[title]) for title in (*spare, "AT STEP"))]
-    columns += [Column("TREND" * terminal.can_draw(), spare=2), Column("", spare=4)]
+    columns += [Column("TREND" * terminal.can_draw(), spare=3), Column("", spare=5)]
     rows = []
     for name, curve in story.curves.items():
         figures = curve.figures()
