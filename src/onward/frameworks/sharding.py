@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.frameworks.batches import map_tensors
+
 
 def is_sharded(tensor: object) -> bool:
     # The module takes long to import, and no tensor can be of its class before that.
@@ -44,6 +46,7 @@ class Sharder:
 
         blocks = options.pop("blocks", None)
         for part in [*(_blocks(module) if blocks is None else blocks), module]:
+            part.register_forward_hook(_without_views)
             fully_shard(part, mesh=self._mesh, **options)
 
     def wrap(self, rows: torch.Tensor, shape: list[int]) -> torch.Tensor:
@@ -55,6 +58,11 @@ class Sharder:
         return DTensor.from_local(
             rows, self._mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
         )
+
+
+def _without_views(module: nn.Module, inputs: object, outputs: Any) -> Any:
+    """FSDP2 hooks a block's outputs, and a view loses its hook to a `ReLU(inplace=True)`."""
+    return map_tensors(lambda t: t.clone() if t.requires_grad and t._is_view() else t, outputs)
 
 
 def _blocks(root: nn.Module) -> Iterator[nn.Module]:
