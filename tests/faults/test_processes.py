@@ -119,8 +119,16 @@ SHAPES = """
             return self.scale * self.drop(self.used(x)) + self.table(x[:, 0].abs().long())
 
     maker = run.prepare(Net())
-    critic = run.prepare(nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)))
-    maker.scale, offset = 2.0, nn.Parameter(torch.zeros(1))
+    critic = run.prepare(nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)), blocks=[])
+    both = nn.ModuleDict({"maker": maker, "critic": critic})
+    both.load_state_dict(both.state_dict())
+    assert dict(both.named_parameters()).keys() <= both.state_dict().keys()
+    assert [name for name, _ in critic.named_modules()] == ["", "0", "1"]
+    assert len(critic) == len(list(critic.children())) == 2
+    if run.rank == 0:
+        critic.eval()(torch.zeros(1, 3))  # No backward pass follows.
+        critic.train()
+    maker.scale, offset = 2.0, nn.Parameter(torch.zeros(1, dtype=torch.cfloat))
     first = torch.optim.SGD([*maker.parameters(), offset], lr=0.05)
     second = torch.optim.Adam(critic.parameters())
     run.track(maker=maker, critic=critic, offset=offset, first=first, second=second)
@@ -130,7 +138,7 @@ SHAPES = """
         for batch in train:
             judge = lambda x: (critic(maker(x).detach()) - critic(x)).square().mean()
             run.update(second, judge, batch, count=lambda x: (x > 0).sum(), clip=1.0)
-            run.update(first, lambda x: (critic(maker(x)) - offset - 1).square().mean(), batch)
+            run.update(first, lambda x: (critic(maker(x)) - offset - 1j).abs().mean(), batch)
             second.zero_grad()
             for lane in (lanes := run.lanes(batch)):
                 (critic(lane).exp().mean() / len(lanes)).backward()
@@ -150,6 +158,38 @@ def test_awkward_models_give_the_same_bits_on_one_and_two_processes(lab):
     assert "DistributedDataParallel" not in launches[0].finish()
     assert launches[1].finish().count("DistributedDataParallel") == 2
     assert runs[0].outcome() == runs[1].outcome()
+
+
+def test_what_cannot_work_on_several_ranks_is_explained(lab):
+    script = """
+        import torch, onward
+        from torch import nn
+
+        run = onward.start()
+        model = run.prepare(nn.Sequential(nn.Linear(3, 1)))
+        for module, options in [(nn.LazyLinear(1), {}), (nn.Linear(1, 1), {"static_graph": True})]:
+            try:
+                run.prepare(module, **options)
+            except onward.UsageError as error:
+                print(error)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.track(model=model, optimizer=optimizer)
+        train = run.loader(torch.randn(8, 3), batch_size=4)
+        for epoch in run.epochs(3):
+            for batch in train:
+                optimizer.zero_grad()
+                model[0](batch).square().mean().backward()  # past DDP
+                optimizer.step()
+            if epoch == 1 and run.rank == 1:
+                break
+    """
+    output = lab.onward("run", "--nproc", "2", lab.write("wrong.py", script)).finish(2)
+
+    assert "weight of LazyLinear has no shape yet" in output
+    assert "cannot take static_graph" in output
+    assert output.count("model/0.weight differs between the ranks") == 1
+    assert "The ranks have taken different ways" in output
+    assert "Traceback" not in output
 
 
 def test_fsdp_resumes_exactly_and_loads_on_another_process_count(lab, on_one_process):

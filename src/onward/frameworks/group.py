@@ -3,6 +3,8 @@
 import datetime
 import pickle
 import struct
+import sys
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -52,6 +54,7 @@ class DistributedGroup(Group):
         # Messages stay on the CPU, so that sending one does not wait for the GPU.
         is_gloo = dist.get_backend() == "gloo"
         self._control = dist.group.WORLD if is_gloo else dist.new_group(None, timeout, "gloo")
+        self._device = "cuda" if dist.get_backend() == "nccl" else None  # NCCL takes no other.
         self._envelopes = self._new_envelopes(_ENVELOPE)
 
     def _new_envelopes(self, size: int) -> tuple[bytearray, bytearray, Any, Any]:
@@ -60,13 +63,21 @@ class DistributedGroup(Group):
         return own, all_, next(views), list(next(views).split(size))
 
     def exchange(self, message: T) -> list[T]:
-        data = pickle.dumps(message)
+        is_failing = isinstance(sys.exception(), Exception)
+        # Who asks goes along, or a rank that has strayed would have its message misread.
+        data = pickle.dumps((sys._getframe(1).f_code.co_qualname, is_failing, message))
         data = _LENGTH.pack(len(data)) + data
         received = self._gather(data, self._envelopes)
         longest = _LENGTH.size + max(_LENGTH.unpack_from(part)[0] for part in received)
         if longest > _ENVELOPE:
             received = self._gather(data, self._new_envelopes(longest))
-        return [pickle.loads(part[_LENGTH.size :]) for part in received]
+        letters = [pickle.loads(part[_LENGTH.size :]) for part in received]
+        askers, failing, messages = zip(*letters, strict=True)
+        if len(set(askers)) > 1:
+            if any(failing):  # It has come here through a `finally`, and a restart may cure that.
+                raise sys.exception() or dist.DistError("Another rank has failed.")
+            raise _parted(askers)
+        return list(messages)
 
     def _gather(self, data: bytes, envelopes: Any) -> list[memoryview]:
         own, all_, own_tensor, all_tensors = envelopes
@@ -80,7 +91,7 @@ class DistributedGroup(Group):
             return
         # As bytes, so that tensors of every type travel in one collective.
         parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors]
-        joined = torch.cat([part.to(parts[0].device) for part in parts])
+        joined = torch.cat([part.to(self._device or parts[0].device) for part in parts])
         dist.broadcast(joined, source)
         if self.rank != source:
             for tensor, part in zip(tensors, joined.split([len(p) for p in parts]), strict=True):
@@ -89,6 +100,16 @@ class DistributedGroup(Group):
     def close(self) -> None:
         if self._is_ours and dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _parted(askers: Sequence[str]) -> UsageError:
+    other = next(rank for rank, asker in enumerate(askers) if asker != askers[0])
+    return UsageError(
+        f"The ranks have taken different ways: rank 0 is in {askers[0]}, and rank {other} in "
+        f"{askers[other]}. All ranks must call run.update and run.evaluate together, under FSDP2 "
+        "also run.save(name), and leave a loop at the same step. Look for an `if` on the rank, "
+        "or on a value that is each rank's own."
+    )
 
 
 def choose_backend(name: str, device: torch.device) -> str:

@@ -67,6 +67,11 @@ class Image:
             size = len(self.text)
             self.layout = lay_out([*specs, Spec(TREE, "U8", 1, (size,), size)], weights)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For another rank, which must not touch this one's GPU, nor get all that a view is of."""
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors.items()}
+        return {**vars(self), "tensors": tensors}
+
     def release(self) -> None:
         """Let go of the tensors, which the script may be about to free."""
         self.tensors = {}

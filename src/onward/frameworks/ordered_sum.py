@@ -29,7 +29,7 @@ class OrderedSum:
         """Sum in place, while the caller goes on. All ranks must start the same sums in order."""
         if self._size <= 2:  # Two numbers have the same sum in either order.
             work = dist.all_reduce(flat, async_op=True)
-            return work.get_future().then(lambda _: _.value()[0])  # type: ignore[no-any-return]
+            return work.get_future().then(lambda done: _once(done, flat))  # type: ignore[no-any-return]
         future: Future[torch.Tensor] = Future(devices=[flat.device] if flat.is_cuda else None)
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(flat.device))
@@ -59,3 +59,8 @@ class OrderedSum:
             total += other
         dist.all_gather(list(padded.split(width)), total, self._group)
         return flat.copy_(padded[: len(flat)])
+
+
+def _once(done: Future[object], flat: torch.Tensor) -> torch.Tensor:
+    done.value()  # This raises if the sum has failed. Its own tensor is real where ours is complex.
+    return flat

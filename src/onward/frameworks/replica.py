@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,11 @@ from onward.frameworks.ordered_sum import OrderedSum
 # Torch has renamed this option.
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 _SYNC_BUFFERS = "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers"
+# With these of the module inside, no name, key or walk through the children shows the wrapper.
+_TAKEN_OVER = (
+    *("_modules", "_parameters", "_buffers", "named_modules"),
+    *("state_dict", "load_state_dict", "_load_from_state_dict", "_load_state_dict_post_hooks"),
+)
 
 
 class Traffic:
@@ -33,11 +38,15 @@ class Traffic:
 class Replica(DistributedDataParallel):
     def __init__(self, module: torch.nn.Module, traffic: Traffic, **options: Any) -> None:
         # Onward hands the buffers round itself, once per step, and never during validation.
+        options.pop("broadcast_buffers", None)
         super().__init__(module, **{**options, _SYNC_BUFFERS: False})
         vars(self).update(
+            {name: getattr(module, name) for name in _TAKEN_OVER},
+            module=module,
             _traffic=traffic,
             _reduced=[parameter for parameter in module.parameters() if parameter.requires_grad],
             _is_summed=False,
+            _is_armed=False,  # whether DDP will sum the next backward pass, whichever that is
         )
         del vars(self)["training"]  # The mode is that of the module inside.
         self.register_comm_hook(None, self._sum_bucket)
@@ -47,7 +56,7 @@ class Replica(DistributedDataParallel):
         state: None,
         bucket: dist.GradBucket,  # type: ignore[name-defined]
     ) -> torch.futures.Future[torch.Tensor]:
-        vars(self)["_is_summed"] = bucket.is_last()
+        vars(self).update(_is_summed=bucket.is_last(), _is_armed=False)
         gradients = bucket.buffer()
         if not self._traffic.in_lanes:
             gradients.div_(dist.get_world_size())
@@ -58,9 +67,16 @@ class Replica(DistributedDataParallel):
         return future
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if torch.is_grad_enabled() and self.require_backward_grad_sync:
+            vars(self)["_is_armed"] = True
         is_guarded = self._traffic.in_lanes or not torch.is_grad_enabled()
         with contextlib.nullcontext() if is_guarded else self._traffic.unguarded():
             return super().forward(*inputs, **keywords)  # type: ignore[no-untyped-call]
+
+    def _disarm(self) -> None:
+        """All ranks must do this together, as DDP then regroups its buckets once more."""
+        self.reducer._reset_state()
+        vars(self)["_is_armed"] = False
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -83,18 +99,20 @@ class Replica(DistributedDataParallel):
     def __iter__(self) -> Iterator[Any]:
         yield from self.module
 
+    def __len__(self) -> int:
+        return len(self.module)
+
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy, as for an average of the weights, takes no part in the training."""
         return copy.deepcopy(self.module, memo)
 
-    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.module.state_dict(*arguments, **keywords)
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return self
 
-    def load_state_dict(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.module.load_state_dict(*arguments, **keywords)
-
-    def named_parameters(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.module.named_parameters(*arguments, **keywords)
-
-    def named_buffers(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.module.named_buffers(*arguments, **keywords)
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
+        self.module.apply(fn)
+        return self

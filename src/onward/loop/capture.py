@@ -4,6 +4,7 @@ from pathlib import Path
 
 from onward.frameworks.images import Buffer, Image, identify
 from onward.loop.attempt import Attempt
+from onward.loop.drift import DriftWatch
 from onward.loop.state import State
 from onward.protocol.board import Phase
 from onward.store.keeper import Place
@@ -15,6 +16,7 @@ class Capture:
         self._attempt, self._state = attempt, state
         self._keeper, self._group = attempt.keeper, attempt.group
         self._is_sharded = attempt.settings.strategy == "fsdp"
+        self._drift = DriftWatch(attempt, state.tracked)
         self._buffers: dict[Path, Buffer] = {}
 
     def size(self) -> int:
@@ -51,6 +53,7 @@ class Capture:
 
     def _take_gathered(self, snapshot: Snapshot, images: dict[str, Image], wait: bool) -> bool:
         """What is a rank's own is little, so it goes to rank 0, which holds all the rest."""
+        self._drift.look()
         leads = self._group.leads
         for theirs in self._group.exchange({} if leads else images):
             images = {**images, **theirs}

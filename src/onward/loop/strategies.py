@@ -14,10 +14,11 @@ from torch import nn
 
 from onward.errors import UsageError
 from onward.frameworks.batches import map_tensors
-from onward.frameworks.modules import unwrap
+from onward.frameworks.modules import is_lazy, unwrap
 from onward.frameworks.ordered_sum import OrderedSum
 from onward.frameworks.replica import Replica, Traffic
 from onward.frameworks.sharding import Sharder, is_sharded
+from onward.frameworks.wrapper_options import options_for
 from onward.loop.attempt import Attempt
 from onward.loop.piece import Piece
 
@@ -40,6 +41,7 @@ class Strategy:
         self._attempt, self._group = attempt, attempt.group
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        options_for(None, options)  # A misspelt one must not wait for a launch on several.
         return module.to(self._attempt.device)
 
     def schedule(
@@ -80,7 +82,9 @@ class _Distributed(Strategy):
     def _sum_dense(self, parameters: list[torch.Tensor]) -> None:
         # Adding minus zero changes no bit of any number, not even of zero.
         gradients = [torch.full_like(p, -0.0) if p.grad is None else p.grad for p in parameters]
-        flat = self._adder.start(torch.cat([gradient.reshape(-1) for gradient in gradients])).wait()
+        # A weight outside the prepared modules, such as a temperature, may be on the CPU.
+        rows = [gradient.reshape(-1).to(self._attempt.device) for gradient in gradients]
+        flat = self._adder.start(torch.cat(rows)).wait()
         parts = flat.split([parameter.numel() for parameter in parameters])
         for parameter, gradient, part in zip(parameters, gradients, parts, strict=True):
             parameter.grad = gradient.copy_(part.view(parameter.shape))
@@ -107,9 +111,13 @@ class Replicated(_Distributed):
             return made
         if not any(p.requires_grad for p in module.parameters()):
             return module
-        if any(isinstance(p, nn.UninitializedParameter) for p in module.parameters()):
-            return module  # DDP needs every shape. Its gradients are added up afterwards instead.
-        self._replicas.append(Replica(unwrap(module), self._traffic, **options))
+        if options.get("static_graph"):
+            raise UsageError(
+                "run.prepare cannot take static_graph, as DDP does not sum every pass here. Leave "
+                "it out; give torch.utils.checkpoint use_reentrant=False if it was for that."
+            )
+        _refuse_lazy(module)
+        self._replicas.append(Replica(unwrap(module), self._traffic, **options_for("ddp", options)))
         return self._replicas[-1]
 
     @contextlib.contextmanager
@@ -129,6 +137,9 @@ class Replicated(_Distributed):
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
         busy_ranks = Counter(lane // ranks for own in lanes for lane in set(own))
         key = tuple(map(id, parameters))
+        is_one_pass = list(busy_ranks.values()) == [ranks] == [sum(map(len, lanes))]
+        if not (is_one_pass and self._complete.get(key) == self._replicas):
+            self._forget_stray_passes()
         self._traffic.in_lanes = True
         try:
             for number in sorted(busy_ranks):
@@ -150,6 +161,13 @@ class Replicated(_Distributed):
         finally:
             self._traffic.in_lanes = False
             self._let_sum(self._replicas)
+
+    def _forget_stray_passes(self) -> None:
+        """After a forward pass with no backward, DDP would sum one that it is to leave alone."""
+        own = [replica._is_armed for replica in self._replicas]
+        for replica, *armed in zip(self._replicas, *self._group.exchange(own), strict=False):
+            if any(armed):
+                replica._disarm()
 
     def _let_sum(self, replicas: list[Replica]) -> None:
         for replica in self._replicas:
@@ -182,6 +200,15 @@ class Replicated(_Distributed):
         return summed
 
 
+def _refuse_lazy(module: nn.Module) -> None:
+    """Each rank would draw other first weights, under its own lane's seed."""
+    if lazy := [name for name, parameter in module.named_parameters() if is_lazy(parameter)]:
+        raise UsageError(
+            f"{lazy[0]} of {type(module).__name__} has no shape yet, which several processes need. "
+            "Call the module once on a sample, before run.prepare."
+        )
+
+
 def _is_waiting(replica: Replica) -> bool:
     try:
         replica.reducer._check_reducer_finalized()
@@ -201,7 +228,8 @@ class Sharded(_Distributed):
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
         assert self.sharder
         if not any(map(is_sharded, module.parameters())):
-            self.sharder.shard(module, **options)
+            _refuse_lazy(module)
+            self.sharder.shard(module, **options_for("fsdp", options))
             module.register_forward_pre_hook(self._note_forward)
         return module
 
