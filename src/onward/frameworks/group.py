@@ -108,7 +108,7 @@ def _parted(askers: Sequence[str]) -> UsageError:
         f"The ranks have taken different ways: rank 0 is in {askers[0]}, and rank {other} in "
         f"{askers[other]}. All ranks must call run.update and run.evaluate together, under FSDP2 "
         "also run.save(name), and leave a loop at the same step. Look for an `if` on the rank, "
-        "or on a value that is each rank's own."
+        "or on a value that is each rank's own, or for a stream that splits itself by rank."
     )
 
 
