@@ -160,6 +160,36 @@ def test_awkward_models_give_the_same_bits_on_one_and_two_processes(lab):
     assert runs[0].outcome() == runs[1].outcome()
 
 
+def test_a_hand_written_loop_that_validates_on_rank_0_resumes_exactly(lab):
+    script = """
+        import os, torch, onward
+        from torch import nn
+
+        run = onward.start()
+        model = run.prepare(nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 1)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.track(model=model, optimizer=optimizer)
+        train = run.loader(torch.randn(8, 3), batch_size=4)
+        for epoch in run.epochs(2):
+            for batch in train:
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+                if run.step == 2 and run.rank == 1:
+                    with open("weights", "a") as file:
+                        print(model[0].weight.tolist(), file=file)
+                    if len(open("weights").readlines()) == 1:
+                        os.kill(os.getpid(), 9)
+            if run.rank == 0:
+                model(torch.ones(1, 3))
+    """
+    output = lab.onward("run", "--nproc", "2", lab.write("hand.py", script)).finish()
+
+    before, after = (lab.folder / "weights").read_text().splitlines()
+    assert before == after
+    assert "differs between the ranks" not in output
+
+
 def test_what_cannot_work_on_several_ranks_is_explained(lab):
     script = """
         import torch, onward

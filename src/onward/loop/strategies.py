@@ -21,6 +21,7 @@ from onward.frameworks.sharding import Sharder, is_sharded
 from onward.frameworks.wrapper_options import options_for
 from onward.loop.attempt import Attempt
 from onward.loop.piece import Piece
+from onward.protocol.board import Phase
 
 # By rank: the lane of each of its pieces.
 Lanes = list[list[int]]
@@ -125,7 +126,9 @@ class Replicated(_Distributed):
         """All ranks share the step's seed, but each must drop out other units."""
         attempt = self._attempt
         self.buffers_differ = True
-        seeds = attempt.seeds("forward", attempt.position.count("forward"), self._group.rank)
+        # Between steps, one rank may make passes alone, and all resume with rank 0's counts.
+        kind = "forward" if attempt.board.phase == Phase.STEP else "forward between steps"
+        seeds = attempt.seeds(kind, attempt.position.count(kind), self._group.rank)
         with attempt.generators.preserved():
             attempt.generators.seed(seeds + attempt.position.step)
             yield
