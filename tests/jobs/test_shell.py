@@ -1,9 +1,10 @@
 import subprocess
+import sys
 
 import pytest
 
 from onward.errors import UsageError
-from onward.jobs.shell import fill, flag_value, read_command, with_flag
+from onward.jobs.shell import ShellCommand, fill, flag_value, read_command, with_flag
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_variables_are_set_as_in_xlms_readme():
     [
         ("", "has no command"),
         ("A=1 # nothing else", "has no command"),
-        ("python train.py\n--lr 1", "more than one command"),
+        ("python train.py\necho -n", "more than one command"),
         ("python \\\n train.py | tee log", "line 2: found '|'"),
         ("python train.py 'open", "never closed"),
         ('python "$(which x)"', "needs a shell"),
@@ -48,6 +49,20 @@ def test_what_needs_a_shell_is_refused(text, expected):
     with pytest.raises(UsageError) as error:
         read_command(text, "file")
     assert expected in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "gap", [" \\ \n", "\\\t\n ", " \\\n  # --old 1 \\\n", " # why\n\n## Data\n"]
+)
+def test_a_sloppy_continuation_goes_on(gap):
+    assert read_command(f"python t.py --a 1{gap}--b", "file").words[2:] == ["--a", "1", "--b"]
+
+
+@pytest.mark.parametrize("launcher", ["", "-u", "-m torch.distributed.launch --nnodes 1"])
+def test_a_missing_script_is_found_behind_a_launcher(tmp_path, launcher):
+    ShellCommand([sys.executable, "-m", "tool", "new.py"]).check(tmp_path)
+    with pytest.raises(UsageError, match=r"trian\.py does not exist"):
+        ShellCommand([sys.executable, *launcher.split(), "trian.py"]).check(tmp_path)
 
 
 def test_flags_are_edited_as_arguments():

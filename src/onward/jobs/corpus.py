@@ -9,6 +9,7 @@ from pathlib import Path
 from onward.errors import OnwardError, UsageError
 
 _SHARD = re.compile(r"split([0-9]+)")
+_MISSPELT = re.compile(r"split[-_ .]?[0-9]+", re.IGNORECASE)
 _MOST_NAMED = 5
 
 
@@ -48,6 +49,12 @@ def unlink(folder: Path) -> None:
 
 def read_corpus(folder: Path) -> Corpus:
     entries = _entries(folder)
+    for path in filter(Path.is_dir, entries):
+        if _MISSPELT.fullmatch(path.name) and not _SHARD.fullmatch(path.name):
+            raise UsageError(
+                f"Found {path}; expected shards that are named split0, split1, ... "
+                "Rename it, or it would never be trained on."
+            )
     numbered = sorted(
         (int(match[1]), path)
         for path in entries

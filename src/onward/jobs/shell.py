@@ -14,11 +14,14 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _ASSIGNMENT = re.compile(rf"({_NAME})=(.*)", re.DOTALL)
 _VARIABLE = rf"\$(?:(?P<bare>{_NAME})|\{{(?P<braced>{_NAME})(?::-(?P<default>[^}}$`]*))?\}})"
 _DOUBLE_QUOTED = r'"(?:[^"\\]|\\.)*"'
+# Unlike a shell, it overlooks blanks between a backslash and the end of its line.
 _TOKEN = re.compile(
-    rf"""(?P<gap>[ \t]+|\\\n|\#[^\n]*)|(?P<end>[;\n]|&&)
-    |(?P<word>(?:'[^']*'|{_DOUBLE_QUOTED}|\\.|\$\{{[^}}]*\}}|[^\s'"\\;&|<>()`])+)""",
+    rf"""(?P<gap>[ \t]+|\\[ \t]*\n|\#[^\n]*)|(?P<end>[;\n]|&&)
+    |(?P<word>(?:'[^']*'|{_DOUBLE_QUOTED}|\\(?![ \t]+\n).|\$\{{[^}}]*\}}|[^\s'"\\;&|<>()`])+)""",
     re.DOTALL | re.VERBOSE,
 )
+# No command begins with a dash, so such a line goes on with the one before, as in XLM's README.
+_MORE_FLAGS = re.compile(r"(?:\s|#[^\n]*\n)*-")
 _PART = re.compile(rf"'[^']*'|{_DOUBLE_QUOTED}|\\.|{_VARIABLE}|.", re.DOTALL)
 _QUOTED_PART = re.compile(rf'\\[$`"\\\n]|{_VARIABLE}|\$[({{]|.', re.DOTALL)
 _ADVICE = 'Put anything more into a shell script that passes "$@" on, and name that script.'
@@ -48,18 +51,31 @@ class ShellCommand:
         """Refuse a command that could not even start."""
         program, search = self.words[0], self.environment.get("PATH")
         if not shutil.which(cwd / program if os.sep in program else program, path=search):
-            found = "may not be executed" if (cwd / program).is_file() else "was not found"
+            if (cwd / program).is_file():
+                raise UsageError(
+                    f"{program} cannot be launched by itself. Put its interpreter before it, "
+                    f"as in: -- {'python' if program.endswith('.py') else 'bash'} {program}"
+                )
             raise UsageError(
-                f"The program {program!r} {found}; expected one on the PATH, or an executable's "
-                f"path.{_nearby(cwd / program)}"
+                f"The program {program!r} was not found; expected one on the PATH, or an "
+                f"executable's path.{_nearby(cwd / program)}"
             )
-        script = self.words[1] if len(self.words) > 1 else ""
-        is_python = Path(program).name.startswith("python")
-        if is_python and script.endswith(".py") and not (cwd / script).is_file():
+        if (script := self._python_script()) and not (cwd / script).is_file():
             raise UsageError(
                 f"{cwd / script} does not exist. Launch from the project's folder, "
                 f"or mend the command.{_nearby(cwd / script)}"
             )
+
+    def _python_script(self) -> str | None:
+        """The file that Python or torch's launcher is to run, where that is certain."""
+        program, *rest = self.words
+        if Path(program).name.startswith("python"):
+            rest = rest[rest[:1] == ["-u"] :]
+            if not " ".join(rest).startswith("-m torch.distributed."):
+                rest = rest[:1]
+        elif Path(program).name != "torchrun" or "-m" in rest:
+            return None
+        return next((word for word in rest if word.endswith(".py") and word[0] != "-"), None)
 
     def script(self, cwd: Path) -> Path:
         """The file that the run is named after: the script, or else the module or program."""
@@ -115,7 +131,7 @@ def _statements(text: str, source: str) -> Iterator[list[str]]:
         at = token.end()
         if token["word"]:
             words.append(token["word"])
-        elif token["end"] and words:
+        elif token["end"] and words and not (token[0] == "\n" and _MORE_FLAGS.match(text, at)):
             yield words
             words = []
 
