@@ -88,6 +88,13 @@ def test_it_goes_on_from_the_furthest_sound_file(lab, project, finished, torn, e
     assert not any(call["evaluate"] for call in calls(lab))
 
 
+def test_a_kill_while_the_first_epoch_is_saved_costs_that_epoch(lab, project):
+    save({"epoch": 1, "num": 0}, first := project(1) / "checkpoint-epoch1.pth")
+    truncate(first)
+    lab.onward(*CYCLE, "-z").finish()
+    assert [call["resume"] for call in calls(lab)] == [None, "checkpoint-epoch1"]
+
+
 def test_lack_of_memory_that_gets_no_further_ends_the_run(lab, project):
     project(2, batches=[100])
     assert "out of memory" in lab.onward(*CYCLE).finish(1)
@@ -117,9 +124,9 @@ def test_another_project_names_its_commands_codes_and_files(lab, project):
     lab.write("score.py", "import files; files.record()")
     words = ["cycle", "--train", f"{sys.executable} fit.py", "--checkpoints", "out/net_*.pt"]
     words += ["--eval", f"{sys.executable} score.py {{checkpoint}} --fast"]
-    words += ["--resume-with", "from={checkpoint}", "--trained-code", 0, "--evaluated-code", 0]
+    words += ["--resume-with", "from={checkpoint}", "--trained-code", 0]
     for _ in range(2):
-        lab.onward(*words, "--finished-code", 7).finish()
+        assert "no scores" not in lab.onward(*words, "--finished-code", 7).finish()
     one, two = (str(lab.folder / "out" / f"net_{epoch}.pt") for epoch in (1, 2))
     assert [call["argv"] for call in calls(lab)] == [
         *([], [one, "--fast"], [f"from={one}"], [two, "--fast"]),

@@ -53,10 +53,12 @@ def test_a_command_that_always_fails_gets_three_tries(lab):
 
 
 def test_wrong_usage_is_refused_before_a_folder_is_made(lab, trainer):
+    lab.write("step-1.pt", "")
     for words, expected in [
         (["--", "no-such-program"], "was not found"),
         (["--resume-with", "-r {checkpoint}", "train.py"], "--checkpoints"),
         (["--checkpoints", "*.pt", "--resume-with", "-r", "train.py"], "{checkpoint}"),
+        (["--checkpoints", "step-1.pt", "train.py"], "Quote the pattern"),
         (["--workers", "2", "train.py"], "is for SCRIPT.py:FUNCTION"),
     ]:
         assert expected in lab.onward("run", *words).finish(2)
@@ -101,6 +103,21 @@ def test_a_bug_after_a_checkpoint_ends_the_run_and_costs_no_checkpoint(lab, trai
     (lab.folder / "bug-5").unlink()
     lab.onward("resume").finish()
     assert trainer()[3:] == ["4"]
+
+
+@pytest.mark.parametrize(("name", "key"), [("epoch_1.pt", "other"), ("last.pt", "epoch")])
+def test_saving_other_weights_at_the_same_place_is_no_progress(lab, name, key):
+    install(lab)
+    state = f"{{{key!r}: 1, 'weights': os.urandom(9)}}"
+    lab.write("train.py", f"import files, os; files.save({state}, {name!r}); exit(1)")
+    assert "after 3 tries" in lab.onward("run", "--checkpoints", "*.pt", "train.py").finish(1)
+
+
+def test_options_that_have_no_effect_are_named(lab):
+    options = ("--seed", 1, "--grace", 1, "--checkpoints", "typo/*")
+    output = lab.onward("run", *options, "--", "true").finish()
+    assert "it ignores --seed\n" in output
+    assert "nothing matches --checkpoints typo/*" in output
 
 
 def test_it_never_starts_over_when_nothing_is_sound(lab, trainer):

@@ -14,6 +14,7 @@ from onward.store.newest import matching
         ["loss=0.91-epoch=2.ckpt", "loss=0.3-epoch=3.ckpt"],
         ["acc_0.91_2.pt", "acc_0.3_11.pt"],
         ["resnet50_9.pt", "resnet50_100.pt"],
+        ["resnet50_best.pt", "resnet50_epoch3.pt", "resnet50_best_epoch4.pt"],
         ["checkpoint-900/model.safetensors", "checkpoint-1000/model.safetensors"],
     ],
 )
@@ -22,6 +23,7 @@ def test_the_number_decides_and_not_the_date(tmp_path, oldest_first):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
         os.utime(tmp_path / name, (0, 1000 - age))
+    (tmp_path / "just-made-9999.d").mkdir()
     assert matching("**/*.*", tmp_path) == [tmp_path / name for name in reversed(oldest_first)]
 
 

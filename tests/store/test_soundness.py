@@ -3,6 +3,7 @@ import collections
 import os
 import pickle
 
+import h5py
 import numpy
 import pytest
 import safetensors.torch
@@ -23,7 +24,14 @@ def save_legacy(path):
     torch.save(STATE, path, _use_new_zipfile_serialization=False)
 
 
+def save_hdf5(path, version):
+    with h5py.File(path, "w", libver=version) as file:
+        file["a"] = numpy.ones(5)
+
+
 WRITERS = {
+    "model.weights.h5": lambda path: save_hdf5(path, "earliest"),
+    "new.hdf5": lambda path: save_hdf5(path, "latest"),
     "zip.pt": lambda path: torch.save(STATE, path),
     "legacy.pth": save_legacy,
     "weights.safetensors": lambda path: safetensors.torch.save_file(TENSORS, path, {"a": "b"}),

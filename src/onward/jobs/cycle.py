@@ -19,7 +19,7 @@ from onward.jobs.shell import ShellCommand
 from onward.runs.journal import read_journal
 from onward.runs.record import Command
 from onward.store.newest import matching, number_of
-from onward.store.skimming import skim
+from onward.store.skimming import counters_in, skim
 from onward.supervisor import policy
 from onward.supervisor.policy import Failure
 from onward.supervisor.supervisor import RunOver, Supervisor
@@ -131,18 +131,16 @@ class _Cycle:
         last, current = self._last_epoch(), self._plan.current
         if current.exists() and self._inspector.is_sound(current) and _is_ahead(current, last):
             return [current, last] if last else [current]
-        # A torn mid-epoch file alone is no reason to stop: no epoch was ever finished.
-        if not last and (damaged := self._epochs()):
+        # A torn file of the first epoch, or from within it, is no reason to stop: as with any
+        # other, that epoch is repeated.
+        if not last and (damaged := self._epochs()) and number_of(damaged[0])[0] > 1:
             raise none_is_sound(damaged)
         return [last] if last else []
 
     def _position(self) -> object:
         """How far training has got. A mid-epoch file that is merely written again is no further."""
-        current = self._plan.current
-        keys = skim(current)
-        within = keys.get("epoch"), keys.get("num")
-        is_told = all(isinstance(number, int) for number in within)
-        return self._last_number(), within if is_told else fingerprint(current)
+        within = counters_in(self._plan.current)  # The epoch alone says nothing here.
+        return self._last_number(), within if within[1:] else fingerprint(self._plan.current)
 
     def _train(self) -> int:
         options, handover = self._options, Handover(self._supervisor, self._inspector)
@@ -193,10 +191,12 @@ class _Cycle:
         self._supervisor.say(f"evaluating {checkpoint.name}")
         self._note("evaluating", checkpoint)
         code = self._launch_evaluation(checkpoint, None)
-        if code != self._options.evaluated_code and not _scores(checkpoint).exists():
+        expected = self._options.evaluated_code
+        # To dcm-net, 0 means that it has done nothing. To another project's command, it is success.
+        if code != expected and not (self._options.evaluate or _scores(checkpoint).exists()):
             if config := self._config_with_room(checkpoint):
                 code = self._launch_evaluation(checkpoint, config)
-            if code != self._options.evaluated_code:
+            if code != expected:
                 self._supervisor.say(f"{checkpoint.name} has no scores: the exit code was {code}")
         self._note("evaluated", checkpoint)
 
@@ -215,7 +215,7 @@ class _Cycle:
         """dcm-net evaluates inside its loop over the remaining epochs, and so never the last."""
         config, epoch = self._plan.config, number_of(checkpoint)[0]
         epochs = config.get("trainer", {}).get("epochs")
-        if self._options.evaluate or not isinstance(epochs, int) or epoch < epochs:
+        if not isinstance(epochs, int) or epoch < epochs:
             return None
         path = self._folder.paths.source / "last-evaluation.json"
         with contextlib.suppress(OSError):

@@ -1,21 +1,20 @@
 """Which of a program's own checkpoints its next attempt is handed."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
-
-import xxhash
 
 from onward.errors import CheckpointError
-from onward.store.newest import number_of
+from onward.store.manifest import file_checksum
+from onward.store.newest import is_counted, number_of
+from onward.store.skimming import counters_in
 from onward.store.soundness import damage_of
 from onward.supervisor.policy import Failure
 from onward.supervisor.supervisor import Supervisor
 
-# The causes that say nothing against the checkpoint that the program was given.
-_BLAMELESS = ("killed by SIGKILL", "killed by the kernel", "hang")
+# The causes that say nothing against the checkpoint that the program was given. A shell script
+# reports a SIGKILL as 137.
+_BLAMELESS = ("killed by SIGKILL", "exit code 137", "killed by the kernel", "hang")
 _CRASHES_TO_GIVE_WAY = 2
 
 # A checkpoint as it is now: one that was written again under its name is another.
@@ -89,14 +88,16 @@ class Handover:
         journal.write("passed_over", file=str(path), cause="the program keeps crashing with it")
 
     def progress(self, candidates: Sequence[Path]) -> object:
-        """A value that changes when the program has saved something new.
+        """A value that changes when the program has saved something further on.
 
-        Writing again what was given up is no progress, or a bug that follows a checkpoint would
-        be restarted for ever.
+        Writing a checkpoint again is no progress, even with other weights, or a bug that follows
+        it would be restarted for ever.
         """
         newest = next(self._usable(candidates), None)
         if newest and (self._doubted_up_to is None or number_of(newest) > self._doubted_up_to):
-            self._progress = number_of(newest), fingerprint(newest)
+            is_series = is_counted(newest) or len(set(map(number_of, candidates)) - {()}) > 1
+            within = counters_in(newest) or (None if is_series else fingerprint(newest))
+            self._progress = number_of(newest), within
         return self._progress
 
 
@@ -110,14 +111,18 @@ def none_is_sound(candidates: Sequence[Path]) -> CheckpointError:
 
 def fingerprint(path: Path) -> object:
     """By content, since a program that saves as it crashes gives the same state a new date."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return hashlib.file_digest(file, cast(Any, xxhash.xxh3_64)).hexdigest()
-    return path
+    with contextlib.suppress(OSError):
+        return [file_checksum(file) for file in _files(path)]
+    return None
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
 
 
 def _version(path: Path) -> _Version:
     try:
-        stats = [file.stat() for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+        stats = [file.stat() for file in _files(path)]
     except OSError:
         stats = []
     return path, tuple((stat.st_size, stat.st_mtime_ns) for stat in stats)

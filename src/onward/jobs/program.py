@@ -1,19 +1,30 @@
 """The job of `onward run -- COMMAND`: any program, unchanged, with its own checkpoints."""
 
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from onward.config.settings import Settings, flag
 from onward.errors import UsageError
 from onward.jobs.handover import Handover
+from onward.jobs.lifetimes import Lifetimes
 from onward.jobs.shell import ShellCommand, fill, read_template
 from onward.protocol.target import calls_start
 from onward.runs.record import Command
-from onward.store.newest import matching
+from onward.store.newest import is_counted, matching
 from onward.supervisor.policy import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
+
+# The settings that have an effect on a program that does not call `onward.start`.
+_FOR_ANY_PROGRAM = {
+    *("dir", "name", "root", "max_restarts", "time_limit", "grace", "hang_timeout"),
+    *("nproc", "gpus", "nodes", "node_rank", "host", "port"),
+}
+_QUOTE_IT = "Quote the pattern, as in --checkpoints 'out/*.pt', so that the shell leaves it alone."
 
 
 def script_of(command: Command) -> Path:
@@ -34,10 +45,26 @@ def run(command: Command, supervisor: Supervisor) -> None:
 def run_program(program: Program, command: Command, supervisor: Supervisor) -> None:
     if not program.uses_onward:  # One that does may still choose its folder.
         announce_folder(supervisor)
-    if command.options.get("checkpoints"):
-        supervisor.run(_Resuming(program, command.options, supervisor))
-    else:
-        supervisor.run(Task(program))
+        _name_idle_settings(supervisor)
+    if not (pattern := command.options.get("checkpoints")):
+        supervisor.run(_Unseen(program, supervisor))
+        return
+    first, second = Path(pattern), Path(command.words[0])
+    if first.suffix and (first.parent, first.suffix) == (second.parent, second.suffix):
+        raise UsageError(f"Found {second} in place of the program. {_QUOTE_IT}")
+    supervisor.run(_Resuming(program, command.options, supervisor))
+    if not matching(pattern, Path(program.cwd)):
+        supervisor.say(f"nothing matches --checkpoints {pattern}; check the pattern")
+
+
+def _name_idle_settings(supervisor: Supervisor) -> None:
+    settings = supervisor.home.settings_with({})
+    if idle := [
+        flag(each.name)
+        for each in fields(Settings)
+        if each.name not in _FOR_ANY_PROGRAM and getattr(settings, each.name) != each.default
+    ]:
+        supervisor.say(f"unless the program calls onward.start, it ignores {', '.join(idle)}")
 
 
 def announce_folder(supervisor: Supervisor) -> None:
@@ -46,14 +73,33 @@ def announce_folder(supervisor: Supervisor) -> None:
 
 def resume_words(options: Mapping[str, Any]) -> list[str]:
     """The checked arguments of `--resume-with`, with their placeholder."""
+    pattern = options.get("checkpoints", "")
+    if is_counted(Path(pattern)) and not re.search(r"[*?[]", pattern) and os.path.exists(pattern):
+        raise UsageError(f"--checkpoints is {pattern}, which no later one will match. {_QUOTE_IT}")
     if (template := options.get("resume_with")) is None:
         return []
-    if not options.get("checkpoints"):
+    if not pattern:
         raise UsageError(
             "--resume-with needs to know where the program saves. "
             "Add, say, --checkpoints 'checkpoints/*.pt'."
         )
     return read_template(template, "--resume-with", "checkpoint")
+
+
+class _Unseen(Task):
+    """A program whose checkpoints, if it has any, are not known."""
+
+    def __init__(self, program: Program, supervisor: Supervisor) -> None:
+        super().__init__(program)
+        self._supervisor, self._lifetimes = supervisor, Lifetimes()
+
+    def program(self, failure: Failure | None) -> Program:
+        self._lifetimes.begin()
+        return self._program
+
+    def progress(self) -> object:
+        """One that has called `onward.start` tells its steps."""
+        return None if self._supervisor.home.welcomed else self._lifetimes.end()
 
 
 class _Resuming(Task):

@@ -14,6 +14,7 @@ from pathlib import Path
 from onward.errors import CheckpointError, OnwardError, UsageError
 from onward.jobs.corpus import unlink
 from onward.jobs.handover import Inspector, none_is_sound
+from onward.jobs.lifetimes import Lifetimes
 from onward.jobs.output import holding
 from onward.jobs.program import announce_folder
 from onward.jobs.splits_plan import Plan, Turn
@@ -130,7 +131,7 @@ class _Shard(Task):
         inspector: Inspector,
     ) -> None:
         self._plan, self._turn, self._inspector = plan, turn, inspector
-        self._links = supervisor.home.folder.paths.shard
+        self._links, self._lifetimes = supervisor.home.folder.paths.shard, Lifetimes()
         command = plan.command_for(turn, self._links, checkpoint)
         super().__init__(Program(command.words, str(plan.cwd), command.environment))
 
@@ -144,7 +145,12 @@ class _Shard(Task):
                     path.rename(path.with_name(f".damaged-{path.name}"))
         except OSError as error:
             raise OnwardError(f"Cannot write to {self._turn.folder}: {error.strerror}.") from None
+        self._lifetimes.begin()
         return self._program
+
+    def progress(self) -> object:
+        """Its checkpoints do not tell, as a restart may write them all again."""
+        return self._lifetimes.end()
 
 
 def _checkpoints(plan: Plan, turn: Turn) -> list[Path]:

@@ -8,6 +8,8 @@ from typing import IO, Any
 
 # The first pickle of a file that torch wrote before version 1.6 holds only this number.
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+# What programs call their place in the training. `num` is dcm-net's, and `n_total_iter` is XLM's.
+_COUNTERS = ("epoch", "step", "global_step", "iter", "iteration", "iter_num", "n_total_iter", "num")
 
 
 class _Inert:
@@ -64,3 +66,8 @@ def skim(path: Path) -> dict[Any, Any]:
     except Exception:  # A pickle can fail in any way.
         return {}
     return content if isinstance(content, dict) else {}
+
+
+def counters_in(path: Path) -> list[int]:
+    """The epoch, step and the like that a checkpoint holds."""
+    return [value for value in map(skim(path).get, _COUNTERS) if isinstance(value, int)]

@@ -11,9 +11,13 @@ from onward.store.skimming import LEGACY_MAGIC, Skimmer, skip_legacy_preamble
 
 _CUT_SHORT = "it is cut short"
 _ZIP = b"PK\x03\x04"
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 _PICKLES = tuple(pickle.PROTO + bytes([version]) for version in range(2, 6))
 _LONGEST_HEADER = 100_000_000  # the safetensors format's own limit
-_STATE_SUFFIXES = {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npz", ".pkl", ".json"}
+_STATE_SUFFIXES = {
+    *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npz", ".pkl", ".json"),
+    *(".h5", ".hdf5", ".keras"),
+}
 _ITEM_SIZES = {
     f"{kind}Storage": size
     for size, kinds in {
@@ -58,6 +62,8 @@ def _file_damage(file: IO[bytes], suffix: str) -> str | None:
         return _json_damage(file)
     if _ZIP.startswith(head[:4]):
         return _zip_damage(file)
+    if _HDF5.startswith(head[:8]):
+        return _hdf5_damage(file, size)
     if head.startswith(_PICKLES):
         return _legacy_damage(file, size) if LEGACY_MAGIC in head else _pickle_damage(file)
     if head[4:10] == b'\0\0\0\0{"':
@@ -96,6 +102,17 @@ def _safetensors_damage(file: IO[bytes], size: int) -> str | None:
         return "its header is damaged"
     expected = 8 + length + end
     return None if size == expected else f"it has {size:,} bytes instead of {expected:,}"
+
+
+def _hdf5_damage(file: IO[bytes], size: int) -> str | None:
+    """The superblock gives the file's length. A writer sets that as it flushes or closes."""
+    block = file.read(96)
+    if len(block) < 96:
+        return _CUT_SHORT
+    version = block[8]
+    width, first = (block[13], 24 + 4 * version) if version < 2 else (block[9], 12)
+    length = int.from_bytes(block[first + 2 * width : first + 3 * width], "little")
+    return None if size == length else f"it has {size:,} bytes instead of {length:,}"
 
 
 def _legacy_damage(file: IO[bytes], size: int) -> str | None:
