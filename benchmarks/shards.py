@@ -6,7 +6,7 @@ load also counts the shards that are held at that moment, by the file locks that
 count covers every process.
 
 Speed: samples per second over a whole epoch, the first shard's load included, against the same
-samples in one tensor with the same `num_workers`.
+samples in one tensor with the same `num_workers`. The two take turns, and the median ratio counts.
 A load takes about a third as long as a shard's training: without workers it waits, as for a disk,
 and with a worker it computes in Python, as a tokenizer does.
 """
@@ -16,6 +16,7 @@ import contextlib
 import fcntl
 import functools
 import io
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,7 @@ import psutil
 import torch
 
 import onward
+from benchmarks.measuring import heading, row
 from onward.loop.start import end_current_run
 
 WIDTH, BATCH = 256, 64
@@ -103,12 +105,13 @@ def slow_load(rows, seconds, computes, number):
     return rows[number].clone()
 
 
-def speed_ratio(shards, steps, workers):
+def speed_ratio(shards, steps, workers, rounds=3):
     rows = torch.randn(shards, steps * BATCH + 7, WIDTH)
     train(rows[0], 0)  # The first steps of a process are slow.
     seconds = rows.shape[1] / train(rows[0], 0) / 3
     sharded = onward.Shards(range(shards), functools.partial(slow_load, rows, seconds, workers > 0))
-    return train(sharded, workers) / train(rows.flatten(0, 1), workers)
+    whole = rows.flatten(0, 1)
+    return statistics.median(train(sharded, workers) / train(whole, workers) for _ in range(rounds))
 
 
 def main():
@@ -125,18 +128,15 @@ def main():
         )
         return
 
-    def row(measure, result, goal, met):
-        print(f"| {measure} | {result} | {goal} | {'met' if met else 'missed'} |", flush=True)
-
     few, many, megabytes = (3, 6, 1) if options.tiny else (10, 100, 50)
-    print("| Measure | Result | Goal | |\n|---|---|---|---|")
+    heading()
     for workers in (0, 2):
         (low, _), (high, held) = (peak_memory(n, megabytes, workers) for n in (few, many))
         name = f"Peak memory with {many} shards against {few}, num_workers={workers}"
         row(name, f"{high / low:.2f}", "at most 1.1", high / low <= 1.1)
         row(f"Most shards held, num_workers={workers}", held, "at most 2", held <= 2)
     for workers in (0, 1):
-        ratio = speed_ratio(3, 5, workers) if options.tiny else speed_ratio(16, 150, workers)
+        ratio = speed_ratio(3, 5, workers, 1) if options.tiny else speed_ratio(16, 150, workers)
         name = f"Samples per second against data in memory, num_workers={workers}"
         row(name, f"{ratio:.2f}", "at least 0.95", ratio >= 0.95)
 

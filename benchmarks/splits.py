@@ -17,6 +17,8 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 
+from benchmarks.measuring import heading, row
+
 SHARDS = 3
 SMALL = 1 << 10
 # What is added is a few syncs, whose times scatter by this much.
@@ -80,12 +82,9 @@ def main() -> None:
                 found[kind] += gaps(launch(splits + trainer(data, f"{kind}{number}"), folder))
     small, large = (statistics.median(found[kind]) - statistics.median(bare) for kind in sizes)
     is_met = large <= max(small * NOISE_RATIO, small + NOISE_SECONDS)
-    print("| Measure | Result | Goal | |\n|---|---|---|---|")
-    print(
-        f"| Time that `splits` adds between two shards | {small * 1000:.1f} ms at 1 KiB, "
-        f"{large * 1000:.1f} ms at {options.megabytes} MiB | does not grow with the shard's size "
-        f"| {'met' if is_met else 'missed'} |"
-    )
+    result = f"{small * 1000:.1f} ms at 1 KiB, {large * 1000:.1f} ms at {options.megabytes} MiB"
+    heading()
+    row("Time that `splits` adds between two shards", result, "does not grow", is_met)
 
 
 if __name__ == "__main__":

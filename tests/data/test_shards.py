@@ -1,7 +1,7 @@
 import multiprocessing
 import os
 import random
-import threading
+import time
 import weakref
 from dataclasses import replace
 
@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from onward import OnwardError, Shards, UsageError
 from onward.data.batch import Visit
 from onward.data.recipe import make_recipe
+from onward.data.shard_waiting import wait_for_load
+from onward.data.shards import ShardSource
 from tests.data.training import (
     Noisy,
     assert_ranks_share_out,
@@ -112,14 +114,15 @@ def test_two_shards_at_most_are_held_and_the_next_loads_meanwhile(start):
 
 def test_with_workers_each_shard_loads_once_in_one_of_two_processes(start, tmp_path):
     def load(shard):
-        holders = psutil.Process(os.getppid()).children()
-        alive = sum(holder.pid not in others for holder in holders)
+        hosts = [host for host in trainer.children() if host.pid not in others]
+        alive = sum(len(host.children()) for host in hosts)
         (tmp_path / f"loaded-{shard}-{os.getpid()}-{alive}").touch()
         return Noisy(8, shard * 100)
 
     run = start()
     loader = run.loader(Shards(range(4), load), 4, num_workers=3)
-    others = {child.pid for child in psutil.Process().children()}
+    trainer = psutil.Process()
+    others = {child.pid for child in trainer.children()}
     for _ in run.epochs(1):
         for batch in loader:
             following = min(int(batch[0, 0]) // 100 + 1, 3)
@@ -129,9 +132,41 @@ def test_with_workers_each_shard_loads_once_in_one_of_two_processes(start, tmp_p
     assert max(int(alive) for *_, alive in loads) == 2
 
 
-def test_a_load_that_draws_is_seeded_and_kept_off_the_thread(start, capsys):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_load_that_works_gives_signs_of_life(tmp_path, workers):
     def load(shard):
-        assert threading.current_thread() is threading.main_thread()
+        while not (tmp_path / "sign").exists():
+            sum(range(100_000))
+        (tmp_path / "sign").unlink()
+        return [shard]
+
+    recipe = make_recipe(Shards([7, 8], load), 1, False, None, {"num_workers": workers})
+    how = (recipe.collation, recipe.worker_options, (tmp_path / "sign").touch)
+    batches = ShardSource(recipe.dataset, 1, False, False, *how).read(Visit(0, 1, [2], [0]))
+    assert [batch.lanes[0].data.item() for batch in batches] == [7, 8]
+
+
+def test_a_load_that_sleeps_gives_none():
+    looks, signs = iter([False, False, True]), []
+    wait_for_load(lambda seconds: next(looks), lambda: signs.append(1))
+    assert not signs
+
+
+def test_a_holder_hands_over_any_tensor_as_it_is():
+    def collate(_):
+        small = torch.arange(24.0).view(1, 2, 3, 4)
+        last = small.contiguous(memory_format=torch.channels_last)
+        return [small, last, small.bfloat16(), small.sum(), torch.ones(100_000)]
+
+    options = {"num_workers": 1, "collate_fn": collate}
+    source = make_recipe(Shards([2, 2, 2], range), 2, False, None, options).source()
+    for batch in source.read(Visit(0, 1, [2], [0])):
+        torch.testing.assert_close(batch.lanes[0].data, collate([]), check_stride=True)
+
+
+def test_a_load_that_draws_is_seeded_and_does_not_run_beside_the_training(start, capsys):
+    def load(shard):
+        time.sleep(0.02)  # Beside the training, this would let a step draw first.
         return Noisy(5, 100 * random.randrange(1000))
 
     whole = train(start, shuffling(load), epochs=1)

@@ -1,13 +1,16 @@
 import itertools
 import json
 import random
+import time
 
 import pytest
 import torch
 from torch.utils import data
 
 from onward import OnwardError, UsageError
+from onward.data.batch import Visit
 from onward.data.recipe import make_recipe
+from onward.data.stream import StreamSource
 from tests.data.training import (
     assert_ranks_share_out,
     assert_resumes_everywhere,
@@ -229,6 +232,26 @@ def test_a_generator_that_raises_does_not_end_the_pass_quietly(start):
 
     with pytest.raises(ZeroDivisionError):
         train(start, streaming(Dying))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_long_replay_gives_signs_of_life(workers):
+    class Slow:
+        def __iter__(self):
+            return (time.sleep(0.06) or index for index in own_share(ALL))
+
+    def source(signs):
+        recipe = make_recipe(Slow(), 1, False, None, {"num_workers": workers})
+        how = (recipe.collation, recipe.worker_options, lambda: signs.append(1))
+        return StreamSource(recipe.dataset, 1, False, *how)
+
+    first, again = source([]), source(signs := [])
+    batches = first.read(Visit(0, 1, [2], [0]))
+    list(itertools.islice(batches, 7))
+    again.load_state_dict(first.state_dict())
+    rest = again.read(Visit(0, 1, [2], [0], True, 7, 7))
+    assert [b.lanes[0].data.item() for b in rest] == [b.lanes[0].data.item() for b in batches]
+    assert signs
 
 
 def test_a_replay_that_finds_other_data_says_so(start, capsys):

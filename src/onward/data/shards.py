@@ -14,7 +14,8 @@ from onward.data.collation import Collation
 from onward.data.kept import Kept, KeptLane, assemble
 from onward.data.permutation import shuffled
 from onward.data.shard import Part, Plan, Shard
-from onward.data.shard_holders import Holder, ProcessHolder, ThreadHolder
+from onward.data.shard_holders import Holder, ThreadHolder
+from onward.data.shard_processes import Host, ProcessHolder
 from onward.data.workers import pinned
 from onward.errors import UsageError, announce
 from onward.frameworks.openmp import on_one_thread
@@ -73,7 +74,10 @@ class ShardSource:
         drop_last: bool,
         collation: Collation,
         options: Mapping[str, Any],
+        alive: Callable[[], None] = lambda: None,
     ) -> None:
+        """`alive` is called during a long load, so that it is not taken for a hang."""
+        self._alive = alive
         self._shards, self._collation, self._options = shards, collation, options
         self._batch_size, self._shuffle, self._drop_last = batch_size, shuffle, drop_last
         # A shuffle starts from sorted paths, so that the order of `glob.glob` does not matter.
@@ -127,10 +131,12 @@ class ShardSource:
     def _holders(self, visit: Visit) -> Generator[tuple[Holder, _Mark], None, None]:
         """Each shard in turn. One is let go before the one after the next begins to load."""
         mark = self._resume_from(visit)
-        plans = self._plans(visit, mark.place)
-        held = [self._hold(replace(plan, start=mark.start), False) for plan in _first(plans)]
+        plans = list(self._plans(visit, mark.place))
+        held: list[Holder] = []
+        hosts: list[Host] = []
         try:
-            while held:
+            for number in range(len(plans)):
+                held = held or [self._hold(plans, 0, mark.start, hosts)]
                 length = held[0].length()
                 if mark.length not in (None, length):
                     announce(
@@ -139,13 +145,16 @@ class ShardSource:
                     )
                 self._notice_draws(held[0])
                 end = mark.start + length
-                held += [self._hold(replace(plan, start=end), True) for plan in _first(plans)]
+                if number + 1 < len(plans):
+                    held.append(self._hold(plans, number + 1, end, hosts))
                 yield held[0], replace(mark, length=length)
                 held.pop(0).close()
                 mark = _Mark(mark.place + 1, end)
         finally:
             for holder in held:
                 holder.close()
+            for host in hosts:
+                host.close()
 
     def _resume_from(self, visit: Visit) -> _Mark:
         mark = self._marks.get(visit.number, _Mark()) if visit.samples_done else _Mark()
@@ -167,10 +176,13 @@ class ShardSource:
             size, load = self._batch_size, self._shards.load
             yield Plan(paths[place], load, seed, shuffle, visit, size, self._collation)
 
-    def _hold(self, plan: Plan, ahead: bool) -> Holder:
-        if self._options.get("num_workers"):
-            return ProcessHolder(plan, self._options)
-        return ThreadHolder(plan, ahead and not self._load_draws)
+    def _hold(self, plans: list[Plan], number: int, start: int, hosts: list[Host]) -> Holder:
+        if not self._options.get("num_workers"):
+            is_ahead = number > 0 and not self._load_draws
+            return ThreadHolder(replace(plans[number], start=start), is_ahead, self._alive)
+        if len(hosts) < 2:
+            hosts.append(Host(plans, self._options))
+        return ProcessHolder(hosts[number % 2], number, start, self._alive)
 
     def _notice_draws(self, holder: Holder) -> None:
         if isinstance(holder, ThreadHolder) and holder.drew and not self._load_draws:
@@ -207,10 +219,6 @@ class ShardSource:
 
     def close(self) -> None:
         """Each pass lets go of its own shards."""
-
-
-def _first(plans: Iterator[Plan]) -> list[Plan]:
-    return [plan] if (plan := next(plans, None)) else []
 
 
 def _named(batch: Batch, holder: Holder) -> Batch:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -36,13 +36,21 @@ class _Pass:
 class _Reader:
     """Reads one chunk ahead, which tells whether a batch is the last."""
 
-    def __init__(self, reading: Reading, chunks: Iterator[Any]) -> None:
-        self.reading, self._chunks = reading, chunks
+    def __init__(self, reading: Reading, chunks: Iterator[Any], alive: Callable[[], None]) -> None:
+        self.reading, self._chunks, self._alive = reading, chunks, alive
         self._upcoming = Chunk(reading.mark) if reading.mark.ended else None
 
-    def peek(self) -> Chunk:
+    def poll(self) -> Chunk | None:
+        """None while it is still replaying."""
         self._upcoming = self._upcoming or on_one_thread(self._chunks.__next__)
+        if not self._upcoming:
+            self._alive()
         return self._upcoming
+
+    def peek(self) -> Chunk:
+        while not (chunk := self.poll()):
+            pass
+        return chunk
 
     def take(self) -> tuple[Chunk, Mark]:
         chunk, self._upcoming = self.peek(), None
@@ -57,7 +65,10 @@ class StreamSource:
         drop_last: bool,
         collation: Collation,
         options: Mapping[str, Any],
+        alive: Callable[[], None] = lambda: None,
     ) -> None:
+        """`alive` is called during a replay, so that it is not taken for a hang."""
+        self._alive = alive
         self._stream, self._collation, self._options = stream, collation, options
         self._batch_size, self._drop_last = batch_size, drop_last
         self._why_replay = why_replay(stream)
@@ -95,6 +106,8 @@ class StreamSource:
         number, done = visit.batches_done, visit.samples_done
         with contextlib.ExitStack() as stack:
             record, readers = self._open(visit, stack)
+            while None in [reader.poll() for reader in readers]:  # Workers replay side by side.
+                pass
             while live := [index for index, reader in enumerate(readers) if reader.peek().batch]:
                 turn = next((index for index in live if index >= record.turn), live[0])
                 chunk, record.marks[turn] = readers[turn].take()
@@ -169,7 +182,8 @@ class StreamSource:
             self._announce_replay(0 if mark.ended else mark.batches)
         if lasting is None:
             reading = self._reading(replace(visit, sample_seeds=self._lasting_seeds), mark, 0)
-            lasting = self._lasting = _Reader(reading, read_chunks(self._stream, reading))
+            chunks = read_chunks(self._stream, reading)
+            lasting = self._lasting = _Reader(reading, chunks, self._alive)
         while lasting.peek().batch and lasting.peek().mark.batches <= mark.batches:
             lasting.take()  # The script had a look at the stream before the run was restored.
         is_used_up = mark.ended and mark.batches > 0 and not visit.resumed
@@ -205,12 +219,12 @@ class StreamSource:
         reading = self._reading(visit, mark, index)
         if mark.ended or not count:
             chunks = stack.enter_context(contextlib.closing(read_chunks(stream, reading)))
-            return _Reader(reading, chunks)
+            return _Reader(reading, chunks, self._alive)
         fetcher = WorkerReader(stream, reading, count, self._options.get("worker_init_fn"))
         own = {"num_workers": 1, "worker_init_fn": None, "persistent_workers": False}
         answers = Workers(fetcher, {**self._options, **own}).read(itertools.count())
         next(stack.enter_context(contextlib.closing(answers)))
-        return _Reader(reading, answers)
+        return _Reader(reading, answers, self._alive)
 
     def samples_of(self, lane: Lane) -> list[Any]:
         assert isinstance(lane, KeptLane)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -23,6 +24,7 @@ from onward.frameworks.batches import leaves
 from onward.frameworks.seeds import HOST, reseed
 
 _END = object()
+_SIGN_EVERY = 0.1  # seconds
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,9 @@ class Chunk:
         return self
 
 
-def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk, None, None]:
-    visit, mark = reading.own_visit, reading.mark
+def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk | None, None, None]:
+    """During a replay it yields None now and then, as a sign of life."""
+    visit, mark, signed_at = reading.own_visit, reading.mark, time.monotonic()
     samples = _samples(stream, reading)
     for number in itertools.count(mark.batches if reading.by_state else 0):
         HOST.seed(visit.sample_seeds[0] + READ_SEED + number)
@@ -81,6 +84,9 @@ def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk, None, None]:
         if number == 0 and not reading.by_state:
             mark = _with_digest(mark, found)
         if number < mark.batches and count:
+            if time.monotonic() > signed_at + _SIGN_EVERY:
+                yield None
+                signed_at = time.monotonic()
             continue
         if number < mark.batches:
             raise OnwardError(
@@ -220,7 +226,7 @@ class WorkerReader:
             is_share = info.was_asked or self._setup is not None
             if not is_share and not reading.mark.batches:
                 info.readers = 1  # No other is started, so a part that asks later must give all.
-            yield replace(chunk, is_share=is_share)
+            yield chunk and replace(chunk, is_share=is_share)
 
 
 class _WorkerInfo:
