@@ -15,7 +15,6 @@ from onward import OnwardError, Shards, UsageError
 from onward.data.batch import Visit
 from onward.data.recipe import make_recipe
 from onward.data.shard_waiting import wait_for_load
-from onward.data.shards import ShardSource
 from tests.data.training import (
     Noisy,
     assert_ranks_share_out,
@@ -141,8 +140,7 @@ def test_a_load_that_works_gives_signs_of_life(tmp_path, workers):
         return [shard]
 
     recipe = make_recipe(Shards([7, 8], load), 1, False, None, {"num_workers": workers})
-    how = (recipe.collation, recipe.worker_options, (tmp_path / "sign").touch)
-    batches = ShardSource(recipe.dataset, 1, False, False, *how).read(Visit(0, 1, [2], [0]))
+    batches = recipe.source((tmp_path / "sign").touch).read(Visit(0, 1, [2], [0]))
     assert [batch.lanes[0].data.item() for batch in batches] == [7, 8]
 
 

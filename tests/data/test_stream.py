@@ -10,7 +10,6 @@ from torch.utils import data
 from onward import OnwardError, UsageError
 from onward.data.batch import Visit
 from onward.data.recipe import make_recipe
-from onward.data.stream import StreamSource
 from tests.data.training import (
     assert_ranks_share_out,
     assert_resumes_everywhere,
@@ -242,8 +241,7 @@ def test_a_long_replay_gives_signs_of_life(workers):
 
     def source(signs):
         recipe = make_recipe(Slow(), 1, False, None, {"num_workers": workers})
-        how = (recipe.collation, recipe.worker_options, lambda: signs.append(1))
-        return StreamSource(recipe.dataset, 1, False, *how)
+        return recipe.source(lambda: signs.append(1))
 
     first, again = source([]), source(signs := [])
     batches = first.read(Visit(0, 1, [2], [0]))

@@ -54,11 +54,13 @@ def test_a_command_that_always_fails_gets_three_tries(lab):
 
 def test_wrong_usage_is_refused_before_a_folder_is_made(lab, trainer):
     lab.write("step-1.pt", "")
+    lab.write("train.sh", "")
     for words, expected in [
         (["--", "no-such-program"], "was not found"),
         (["--resume-with", "-r {checkpoint}", "train.py"], "--checkpoints"),
         (["--checkpoints", "*.pt", "--resume-with", "-r", "train.py"], "{checkpoint}"),
         (["--checkpoints", "step-1.pt", "train.py"], "Quote the pattern"),
+        (["train.sh"], "-- bash train.sh"),
         (["--workers", "2", "train.py"], "is for SCRIPT.py:FUNCTION"),
     ]:
         assert expected in lab.onward("run", *words).finish(2)

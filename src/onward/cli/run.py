@@ -99,7 +99,8 @@ def _is_program(word: str, after_dashes: bool) -> bool:
     """As against a Python script, which runs under Onward's own interpreter."""
     if split_target(word)[0].endswith(".py"):
         return after_dashes and bool(shutil.which(word)) and _has_interpreter(word)
-    return after_dashes or bool(shutil.which(word)) or not os.path.exists(word)
+    is_script = os.path.exists(word) and not word.endswith(".sh") and not shutil.which(word)
+    return after_dashes or not is_script
 
 
 def _has_interpreter(word: str) -> bool:

@@ -51,13 +51,14 @@ class Recipe:
             return False
         return hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or self.has_sampler)
 
-    def source(self) -> Source:
+    def source(self, alive: Callable[[], None] = lambda: None) -> Source:
+        """`alive` is called during a long load or replay, so that it is not taken for a hang."""
         size, rest = int(self.batch_size or 1), (self.collation, self.worker_options)
         if isinstance(self.dataset, Shards):
-            return ShardSource(self.dataset, size, self.shuffle, self.drop_last, *rest)
+            return ShardSource(self.dataset, size, self.shuffle, self.drop_last, *rest, alive)
         if self.is_indexed:
             return IndexedSource(self.dataset, self._order(), *rest)
-        return StreamSource(self.dataset, size, self.drop_last, *rest)
+        return StreamSource(self.dataset, size, self.drop_last, *rest, alive)
 
     def _order(self) -> Order:
         if self.batch_sampler is not None:

@@ -74,9 +74,8 @@ class ShardSource:
         drop_last: bool,
         collation: Collation,
         options: Mapping[str, Any],
-        alive: Callable[[], None] = lambda: None,
+        alive: Callable[[], None],
     ) -> None:
-        """`alive` is called during a long load, so that it is not taken for a hang."""
         self._alive = alive
         self._shards, self._collation, self._options = shards, collation, options
         self._batch_size, self._shuffle, self._drop_last = batch_size, shuffle, drop_last

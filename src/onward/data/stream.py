@@ -65,9 +65,8 @@ class StreamSource:
         drop_last: bool,
         collation: Collation,
         options: Mapping[str, Any],
-        alive: Callable[[], None] = lambda: None,
+        alive: Callable[[], None],
     ) -> None:
-        """`alive` is called during a replay, so that it is not taken for a hang."""
         self._alive = alive
         self._stream, self._collation, self._options = stream, collation, options
         self._batch_size, self._drop_last = batch_size, drop_last

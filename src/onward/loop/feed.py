@@ -18,7 +18,7 @@ class Feed:
     def __init__(self, name: str, training: bool, recipe: Recipe, feeds: "Feeds") -> None:
         self.name, self.training, self.recipe = name, training, recipe
         self.attempt, self.clock, self.skips = feeds.attempt, feeds.clock, feeds.skips
-        self.source, self._collation = recipe.source(), recipe.collation
+        self.source, self._collation = recipe.source(self.clock.show), recipe.collation
         self._convert = feeds.convert
         self._has_others = self.attempt.group.size > 1
         self.delivered: Delivery | None = None
