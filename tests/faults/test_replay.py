@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.faults.harness import PATIENCE, Lab, events, read_lines
 
@@ -35,12 +36,15 @@ SCRIPT = """
 
 @pytest.fixture(scope="module")
 def failed(tmp_path_factory):
-    """A run that has failed for good. Its only checkpoints are those of steps 2 and 4."""
+    """A run that has failed for good. It keeps steps 2 and 4, and its --weights are gone."""
     with contextlib.closing(Lab(tmp_path_factory.mktemp("replay"))) as lab:
         lab.write("train.py", SCRIPT)
+        weights = {"0.weight": torch.ones(8, 4), "0.bias": torch.ones(8)}
+        torch.save(weights, lab.folder / "first.pt")
         options = ["--seed", 5, "--lanes", 2, "--save-every", "2steps", "--keep", "all"]
-        words = ["run", "--dir", "run", *options, "--set", "+lr=0.1", "train.py"]
-        output = lab.onward(*words, PYTHONHASHSEED="7").finish(1)
+        words = ["run", "--dir", "run", *options, "--weights", "first.pt", "--set", "+lr=0.1"]
+        output = lab.onward(*words, "train.py", PYTHONHASHSEED="7").finish(1)
+        (lab.folder / "first.pt").unlink()
         assert "onward replay run --step 7 --pdb" in output
         run = lab.folder / "run"
         for path in run.glob("checkpoints/step-*"):
@@ -112,7 +116,7 @@ def test_a_step_comes_out_as_in_the_run_after_its_lessons_and_a_damaged_checkpoi
 def test_with_no_earlier_checkpoint_it_starts_from_the_beginning(failed):
     output = replay(failed, "--step", 1)
 
-    assert "from the beginning" in output
+    assert "from the beginning" in output and "There is no file" not in output
     assert f"train/loss {loss_at(failed, 1)!r}, as in the run" in output
 
 

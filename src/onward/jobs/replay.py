@@ -19,6 +19,7 @@ from onward.runs.launch import Launch
 from onward.runs.lines import Entry, read_entries
 from onward.runs.paths import RunPaths, step_of
 from onward.runs.record import Record, read_record
+from onward.store import starting_copy
 from onward.store.checkpoints import Checkpoints
 from onward.store.manifest import Damaged, verify
 from onward.supervisor.display import Display
@@ -45,8 +46,10 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
 
     def prepare(folder: RunFolder) -> None:
         folder.update(fixed=record.fixed, keywords=record.keywords)
-        for lesson in lessons_for(events, step):
-            folder.journal.write(**lesson)
+        # With its `weights` event the copy uses its own starting weights, and not their source.
+        began = [entry for entry in events if entry["event"] == starting_copy.EVENT]
+        for entry in (*began[-1:], *lessons_for(events, step)):
+            folder.journal.write(**entry)
 
     with scratch_folder() as scratch, contextlib.chdir(record.command.cwd):
         copy = RunPaths(scratch / run.root.name)
