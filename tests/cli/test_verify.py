@@ -4,10 +4,13 @@ import threading
 
 import pytest
 import torch
+from click.shell_completion import ShellComplete
 from click.testing import CliRunner
 
 import onward
+from onward.cli import export
 from onward.cli.verify import command
+from onward.loop.start import end_current_run
 from onward.store.audit import audit
 
 
@@ -46,6 +49,20 @@ def test_each_kind_of_damage_is_named(checkpoints):
         "checkpoints": "the run was saved at step 3, but that checkpoint is gone",
     }
     assert list(verify(flipped.parent)) == ["step-000000001"]
+
+
+def test_verify_and_export_find_and_complete_runs_under_any_root(start):
+    run = start(dir=None, root="logs", name="wide")
+    run.track(model=torch.nn.Linear(2, 2))
+    list(run.steps(1))
+    end_current_run()
+    assert verify("wide", "--root", "logs") == {"step-000000001": None}
+    export.command(["wide", "a.pt", "--root", "logs"], standalone_mode=False)
+    assert list(onward.load("a.pt")) == ["weight", "bias"]
+    for each in command, export.command:
+        completer = ShellComplete(each, {}, "onward", "_COMPLETE")
+        found = completer.get_completions(["--root", "logs"], "00")
+        assert [item.value for item in found] == ["000_wide"]
 
 
 def test_other_tools_files_are_refused(tmp_path):

@@ -4,14 +4,23 @@ import json
 from pathlib import Path
 
 import click
+from click.shell_completion import CompletionItem
 
+from onward.cli._looking import complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import UsageError
 from onward.store.choosing import Choice, is_checkpoint, locate, split_source
 
 
+def _complete_source(
+    ctx: click.Context, param: click.Parameter, begun: str
+) -> list[CompletionItem]:
+    runs = [item for item in complete_run(ctx, param, begun) if item.type == "plain"]
+    return runs or [CompletionItem(begun, type="file")]
+
+
 @click.command("export")
-@click.argument("source")
+@click.argument("source", shell_complete=_complete_source)
 @click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The same as FILE."
@@ -20,7 +29,8 @@ from onward.store.choosing import Choice, is_checkpoint, locate, split_source
 @click.option("--epoch", type=int, metavar="N", help="The checkpoint after N epochs.")
 @click.option("--step", type=int, metavar="N", help="The checkpoint after N steps.")
 @click.option("--field", metavar="NAME", help="Which tracked module, if there are several.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@root_option
+@json_option
 def command(
     source: str,
     file: Path | None,
@@ -29,6 +39,7 @@ def command(
     epoch: int | None,
     step: int | None,
     field: str | None,
+    root: Path | None,
     as_json: bool,
 ) -> None:
     """Write a module's weights as a plain .safetensors or .pt file, or Keras's .weights.h5.
@@ -40,7 +51,7 @@ def command(
         raise UsageError("Give one file to write, such as model.safetensors or model.pt.")
     target = Path(str(file or output)).expanduser().absolute()
     spec, choice = split_source(source, Choice(name, epoch, step))
-    place = locate(spec)
+    place = locate(spec, root)
     # Not at the top, since `onward --help` imports every command.
     from onward.frameworks.exporting import export, writer_for
     from onward.loop.reuse.sources import main_field, only_modules, origin, read_source, weights_of

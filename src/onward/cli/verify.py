@@ -3,9 +3,11 @@
 import json
 import os
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
+from onward.cli._looking import complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import FAILED, FINISHED, UsageError
 from onward.store.audit import Finding, audit, set_aside
@@ -13,15 +15,16 @@ from onward.store.choosing import holds_other_files, locate
 
 
 @click.command("verify")
-@click.argument("run", default="latest")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(run: str, as_json: bool) -> int:
+@click.argument("run", default="latest", shell_complete=complete_run)
+@root_option
+@json_option
+def command(run: str, root: Path | None, as_json: bool) -> int:
     """Check every checksum of a run, which may be training meanwhile. Exit 1 on damage.
 
     RUN is a path, a number, a prefix, a name or `latest`, which is the default. It may also be
     one checkpoint's folder. Nothing is changed.
     """
-    place = locate(os.path.expanduser(run))
+    place = locate(os.path.expanduser(run), root)
     if place.is_file() or holds_other_files(place):
         raise UsageError(f"{place} has no checksums of Onward's. Its files are another tool's.")
     findings, aside = audit(place), set_aside(place)
