@@ -17,7 +17,6 @@ from torch import nn
 
 import onward
 from onward.frameworks.torch_files import read_file
-from onward.loop.reuse.load import load_weights
 
 formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -81,9 +80,8 @@ def test_the_five_tools(tmp_path, keys, zipped):
     loaded = onward.load(save(content, tmp_path / "007.pth.tar", zipped))
     assert list(loaded) == list(content)
     assert (loaded.epoch, loaded.step) == (7, keys.get("n_total_iter", 0))
-    network().load_state_dict(loaded[field])
+    (fresh := network()).load_state_dict(loaded[field])
     assert same(loaded["opt"]["state"][0], content["opt"]["state"][0])
-    assert not load_weights(fresh := network(), loaded.path).missing
     assert same(fresh.state_dict(), model.state_dict())
 
 

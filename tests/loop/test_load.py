@@ -6,7 +6,6 @@ from torch import nn
 
 import onward
 from onward.loop.reuse import sources
-from onward.loop.reuse.load import load_weights
 
 
 @pytest.fixture
@@ -79,13 +78,6 @@ def test_a_checkpoint_that_is_pruned_meanwhile_is_chosen_again(trained, monkeypa
 
     monkeypatch.setattr(sources, "read_checkpoint", pruning)
     assert onward.load(trained).step == 4
-
-
-def test_load_weights_reports(trained):
-    model = nn.Linear(1, 1)
-    model.gain = nn.Parameter(torch.ones(1))
-    fit = load_weights(model, trained, name="best")
-    assert (model.bias.item(), list(fit.loaded), fit.missing) == (4, ["weight", "bias"], ["gain"])
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,9 @@
 
 from collections.abc import Iterable
 
-from torch import nn
-
 from onward.errors import UsageError, suggestion
-from onward.frameworks.fitting import Fit, put_weights
 from onward.loop.reuse.sources import Loaded as Loaded
-from onward.loop.reuse.sources import (
-    Select,
-    main_field,
-    only_modules,
-    origin,
-    read_source,
-    weights_of,
-)
+from onward.loop.reuse.sources import Select, read_source
 from onward.loop.start import flush_current_run
 from onward.store.choosing import Choice, Source, locate, split_source
 
@@ -48,24 +38,6 @@ def load(
         return [f for f in present if (wanted is None or f in wanted) and f not in ignored]
 
     return read(source, Choice(name, epoch, step), select)
-
-
-def load_weights(
-    module: nn.Module,
-    source: Source,
-    *,
-    name: str | None = None,
-    epoch: int | None = None,
-    step: int | None = None,
-    field: str | None = None,
-) -> Fit:
-    """Put a source's weights into a module, and return the report, which prints well.
-
-    Missing tensors keep their values. Extra or misshapen ones raise, and nothing is changed.
-    """
-    loaded = read(source, Choice(name, epoch, step), only_modules)
-    field = main_field(loaded, field)
-    return put_weights(module, weights_of(loaded)[field], origin(loaded.path, field))
 
 
 def read(source: Source, choice: Choice, select: Select) -> Loaded:
