@@ -1,5 +1,6 @@
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -134,6 +135,70 @@ def test_a_batch_with_no_labelled_point_makes_no_update(start):
     pipeline(model, Blobs(train=[blank, cloud(20)], validation=[]), batch_size=1).run_train()
     assert onward.load(run.dir)["optimizer"]["state"][0]["step"] == 2
     assert math.isfinite(model.weight.sum().item())
+
+
+class Cropping(nn.Linear):
+    """Of Open3D-ML's kind: it thins out a scan, sees eight points at a time, and has a loss."""
+
+    def __init__(self, num_classes=3, ignored_label_inds=(0, 3), batcher="DefaultBatcher"):
+        super().__init__(3, num_classes)
+        self.load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})
+
+    def trans_point_sampler(self, pc, num_points):
+        worker = torch.utils.data.get_worker_info()
+        random = np.random.default_rng(worker.seed + worker.id) if worker else np.random
+        return None, random.choice(len(pc), num_points), None
+
+    def preprocess(self, data, attributes):
+        kept = {key: value[::2] for key, value in data.items()}
+        return {**kept, "proj_inds": np.arange(len(data["point"])) // 2}
+
+    def transform(self, data, attributes):
+        _, at, _ = self.trans_point_sampler(pc=data["point"], num_points=8)
+        return {"coords": [data["point"][at]], "labels": data["label"][at], "point_inds": at}
+
+    def forward(self, inputs):
+        return super().forward(inputs["coords"][0].float().to(self.device))
+
+    def get_loss(self, losses, results, inputs, device):
+        labels = inputs["data"]["labels"]
+        scored = torch.isin(labels, torch.tensor(LABELS))
+        loss = losses.weighted_CrossEntropyLoss(results[scored], labels[scored] // 2)
+        return loss + 100, None, None
+
+
+def test_a_model_of_open3d_ml_s_kind_is_found_trained_and_tested_on_whole_scans(start):
+    run = start()
+    run.config = Config(
+        dataset={"name": "Blobs"},
+        model={"name": "Cropping"},
+        pipeline={"name": "SemanticSegmentation", "max_epoch": 1, "optimizer": {"lr": 0}},
+    )
+    run_pipeline(run, "torch", "train", [sys.modules[__name__]])
+    end_current_run()
+    last = read_lines(run.dir / "metrics.jsonl")[-1]
+    assert 100 < last["train_epoch/loss"] < 102 and 100 < last["val/loss"] < 102
+
+    run = start(dir="tested")
+    scores = pipeline(Cropping(), batcher="DefaultBatcher", test_batch_size=3).run_test()
+    hits = []
+    for number, scan in enumerate(Blobs().splits["test"]):
+        expected = LABELS[scan["point"][np.arange(len(scan["point"])) // 2 * 2].argmax(1)]
+        assert np.load(run.dir / f"predictions/{number:06d}.npy").tolist() == expected.tolist()
+        hits += list((expected == scan["label"])[np.isin(scan["label"], LABELS)])
+    assert scores["accuracy"] == pytest.approx(np.mean(hits))
+
+
+def test_a_model_that_seeds_itself_from_its_worker_resumes_exactly(start):
+    def train(folder, *limits):
+        for limit in limits:
+            start(dir=folder)
+            model, data = Cropping(), Blobs(validation=[])
+            keys = {"batcher": "DefaultBatcher", "num_workers": 1}
+            pipeline(model, data, max_epoch=limit, **keys).run_train()
+        return model.weight.tolist()
+
+    assert train("whole", 2) == train("resumed", 1, 2)
 
 
 def built(start, folder, split="train", seed=0, model=None, **keys):

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from onward.errors import UsageError
 from onward.runs import durable
 
 Cloud = dict[str, Any]
+
+_RENAMED = {"labels": "label", "point_inds": "index"}  # as Open3D-ML's RandLANet has them
 
 
 class Clouds(Dataset[Cloud]):
@@ -34,30 +36,47 @@ class Clouds(Dataset[Cloud]):
         return {"idx": number, "name": f"{number:06d}", "split": self._name, **own}
 
     def __getitem__(self, number: int) -> Cloud:
-        cloud = self._preprocessed(number)
+        if worker := get_worker_info():
+            # Open3D-ML's models seed themselves with seed + id, which must follow from the batch.
+            seed = torch.initial_seed() + ((number + 1) << 32)
+            object.__setattr__(worker, "seed", seed - worker.id)
+        return self.transformed(self.preprocessed(number), number)
+
+    def read(self, number: int) -> Any:
+        return (getattr(self._split, "get_data", None) or self._split.__getitem__)(number)
+
+    def transformed(self, cloud: Any, number: int) -> Cloud:
         if self._transform:
             cloud = self._transform(cloud, self.attributes(number))
-        if not isinstance(cloud, Mapping) or "point" not in cloud:
-            found = f"has {', '.join(cloud)}" if isinstance(cloud, Mapping) else "is no dict"
-            raise UsageError(f"A {self._name} sample {found}; expected the keys point and label.")
+        if not isinstance(cloud, Mapping):
+            raise self._misshapen("is no dict")
         given = {key: value for key, value in cloud.items() if value is not None}
+        for theirs, ours in _RENAMED.items():
+            if theirs in given and ours not in given:
+                given[ours] = given.pop(theirs)
+        if not given.keys() & {"point", "label", "index"}:
+            raise self._misshapen(f"has {', '.join(given) or 'nothing'}")
         for key in given.keys() & {"label", "index"}:
-            if len(given[key]) != point_count(given):
+            points = given.get("point", given[key])
+            # Stacked clouds may have a column for each point, as convolutions take them.
+            if len(given[key]) not in (numpy.shape(points) if self._stacks else [len(points)]):
                 raise UsageError(
-                    f"A {self._name} sample has {point_count(given)} points and "
+                    f"A {self._name} sample has {len(points)} points and "
                     f"{len(given[key])} values of {key}; expected one for each point."
                 )
         return {**given, "number": number}
 
-    def _preprocessed(self, number: int) -> Any:
+    def _misshapen(self, found: str) -> UsageError:
+        return UsageError(f"A {self._name} sample {found}; expected the keys point and label.")
+
+    def preprocessed(self, number: int) -> Any:
         path = self._cache and self._cache / f"{self._name}-{number:06d}.npz"
         if path and path.exists():
             with numpy.load(path) as arrays:
                 return dict(arrays)
-        read = getattr(self._split, "get_data", None) or self._split.__getitem__
         if not self._preprocess:
-            return read(number)
-        cloud = self._preprocess(read(number), self.attributes(number))
+            return self.read(number)
+        cloud = self._preprocess(self.read(number), self.attributes(number))
         if not path:
             return cloud
         arrays = {key: numpy.asarray(value) for key, value in cloud.items() if value is not None}
@@ -76,7 +95,7 @@ class Clouds(Dataset[Cloud]):
 
     def collate(self, clouds: Sequence[Cloud]) -> dict[str, Any]:
         """The model's `inputs`, and beside them what only the pipeline may see."""
-        lengths = torch.tensor([len(cloud["point"]) for cloud in clouds])
+        lengths = torch.tensor([point_count(cloud) for cloud in clouds])
         keys = [key for key in clouds[0] if key not in ("label", "index", "number")]
         join = _stacked if self._stacks else _end_to_end
         inputs = {key: _single(join([cloud[key] for cloud in clouds])) for key in keys}
@@ -89,7 +108,7 @@ class Clouds(Dataset[Cloud]):
 
 
 def point_count(cloud: Cloud) -> int:
-    return len(cloud["point"])
+    return len(next(cloud[key] for key in ("label", "index", "point") if key in cloud))
 
 
 def _end_to_end(values: list[Any]) -> Any:

@@ -4,17 +4,19 @@ import difflib
 import hashlib
 import json
 import math
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import RandomSampler
 
 from onward.config.tree import Config
 from onward.errors import UsageError, announce
+from onward.frameworks.modules import unwrap
 from onward.loop.loader import Loader
 from onward.loop.start import current_run, start
 from onward.loop.trainer.actor import Actor
@@ -24,6 +26,7 @@ from onward.pipelines.clouds import Clouds, point_count
 from onward.pipelines.optimizers import make_optimizer
 from onward.pipelines.predictions import Predictions
 from onward.pipelines.scores import IGNORED, Classes
+from onward.pipelines.sweeps import Sweeps
 from onward.runs import durable
 
 _DEFAULTS = {
@@ -45,13 +48,13 @@ _WHOLE = {"max_epoch": 0, "num_workers": 0, "validation_freq": 1, "num_classes":
 _WHOLE |= dict.fromkeys(("batch_size", "val_batch_size", "test_batch_size", "save_ckpt_freq"), 1)
 _WHOLE |= dict.fromkeys(("steps_per_epoch_train", "steps_per_epoch_valid"), 1)
 _THE_LAUNCHER_S = ("name", "seed", "rank", "device", "main_log_dir")
-_BATCH_SIZES = {"train": "batch_size", "validation": "val_batch_size", "test": "test_batch_size"}
+_BATCH_SIZES = {"train": "batch_size", "val": "val_batch_size", "test": "test_batch_size"}
 
 
 class SemanticSegmentation:
     """`model(inputs)` gives a row of scores for each point of `dataset.get_split(...)`."""
 
-    _MODEL: tuple[type, str] = torch.nn.Module, "a torch module"
+    _MODEL: tuple[type, str] = nn.Module, "a torch module"
 
     def __init__(self, model: Any, dataset: Any, **keys: Any) -> None:
         if not isinstance(model, self._MODEL[0]) or not hasattr(dataset, "get_split"):
@@ -61,6 +64,8 @@ class SemanticSegmentation:
             )
         self.run, self.dataset = current_run() or start(), dataset
         self.model: Any = model
+        if isinstance(model, nn.Module):
+            vars(model)["device"] = self.run.device  # Open3D-ML's models move their inputs there.
         self.cfg = cfg = _checked(keys, has_reader=hasattr(model, "get_optimizer"))
         count = cfg.num_classes or getattr(model, "num_classes", None)
         if not count:
@@ -70,9 +75,9 @@ class SemanticSegmentation:
 
     def run_train(self) -> None:
         cfg, actor = self.cfg, self._actor()
-        loaders = [self._loader("train", "train", cfg.steps_per_epoch_train)]
-        if self.dataset.get_split("validation"):
-            loaders.append(self._loader("validation", "val", cfg.steps_per_epoch_valid))
+        loaders = [self._loader(self._clouds("train"), "train", cfg.steps_per_epoch_train)]
+        if validation := self._clouds("validation", may_be_empty=True):
+            loaders.append(self._loader(validation, "val", cfg.steps_per_epoch_valid))
             vars(loaders[1])["epoch_interval"] = cfg.validation_freq
         trainer = self._trainer(
             actor,
@@ -94,12 +99,16 @@ class SemanticSegmentation:
         trainer.train(cfg.max_epoch)
 
     def run_valid(self) -> dict[str, float]:
-        return self._score(self._loader("validation", "val"), None)
+        return self._score(self._loader(self._clouds("validation"), "val"))
 
     def run_test(self) -> dict[str, float]:
-        loader = self._loader("test", "test")
+        clouds = self._clouds("test")
         folder = Path(self.cfg.test_result_folder or self.run.dir / "predictions").expanduser()
-        return self._score(loader, Predictions(self.dataset, loader.dataset, self.classes, folder))
+        predictions = Predictions(self.dataset, clouds, self.classes, folder)
+        if not (isinstance(self.model, nn.Module) and hasattr(self.model, "trans_point_sampler")):
+            return self._score(self._loader(clouds, "test"), predictions)
+        sweeps = Sweeps(clouds, self.model, self.run.device)
+        return self._score(self._loader(sweeps, "test"), predictions, sweeps)
 
     def _actor(self) -> "Segmenter":
         return Segmenter(self.run.prepare(self.model), self.classes)
@@ -107,13 +116,17 @@ class SemanticSegmentation:
     def _trainer(self, actor: "Segmenter", loaders: list[Loader], **options: Any) -> Trainer:
         return ScoringTrainer(actor, loaders, *make_optimizer(self.model, self.cfg), **options)
 
-    def _score(self, loader: Loader, predictions: Predictions | None) -> dict[str, float]:
+    def _score(
+        self, loader: Loader, predictions: Predictions | None = None, sweeps: Sweeps | None = None
+    ) -> dict[str, float]:
         actor = self._actor()
 
         def score(batch: Mapping[str, Any]) -> Any:
             batch = actor.take(batch)
-            logits = actor.logits(batch)
-            crops = predictions.take(batch, logits) if predictions else None
+            if not predictions:
+                return actor(batch)
+            logits = sweeps.logits(actor.logits, batch) if sweeps else actor.logits(batch)
+            crops = predictions.take(batch, logits)
             return *(actor.judge(batch, logits) if "label" in batch else (math.nan, {})), crops
 
         result = self.run.evaluate(score, loader, count=actor.count)
@@ -130,21 +143,21 @@ class SemanticSegmentation:
                 announce(f"predictions saved {predictions.place}")
         return found
 
-    def _clouds(self, split: str) -> Clouds:
-        if not (source := self.dataset.get_split(split)):
+    def _clouds(self, split: str, may_be_empty: bool = False) -> Clouds:
+        source = self.dataset.get_split(split) or ()
+        if not source and not may_be_empty:
             raise UsageError(f"The data set's {split} split is empty. Check dataset_path.")
         stacks = self.cfg.batcher == "DefaultBatcher"
         return Clouds(source, split, self.model, stacks=stacks, cache=self._cache())
 
-    def _loader(self, split: str, name: str, samples: int | None = None) -> Loader:
-        cfg, training, sampler = self.cfg, split == "train", None
-        clouds = self._clouds(split)
+    def _loader(self, clouds: Clouds | Sweeps, name: str, samples: int | None = None) -> Loader:
+        cfg, training, sampler = self.cfg, name == "train", None
         if samples:
             in_turn = [number % len(clouds) for number in range(samples)]
             sampler = RandomSampler(clouds, num_samples=samples) if training else in_turn
         return self.run.loader(
             clouds,
-            cfg[_BATCH_SIZES[split]],
+            1 if isinstance(clouds, Sweeps) else cfg[_BATCH_SIZES[name]],
             shuffle=training and not sampler,
             training=training,
             name=name,
@@ -165,13 +178,22 @@ class SemanticSegmentation:
 
 
 class Segmenter(Actor):
-    def __init__(self, net: torch.nn.Module, classes: Classes) -> None:
+    def __init__(self, net: nn.Module, classes: Classes) -> None:
         super().__init__(net)
         self.classes = classes
 
     def __call__(self, batch: Mapping[str, Any], /) -> tuple[Tensor, dict[str, Tensor]]:
         batch = self.take(batch)
-        return self.judge(batch, self.logits(batch))
+        if not (get_loss := getattr(unwrap(self.net), "get_loss", None)):
+            return self.judge(batch, self.logits(batch))
+        results = self.net(batch["inputs"])
+        _, metrics = self.judge(batch, self.rows(batch, results))
+        # The arguments are those that Open3D-ML's models expect.
+        criterion = nn.CrossEntropyLoss(self.classes.weights.to(results.device))
+        labels = batch["label"].view(results.shape[:-1])
+        inputs = {"data": Config(batch["inputs"], label=labels, labels=labels)}
+        losses = types.SimpleNamespace(weighted_CrossEntropyLoss=criterion)
+        return get_loss(losses, results, inputs, results.device)[0], metrics
 
     def take(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         """The batch with torch's tensors, in which all scores are computed."""

@@ -1,10 +1,13 @@
 """The script that `onward pipeline` launches: data set, model and pipeline, built by name."""
 
+import functools
 import importlib
+import inspect
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy
@@ -39,12 +42,11 @@ def main(framework: str, split: str, *imports: str) -> None:
         sys.path[0] = os.getcwd()  # Import paths start from the user's project, not from ours.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Warnings and errors only.
     # Before `start`, so that a restart need not import them again.
-    for name in imports:
-        import_code(name)
-    run_pipeline(start(framework=framework), framework, split)
+    modules = [import_code(name) for name in imports]
+    run_pipeline(start(framework=framework), framework, split, modules)
 
 
-def import_code(name: str) -> None:
+def import_code(name: str) -> ModuleType:
     """A module or a file. A file is imported under its stem, so that spawned workers find it."""
     path = Path(name) if name.endswith(".py") else None
     if path:
@@ -60,27 +62,31 @@ def import_code(name: str) -> None:
         ) from None
     if path and not (module.__file__ and path.samefile(module.__file__)):
         raise UsageError(f"{path} has the name of the module {module!r}. Rename the file.")
+    return module
 
 
-def run_pipeline(run: Run, framework: str, split: str) -> None:
+def run_pipeline(run: Run, framework: str, split: str, modules: Sequence[ModuleType] = ()) -> None:
+    """A name that is not registered is looked for in `modules`."""
     if not find_registered(DEFAULT_PIPELINE, "pipeline", framework):  # The user's own wins.
         register("pipeline", name=DEFAULT_PIPELINE, framework=framework)(_default(framework))
     generator = numpy.random.default_rng(run._engine.attempt.settings.seed)
     run.track(generator=generator)
     common = {"seed": generator, **({"rank": run.rank} if run.world_size > 1 else {})}
 
-    dataset, of_dataset = _build(run.config, "dataset", framework, common)
-    model, of_model = _build(run.config, "model", framework, common)
+    make = functools.partial(_build, run.config, framework, modules)
+    dataset, of_dataset = make("dataset", common)
+    model, of_model = make("model", common)
     source = of_model.get("ckpt_path")
     if goes_on := split == "train" and run._engine.attempt.plan.saved is not None:
         of_model.pop("ckpt_path", None)
     if source and framework == TORCH:
         _load(model, str(source), goes_on)
     classes = arguments_of(run.config.model).get("num_classes")
-    offered = {**common, **of_dataset, **of_model, "device": run.device}
+    defaults = _defaults_of(dataset, "dataset") | _defaults_of(model, "model")
+    offered = {**common, **defaults, **of_dataset, **of_model, "device": run.device}
     offered |= {"num_classes": classes} if classes else {}
     offered |= {"split": split} if framework == TENSORFLOW else {}
-    pipeline, _ = _build(run.config, "pipeline", framework, offered, model, dataset)
+    pipeline, _ = make("pipeline", offered, model, dataset)
     if source and framework == TENSORFLOW:  # Only now, since the pipeline may build the model.
         from onward.frameworks.tensorflow_state import Model
 
@@ -113,7 +119,12 @@ def _load(model: object, source: str, goes_on: bool) -> None:
 
 
 def _build(
-    config: Config, kind: str, framework: str, offered: Mapping[str, Any], *args: Any
+    config: Config,
+    framework: str,
+    modules: Sequence[ModuleType],
+    kind: str,
+    offered: Mapping[str, Any],
+    *args: Any,
 ) -> tuple[Any, dict[str, Any]]:
     """The section's object, and those of its keys that steer the loop."""
     section = Config(config[kind].to_dict())
@@ -121,8 +132,18 @@ def _build(
     steering = {key: arguments.pop(key) for key in _LOOP_KEYS[kind] if key in arguments}
     # What the section says beats what is offered, but the device is the run's.
     offered = {key: value for key, value in offered.items() if key not in arguments}
-    made = build(section, kind, framework, args=args, offered=steering | offered)
+    made = build(section, kind, framework, args=args, offered=steering | offered, modules=modules)
     return made, {key: value for key, value in steering.items() if value is not None}
+
+
+def _defaults_of(made: object, kind: str) -> dict[str, Any]:
+    """A key that the config leaves out has the constructor's default, for the pipeline too."""
+    keys = {*_LOOP_KEYS[kind], "num_classes"} - {"ckpt_path"}
+    return {
+        name: parameter.default
+        for name, parameter in inspect.signature(type(made).__init__).parameters.items()
+        if name in keys and parameter.default is not parameter.empty
+    }
 
 
 if __name__ == "__main__":
