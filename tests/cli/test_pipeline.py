@@ -68,6 +68,12 @@ def test_three_files_and_names_in_either_spelling(launch):
     assert found.given({})["device"] == "cpu"
 
 
+def test_a_new_key_that_is_nearly_an_old_one_is_named(launch, caplog):
+    launch("torch -c all.yml --model.augment.scales 1 --model.width 2")
+    assert caplog.messages[-1] == "--model.augment.scales adds a new key. Did you mean 'scale'?"
+    assert "width" not in caplog.text
+
+
 def test_a_config_s_imports_are_found_beside_it(launch, tmp_path):
     Path("sub").mkdir()
     Path("sub/c.yml").write_text(CONFIG + "imports: [nets.py, package.module]")

@@ -36,13 +36,14 @@ def test_each_layer_beats_the_one_before_key_by_key(write):
     ]
 
 
-def test_the_search_never_climbs_out_of_the_project(write):
+def test_the_search_never_climbs_out_of_the_project(write, monkeypatch):
     write("config.yml", "above: 1")
     project = write("project/config.yml", "project: 1").parent
     write("library/config.yml", "between: 1")
     write("library/nets/config.yml", "beside: 1")
-    assert load_config(Path("train.py"), cwd=project) == {"project": 1}
-    assert load_config(Path("../library/nets/a.py"), cwd=project) == {"project": 1, "beside": 1}
+    monkeypatch.chdir(project)
+    assert load_config(Path("train.py")) == {"project": 1}
+    assert load_config(Path("../library/nets/a.py")) == {"project": 1, "beside": 1}
 
 
 def test_subconfigs_must_hold_sections(write):
@@ -128,6 +129,31 @@ def test_a_bad_reference_is_refused_with_its_line(write, text, message):
     write("config.yml", text)
     with pytest.raises(UsageError, match=message):
         load_config(None)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "override", "warning"),
+    [
+        ("", "", "lr=1", None),
+        ("", "", "+lrr=1", None),
+        ("", "", "lrr=1", "Did you mean 'lr'"),
+        ("config.yaml", "lr: 1", "lr=1", "Name it config.yml"),
+        ("train.json", "{}", "lr=1", "Name it train.yml"),
+        ("config.yml", "a: true", "a=flase", "true or false"),
+        ("config.yml", "a: [1, 2]", "a=3,4", "a list as [1,2]"),
+        ("config.yml", "a: 0.1", "a=0,01", "a number"),
+        ("config.yml", "a: 0.1", "+a=auto", None),
+        ("config.yml", "opt:\n  lr:0.1", "+a=1", "config.yml:2: 'lr:0.1' is read as text"),
+        ("config.yml", "opt:\n  lr = 1\n  wd = 2", "+a=1", "config.yml:2"),
+        ("config.yml", "opt: {lr:0.1}", "+a=1", "config.yml:1"),
+        ("config.yml", "a: cuda:0\nb:\n  https://x\nc:\nd:\n  'lr:1'", "a=cpu", None),
+    ],
+)
+def test_what_would_be_misread_in_silence_is_named(write, caplog, file, text, override, warning):
+    script = write("train.py", "import onward\nonward.start().config.get('lr', 0.1)")
+    write(file or "notes.txt", text)
+    load_config(script, overrides=[override])
+    assert len(caplog.messages) == bool(warning) and (warning or "") in caplog.text
 
 
 def test_a_launch_without_a_config_imports_no_parser(tmp_path):

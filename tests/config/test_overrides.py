@@ -18,9 +18,9 @@ DEFAULTS = {
 
 
 @pytest.fixture
-def apply(tmp_path):
+def apply(write):
     return lambda *overrides, defaults=DEFAULTS: load_config(
-        None, overrides=overrides, defaults=defaults, cwd=tmp_path
+        None, overrides=overrides, defaults=defaults
     )
 
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import sys
 from dataclasses import dataclass
@@ -6,7 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 import onward
-from onward.config.registry import recorded_constructor, registered
+from onward.config.components import lookup
+from onward.config.registry import find_registered, recorded_constructor
 from onward.config.tree import Config
 from onward.errors import UsageError
 
@@ -26,16 +28,16 @@ def test_each_kind_and_framework_has_its_own_names():
     @onward.register
     class Anything: ...
 
-    assert registered("Net", "model", "torch") is TorchNet
-    assert registered("Net", "model", "TensorFlow") is KerasNet
-    assert registered("Net", "dataset", "tf") is Scans
-    assert registered("Anything", "pipeline", "tf") is Anything
+    assert lookup("Net", "model", "torch") is TorchNet
+    assert lookup("Net", "model", "TensorFlow") is KerasNet
+    assert lookup("Net", "dataset", "tf") is Scans
+    assert lookup("Anything", "pipeline", "tf") is Anything
     with pytest.raises(UsageError, match="the torch model 'Net' or the tf model 'Net'"):
-        registered("Net", "model")
+        lookup("Net", "model")
     with pytest.raises(UsageError, match="There is only the torch model 'Net'"):
-        registered("Net", "pipeline", "torch")
+        lookup("Net", "pipeline", "torch")
     with pytest.raises(UsageError, match="Did you mean 'Net'"):
-        registered("net", "model", "torch")
+        lookup("net", "model", "torch")
 
 
 def test_a_name_is_taken_once_but_a_definition_may_run_again():
@@ -44,7 +46,7 @@ def test_a_name_is_taken_once_but_a_definition_may_run_again():
         @onward.register
         class Net: ...
 
-    assert registered("Net") is Net
+    assert lookup("Net") is Net
     with pytest.raises(UsageError, match="registered twice"):
         onward.register(name="Net")(lambda: None)
 
@@ -67,7 +69,7 @@ def test_a_class_records_its_arguments_as_they_were_given():
         "kwargs": {"head": {"a": 1}},
     }
     assert type(record["kwargs"]["head"]) is dict
-    assert registered("Net")(*record["args"], **record["kwargs"]).first == 1
+    assert lookup("Net")(*record["args"], **record["kwargs"]).first == 1
     assert list(inspect.signature(Net).parameters) == ["sizes", "head"]
     assert recorded_constructor(Wider([1])) is None
 
@@ -97,6 +99,13 @@ def test_a_factory_may_return_what_holds_no_record():
 
 def test_the_lookup_for_checkpoints_imports_nothing(write, monkeypatch):
     monkeypatch.syspath_prepend(write("never_imported.py", "class Net: ...").parent)
-    with pytest.raises(UsageError, match="is registered"):
-        registered("never_imported.Net")
+    assert find_registered("never_imported.Net") is None
     assert "never_imported" not in sys.modules
+
+
+def test_slips_in_the_call_of_register_are_named(empty_registry):
+    with pytest.raises(UsageError, match="expected a class"):
+        onward.register(functools.partial(dict, a=1))
+    onward.register("Wide")(lambda: None)
+    with pytest.raises(UsageError, match=r"register\(name='Wide'\)"):
+        lookup("Wide", "model")

@@ -135,6 +135,8 @@ def test_a_restart_goes_on_from_what_the_function_has_saved(lab, configs):
         *(("latest", 0), ("000", 1), ("002", 3), ("004", 5), ("006", 7))
     ]
     assert [bool(config["weights"]) for config in configs()] == [True, *[False] * 4]
+    lab.onward("run", TARGET, "--weights", "0:epoch-4").finish()
+    assert configs()[-1]["weights"] == str(lab.folder / RUNS / "000/checkpoints/004.pth")
 
 
 def test_resume_exp_takes_over_a_folder_that_ritm_made(lab, configs):
@@ -163,6 +165,8 @@ def test_a_temporary_script_is_moved_in_and_serves_the_restarts(lab, configs):
 def test_mistakes_are_named(lab, configs):
     assert "Did you mean 'main'" in lab.onward("run", TARGET.replace("main", "mian")).finish(2)
     assert "--set KEY=VALUE" in lab.onward("run", TARGET, "epochs=3").finish(2)
+    lab.write("idle.py", "MODEL_NAME = 'idle'\ndef main(cfg): print(cfg)")
+    assert "Write idle.py:main" in lab.onward("run", "idle.py").finish(2)
     assert not (lab.folder / "experiments").exists()
     lab.write("bare.py", "def main(): pass")
     assert "Define it as main(config)" in lab.onward("run", "bare.py:main").finish(2)

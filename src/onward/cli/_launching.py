@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from onward.config.layers import Layer, load_layers, load_saved, resolve
-from onward.config.overrides import apply_overrides
+from onward.config.layers import Layer, load_layers, load_saved, overridden, resolve
 from onward.config.settings import Settings, flag
-from onward.config.words import settle_words
 from onward.errors import UsageError, announce
 from onward.jobs.kinds import job_for
 from onward.jobs.output import earlier_run
@@ -82,14 +80,13 @@ def program_launch(
     except UsageError as error:
         if script and calls_start(script):
             raise
-        layers = load_saved(files[0], files[1:], overrides) if files else _only(overrides)
+        if files:
+            layers = load_saved(files[0], files[1:], overrides)
+        else:
+            layers = overridden(Layer(), overrides)
         resolve(layers.tree, layers.origins)
         announce(f"leaving the project's config files to the program: {error}")
     return Launch(command, script, layers.tree)
-
-
-def _only(overrides: Sequence[str]) -> Layer:
-    return settle_words(apply_overrides(Layer(), overrides))
 
 
 def continue_run(launch: Launch, flags: Mapping[str, object]) -> int:

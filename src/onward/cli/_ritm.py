@@ -10,12 +10,10 @@ from typing import Any
 import click
 
 from onward.cli._launching import Function
-from onward.config.layers import Layer, load_layers
-from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION
-from onward.config.overrides import apply_overrides
-from onward.config.words import settle_words
+from onward.config.layers import Layer, load_layers, overridden
+from onward.config.overrides import OWN_KEYS
 from onward.errors import UsageError
-from onward.jobs.function import check_resume_prefix, find_experiment
+from onward.jobs.function import check_resume_prefix, find_experiment, weights_file
 from onward.jobs.script import script_of
 from onward.protocol.target import NO_RESUME, RITM_DEFAULTS
 from onward.runs.find import runs_root
@@ -67,27 +65,29 @@ def function_launch(
     overrides: Sequence[str],
     flags: Mapping[str, Any],
 ) -> Launch:
-    command = replace(command, options=command.options | _own_options(ritm, flags))
+    command = replace(command, options=command.options | _own_options(ritm))
     script = script_of(command)
-    tree = _config(load_layers(script, files), ritm, overrides)
+    tree = function_config(script, files, overrides, ritm).tree
     launch = Launch(command, script, tree).with_flags(_settings(ritm, flags))
     launch = launch.with_flags(_settings_in_files(launch))
+    root = runs_root(launch.config, launch.given({}).get("root"))
+    if weights := flags["weights"] and weights_file(flags["weights"], root):
+        launch = launch.with_flags({"weights": weights})
     if ritm.resume_exp is None:
         return launch
+    if weights:
+        command.options["keys"]["weights"] = weights
     if flags["dir"]:
         raise UsageError("--resume-exp and --dir both name the run. Give one of them.")
-    root = runs_root(launch.config, launch.given({}).get("root"))
     folder = find_experiment(model_folder(script, root), ritm.resume_exp)
     if ritm.resume_prefix is not None:
         check_resume_prefix(folder, ritm.resume_prefix)
     return launch.with_flags({"dir": folder, "name": split_folder_name(folder.name)[1] or None})
 
 
-def _own_options(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:
+def _own_options(ritm: RitmFlags) -> dict[str, Any]:
     """What holds for this command and not for the run as a whole, and so is no config."""
     keys = {key: value for key in NO_RESUME if (value := getattr(ritm, key)) is not None}
-    if ritm.resume_exp and flags["weights"]:
-        keys["weights"] = flags["weights"]
     options = {"keys": keys, "asked_at": time.time()}
     if ritm.temp_model_path:
         if not os.path.isfile(ritm.temp_model_path):
@@ -96,24 +96,26 @@ def _own_options(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _config(files: Layer, ritm: RitmFlags, overrides: Sequence[str]) -> dict[Any, Any]:
+def function_config(
+    script: Path, paths: Sequence[Path], overrides: Sequence[str], ritm: RitmFlags | None = None
+) -> Layer:
+    files = load_layers(script, paths)
     # RITM's files may spell these keys in capitals.
     defaults = {
         key: f"${{{key.upper()}}}" if key.upper() in files.tree else default
         for key, default in RITM_DEFAULTS.items()
     }
-    if not files.tree.keys() - {SETTINGS_SECTION, RUNS_ROOT_KEY}:
+    if not files.tree.keys() - OWN_KEYS:
         # With no keys of the user's, there are none to misspell.
         overrides = [f"+{override.removeprefix('+')}" for override in overrides]
     given = [
         f"{key}={value}"
         for name in RITM_DEFAULTS
-        if (value := getattr(ritm, name)) is not None
+        if (value := getattr(ritm, name, None)) is not None
         for key in (name, name.upper())
         if key == name or key in files.tree
     ]
-    layers = Layer.of(defaults, "default").under(files)
-    return settle_words(apply_overrides(layers, [*overrides, *given])).tree
+    return overridden(Layer.of(defaults, "default").under(files), [*overrides, *given])
 
 
 def _settings(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:

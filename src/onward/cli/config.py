@@ -7,35 +7,24 @@ from typing import Any
 
 import click
 
+from onward.cli._launching import config_options
+from onward.cli._looking import json_option
+from onward.cli._ritm import function_config
 from onward.config.layers import Layer, dump, load_layers, load_saved, resolve
 from onward.config.merging import SETTINGS_SECTION
 from onward.config.reading import missing_file
 from onward.config.settings import tidy
 from onward.config.tree import Config, dotted, leaves, value_at
+from onward.protocol.target import split_target
 
 _WIDEST_COLUMN = 60
 
 
 @click.command("config")
 @click.argument("target", required=False)
-@click.option(
-    "-c",
-    "--config",
-    "files",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="A config file to put on top. May be repeated.",
-)
-@click.option(
-    "--set",
-    "overrides",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="Override a key, or add one with +KEY=VALUE. May be repeated.",
-)
+@config_options
 @click.option("--explain", is_flag=True, help="Say which file and line set each value.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def command(
     target: str | None,
     files: tuple[Path, ...],
@@ -63,13 +52,13 @@ def command(
 def _load(target: str | None, files: tuple[Path, ...], overrides: tuple[str, ...]) -> Layer:
     if target is None:
         return load_layers(None, files, overrides)
-    name, _, function = target.rpartition(":")
-    path = Path(name if name.endswith(".py") and function.isidentifier() else target)
+    name, function = split_target(target)
+    path = Path(name)
     if path.suffix != ".py":
         return load_saved(path, files, overrides)
     if not path.is_file():
         raise missing_file(path, str(path))
-    return load_layers(path, files, overrides)
+    return (function_config if function else load_layers)(path, files, overrides)
 
 
 def _explanation(merged: Layer, config: Config) -> dict[str, dict[str, Any]]:

@@ -83,7 +83,7 @@ def build(
     constructor = lookup(name, kind, framework, modules=modules)
     signature = _signature(constructor)
     optional = dict(offered or {})
-    if "name" in keywords and not _is_typed(section):
+    if "name" in keywords and not is_typed(section):
         # Open3D-ML's classes expect their own name; most others would refuse it.
         optional.setdefault("name", keywords.pop("name"))
     if signature is not None:
@@ -92,7 +92,7 @@ def build(
     return constructor(*args, **keywords)
 
 
-def _is_typed(section: Mapping[str, Any]) -> bool:
+def is_typed(section: Mapping[str, Any]) -> bool:
     """Beside a `name` and with no `args`, `type` is a keyword like any other."""
     return "type" in section and ("args" in section or "name" not in section)
 
@@ -101,7 +101,7 @@ def _name_and_keywords(section: Any, label: str) -> tuple[str, dict[str, Any]]:
     forms = "Give `name` with the arguments beside it, or `type` with the arguments under `args`."
     if not isinstance(section, Mapping):
         raise UsageError(f"{label} is {section!r}, not a section. {forms}")
-    if _is_typed(section):
+    if is_typed(section):
         name, keywords = section["type"], section.get("args") or {}
         if strays := [str(key) for key in section if key not in ("type", "args")]:
             raise UsageError(f"{label} has {', '.join(strays)} beside its `type`. {forms}")

@@ -10,11 +10,12 @@ from onward.config.merging import Layer
 from onward.config.overrides import apply_overrides
 from onward.config.reading import read_file
 from onward.config.references import resolve
+from onward.config.slips import warn_of_slips
 from onward.config.tree import Config
 from onward.config.words import settle_words
 from onward.errors import UsageError
 
-__all__ = ["Layer", "dump", "load_config", "load_layers", "load_saved", "resolve"]
+__all__ = ["Layer", "dump", "load_config", "load_layers", "load_saved", "overridden", "resolve"]
 
 FOLDER_CONFIG = "config.yml"
 SUBCONFIGS = "SUBCONFIGS"
@@ -26,10 +27,9 @@ def load_config(
     overrides: Sequence[str] = (),
     *,
     defaults: Mapping[Any, Any] | None = None,
-    cwd: Path | None = None,
 ) -> Config:
     """The merged config, with its references resolved."""
-    merged = load_layers(script, files, overrides, defaults=defaults, cwd=cwd)
+    merged = load_layers(script, files, overrides, defaults=defaults)
     return resolve(merged.tree, merged.origins)
 
 
@@ -39,14 +39,16 @@ def load_layers(
     overrides: Sequence[str] = (),
     *,
     defaults: Mapping[Any, Any] | None = None,
-    cwd: Path | None = None,
 ) -> Layer:
     """The merged config before its references are resolved: what a run saves."""
-    cwd = Path(os.path.abspath(cwd or Path.cwd()))
-    script = Path(os.path.abspath(cwd / script)) if script else None
-    found = [path for path in _usual_files(script, cwd) if path.is_file()]
-    base = Layer.of(defaults or {}, "default")
-    return _stack(base, [*found, *files], overrides, script, cwd)
+    cwd = Path.cwd()
+    script = Path(os.path.abspath(script)) if script else None
+    usual = _usual_files(script, cwd)
+    found = [path for path in usual if path.is_file()]
+    merged = _stack(Layer.of(defaults or {}, "default"), [*found, *files], script, cwd)
+    if script:
+        warn_of_slips(script, usual, merged.tree, overrides)
+    return overridden(merged, overrides)
 
 
 def load_saved(
@@ -60,7 +62,12 @@ def load_saved(
 
     No `config.yml` is looked for; `script` only chooses the `SUBCONFIGS` block.
     """
-    return _stack(Layer(), [saved, *files], overrides, script, Path.cwd())
+    return overridden(_stack(Layer(), [saved, *files], script, Path.cwd()), overrides)
+
+
+def overridden(layer: Layer, overrides: Sequence[str]) -> Layer:
+    """The last step of a merge, after which every value has its type."""
+    return settle_words(apply_overrides(layer, overrides))
 
 
 def dump(tree: Mapping[Any, Any]) -> str:
@@ -91,15 +98,13 @@ def _folders_down_to(folder: Path, cwd: Path) -> list[Path]:
     return [cwd, folder]
 
 
-def _stack(
-    merged: Layer, files: Iterable[Path], overrides: Sequence[str], script: Path | None, cwd: Path
-) -> Layer:
+def _stack(merged: Layer, files: Iterable[Path], script: Path | None, cwd: Path) -> Layer:
     for file in files:
         path = cwd / file.expanduser()
         shown_as = path.relative_to(cwd) if path.is_relative_to(cwd) else path
         for layer in _with_subconfig(read_file(path, str(shown_as)), script):
             merged = merged.under(layer)
-    return settle_words(apply_overrides(merged, overrides))
+    return merged
 
 
 def _with_subconfig(file: Layer, script: Path | None) -> list[Layer]:

@@ -1,5 +1,6 @@
 """`KEY=VALUE` and `+KEY=VALUE` from the command line."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 from onward.config.limits import check_depth
 from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION, Layer
 from onward.config.nodes import unpack
-from onward.config.scalars import parse_key, parse_scalar, typed_like
+from onward.config.scalars import is_text, parse_key, parse_scalar, typed_like
 from onward.config.tree import KeyPath, Tree, children, dotted, plain, value_at, walk
 from onward.errors import UsageError, suggestion
 
+_log = logging.getLogger(__name__)
+
 # These steer Onward and say nothing about which keys the script reads.
-_OWN_KEYS = {SETTINGS_SECTION, RUNS_ROOT_KEY}
+OWN_KEYS = {SETTINGS_SECTION, RUNS_ROOT_KEY}
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,10 @@ def section_overrides(arguments: Sequence[str]) -> list[str]:
 
 def apply_overrides(layer: Layer, overrides: Sequence[str]) -> Layer:
     tree, origins = plain(layer.tree), dict(layer.origins)
-    has_keys_to_misspell = bool(tree.keys() - _OWN_KEYS)
+    has_keys_to_misspell = bool(tree.keys() - OWN_KEYS)
     for text in overrides:
         override = parse_override(text)
-        adds = override.adds or override.names[0] in _OWN_KEYS or not has_keys_to_misspell
+        adds = override.adds or override.names[0] in OWN_KEYS or not has_keys_to_misspell
         # A section that was empty has nothing to misspell, whatever earlier overrides put in it.
         adds = adds or _leads_into_empty_section(layer.tree, override.names)
         for path in _assign(tree, (), override.names, override.value, adds):
@@ -105,8 +108,19 @@ def _assign(tree: Tree, at: KeyPath, names: tuple[str, ...], new: Any, adds: boo
             f"{dotted(path)} is a section, but the override gives it one value. Set a key in it "
             f"({_listed(old)}), or replace the section with +{dotted(path)}=VALUE."
         )
-    parent[key] = typed_like(old, new)
+    parent[key] = new = typed_like(old, new)
+    if isinstance(old, int | float | list) and is_text(new) and not adds:
+        _log.warning(
+            "%s was %s, and is now the text %r. Write %s, or +%s=%s if text is meant.",
+            *(dotted(path), old, new, _spelling(old), dotted(path), new),
+        )
     return [path]
+
+
+def _spelling(old: object) -> str:
+    if isinstance(old, bool):
+        return "true or false"
+    return "a list as [1,2]" if isinstance(old, list) else "a number such as 0.5, or null"
 
 
 def _existing(parent: Any, names: tuple[str, ...]) -> tuple[Any, tuple[str, ...]] | None:

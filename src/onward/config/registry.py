@@ -65,6 +65,11 @@ def register(kind: Any = None, *, name: str | None = None, framework: str | None
         return register(name=name, framework=framework)(kind)
 
     def decorate(constructor: Any) -> Any:
+        if not callable(constructor) or not hasattr(constructor, "__name__"):
+            raise UsageError(
+                f"register was given a {type(constructor).__name__} object; expected a class, "
+                "or a function that makes the object."
+            )
         key = _key(name or constructor.__name__, kind, framework)
         taken = _constructors.get(key)
         # A notebook cell that runs again, or a script imported under a second name, is no clash.
@@ -137,6 +142,7 @@ def recorded_constructor(obj: object) -> dict[str, Any] | None:
 def find_registered(
     name: str, kind: str | None = None, framework: str | None = None
 ) -> Constructor | None:
+    """Imports nothing, so `name` may be untrusted."""
     wanted = _key(name, kind, framework)
     keys = [key for key in _constructors if key.name == name and key.fits(wanted)]
     if not keys:
@@ -151,23 +157,14 @@ def find_registered(
     return _constructors[keys[0]]
 
 
-def registered(name: str, kind: str | None = None, framework: str | None = None) -> Constructor:
-    """A constructor that is already registered. Imports nothing, so `name` may be untrusted."""
-    found = find_registered(name, kind, framework)
-    if found is None:
-        raise UsageError(
-            f"{not_registered(name, kind, framework)} "
-            "Put @onward.register on its class or function, and import that module first."
-        )
-    return found
-
-
 def not_registered(name: str, kind: str | None, framework: str | None, *others: str) -> str:
     """Says that a name is unknown, and what may be meant among the registered and `others`."""
     wanted = _key(name, kind, framework)
     namesakes = [str(key) for key in _constructors if key.name == name]
     known = [key.name for key in _constructors if key.fits(wanted)]
     hint = f" There is only the {' and the '.join(namesakes)}." if namesakes else ""
+    if any(key.kind == name for key in _constructors):
+        hint = f" register({name!r}) gives a kind; for a name, write register(name={name!r})."
     hint = hint or suggestion(name, [*known, *others])
     hint = hint or (f" Registered: {', '.join(sorted(set(known)))}." if known else "")
     return f"No {wanted} is registered.{hint}"

@@ -1,18 +1,22 @@
 """The config of `onward pipeline`: three sections, from Open3D-ML's files and flags."""
 
+import difflib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onward.config.layers import load_layers
+from onward.config.components import is_typed
+from onward.config.layers import load_layers, overridden
 from onward.config.merging import SETTINGS_SECTION, Layer
-from onward.config.overrides import apply_overrides, parse_override, section_overrides
+from onward.config.overrides import parse_override, section_overrides
 from onward.config.reading import missing_file, read_file
-from onward.config.tree import Tree, plain
-from onward.config.words import settle_words
+from onward.config.tree import Tree, dotted, plain, walk
 from onward.errors import UsageError, suggestion
+
+_log = logging.getLogger(__name__)
 
 SECTIONS = ("dataset", "model", "pipeline")
 DEFAULT_PIPELINE = "SemanticSegmentation"
@@ -49,7 +53,7 @@ def merge_sections(sources: Sources) -> Tree:
     set_keys(layer.tree, sources.shortcuts)
     overrides = section_overrides(sources.dotted)
     _check_sections(overrides, layer.tree)
-    layer = settle_words(apply_overrides(layer, [*overrides, *sources.overrides]))
+    layer = overridden(layer, [*overrides, *sources.overrides])
     tree = layer.tree
     set_keys(tree, sources.on_top)
     for section in SECTIONS:
@@ -62,13 +66,9 @@ def merge_sections(sources: Sources) -> Tree:
     return tree
 
 
-def _is_typed(section: Mapping[str, Any]) -> bool:
-    return "type" in section and ("args" in section or "name" not in section)
-
-
 def arguments_of(section: dict[str, Any]) -> dict[str, Any]:
     """Where a section of either spelling keeps its constructor's arguments."""
-    if not _is_typed(section):
+    if not is_typed(section):
         return section
     if not isinstance(section.get("args") or {}, dict):
         raise UsageError(f"The args of {section['type']} are {section['args']!r}, not a section.")
@@ -79,7 +79,7 @@ def arguments_of(section: dict[str, Any]) -> dict[str, Any]:
 
 def name_of(tree: Mapping[str, Any], section: str) -> str:
     found = tree.get(section)
-    name = found.get("type" if _is_typed(found) else "name") if isinstance(found, dict) else None
+    name = found.get("type" if is_typed(found) else "name") if isinstance(found, dict) else None
     if not name or not isinstance(name, str):
         raise UsageError(
             f"No {section} is named. Give -c FILE with a section `{section}: {{name: NAME}}`, "
@@ -112,7 +112,7 @@ def _named(kind: str, section: object, name: str | None) -> Tree:
     section = {} if section is None else section
     if not isinstance(section, dict):
         raise UsageError(f"{kind} is {section!r}; expected a section, such as {{name: NAME}}.")
-    key = "type" if _is_typed(section) else "name"
+    key = "type" if is_typed(section) else "name"
     name = name or section.get(key) or (DEFAULT_PIPELINE if kind == "pipeline" else None)
     return {key: name, **section} | {key: name}
 
@@ -126,6 +126,13 @@ def _check_sections(overrides: Sequence[str], tree: Tree) -> None:
                 f"--{'.'.join(names)} names the section {names[0]!r}; expected one of "
                 f"{', '.join(SECTIONS)}.{suggestion(names[0], known)}"
             )
+        # Open3D-ML's classes take any keyword, so nothing later would notice a slip.
+        key, keys = dotted(names), {dotted(path): path for path, _ in walk(tree)}
+        beside = [
+            str(path[-1]) for path in keys.values() if dotted(path[:-1]) == dotted(names[:-1])
+        ]
+        if key not in keys and (near := difflib.get_close_matches(names[-1], beside, cutoff=0.85)):
+            _log.warning("--%s adds a new key. Did you mean %r?", key, near[0])
 
 
 def _located(name: str, beside: Path) -> str:

@@ -4,6 +4,7 @@ PyYAML does the syntax. The values are built here from its events, because its o
 line numbers, read `1e-4` as text and `010` as 8, and put no bound on depth or aliases.
 """
 
+import logging
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -17,6 +18,8 @@ from onward.config.nodes import Node, put
 from onward.config.scalars import SWITCH_WORDS, parse_key, parse_scalar
 from onward.errors import UsageError
 
+_log = logging.getLogger(__name__)
+
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
 _MERGE_KEY = "<<"
@@ -29,6 +32,7 @@ _TAGGED: dict[str, Callable[[str], Any]] = {
     "!!bool": lambda text: SWITCH_WORDS[text.lower()],
     "!!null": lambda text: None,
 }
+_MEANT_AS_KEY = re.compile(r"[A-Za-z_]\w+(?::(?![/\\\s])| *=)")  # but no URL, and no C:\
 _TAGS = {*_TAGGED, "!!map", "!!seq"}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -125,12 +129,24 @@ class _Composer:
         own: dict[Any, Node] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key = self._key(event, depth)
-            value = self._node(next(self._events), depth)
+            value = self._node(begins := next(self._events), depth)
+            # `{lr:1}` is a key with no value, and `lr:1` alone in a section is the section's text.
+            stray = event if value.content is None else begins
+            if stray is event or self._place(begins) != self._place(event):
+                self._warn_if_meant_as_key(stray)
             if key == _MERGE_KEY and _is_bare(event):
                 inherited |= _merged(value)
             else:
                 put(own, key, Node(value.content, self._place(event)))
         return inherited | own
+
+    def _warn_if_meant_as_key(self, event: Any) -> None:
+        if _is_bare(event) and _MEANT_AS_KEY.match(event.value):
+            _log.warning(
+                "%s: %r is read as text. Write `key: value`, with a space after the colon, or put "
+                "text in quotes.",
+                *(self._place(event), event.value),
+            )
 
     def _key(self, event: Any, depth: int) -> Any:
         key = self._node(event, depth)

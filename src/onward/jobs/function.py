@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onward.errors import UsageError, suggestion
+from onward.errors import OnwardError, UsageError, suggestion
 from onward.jobs.handover import Handover
 from onward.jobs.program import announce_folder
 from onward.protocol.target import KEYS_VARIABLE, NO_RESUME, calls_start, split_target
@@ -16,7 +16,9 @@ from onward.runs import durable
 from onward.runs.numbering import split_folder_name
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
+from onward.store.choosing import Choice, holds_other_files, locate, split_source
 from onward.store.newest import matching
+from onward.store.other_tools import choose_files
 from onward.supervisor.policy import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
@@ -26,16 +28,49 @@ _EPOCH_FILE = re.compile(r"[0-9]+\.pth")
 
 def check_function(script: Path, name: str) -> None:
     """Refuse a misspelt name before a folder is made for it."""
-    try:
-        nodes = list(ast.walk(ast.parse(script.read_bytes())))
-    except (OSError, SyntaxError, ValueError):
-        return  # Python says it better when the script is launched.
+    if not (module := _parsed(script)):
+        return
+    nodes = list(ast.walk(module))
     functions = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     imported = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
     others = [node.id for node in nodes if isinstance(node, ast.Name)]
     if name not in (*functions, *imported, *others) and "*" not in imported:
         advice = suggestion(name, functions) or f" Define {name}(config) in it."
         raise UsageError(f"{script} has no function {name!r}.{advice}")
+
+
+def check_called(script: Path) -> None:
+    """Refuse a script that only defines `main(config)`, as it would finish with nothing done."""
+    if not (module := _parsed(script)):
+        return
+    functions = [node for node in module.body if isinstance(node, ast.FunctionDef)]
+    rest = [node for node in module.body if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    calls = any(isinstance(node, ast.Call) for statement in rest for node in ast.walk(statement))
+    has_main = any(f.name == "main" and f.args.args and not f.decorator_list for f in functions)
+    if has_main and not calls:
+        raise UsageError(
+            f"{script} defines main, but never calls it. Write {script.name}:main to have it "
+            "called with the config."
+        )
+
+
+def _parsed(script: Path) -> ast.Module | None:
+    try:
+        return ast.parse(script.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None  # Python says it better when the script is launched.
+
+
+def weights_file(source: str, root: Path) -> str:
+    """The file that `--weights 7` means, if RITM's trainer wrote it. It takes only a file."""
+    spec, choice = split_source(source, Choice())
+    try:
+        place = locate(spec, root)
+    except OnwardError:
+        return source  # The function may know what it is.
+    if choice.step is not None or not holds_other_files(place):
+        return source
+    return str(choose_files(place, choice.name, choice.epoch)[0])
 
 
 def find_experiment(model_folder: Path, prefix: str) -> Path:

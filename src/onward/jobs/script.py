@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from onward.errors import UsageError, suggestion
-from onward.jobs.function import check_function, run_function
+from onward.jobs.function import check_called, check_function, run_function
 from onward.jobs.program import resume_words, run_program
 from onward.protocol.target import split_target
 from onward.runs.record import Command
@@ -23,6 +23,8 @@ def script_of(command: Command) -> Path:
         )
     if function and not command.options.get("temp_model_path"):
         check_function(path, function)
+    elif not function:
+        check_called(path)
     resume_words(command.options)
     return path
 
