@@ -130,6 +130,31 @@ def test_a_compiled_model_brings_its_optimizer_and_frozen_layers(begin):
     assert fit(3) == fit(3, dir="calm")
 
 
+def test_tensorflows_own_checkpoint_object_is_tracked_by_what_it_holds(begin):
+    def fit(steps, **settings):
+        run, model, optimizer = begin(**settings), functional(), keras.optimizers.Adam()
+        run.track(all=tf.train.Checkpoint(net=model, optimizer=optimizer))
+        for _ in run.steps(steps):
+            optimizer.apply([w * 2 for w in model.weights], model.weights)
+        return [weight.tolist() for weight in model.get_weights()]
+
+    fit(1)
+    assert fit(3) == fit(3, dir="calm")
+
+
+def test_what_cannot_resume_is_announced(begin, capsys):
+    run, model, rows = begin(), functional(), tf.data.Dataset.from_tensor_slices(X)
+    run.loader(rows.shuffle(4, seed=1, reshuffle_each_iteration=False).batch(2))
+    assert "shuffle" not in capsys.readouterr().err
+    run.loader(rows.shuffle(4).batch(2))
+    assert "tf.data's shuffle cannot be saved" in capsys.readouterr().err
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(X, X[:, :1], verbose=0)
+    assert "this training is not saved" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="Data goes to"):
+        run.track(batches=iter(rows))
+
+
 def test_evaluation_of_a_tf_data_set_splits_what_does_not_fit(begin):
     def score(batch):
         assert type(batch["x"]) is np.ndarray

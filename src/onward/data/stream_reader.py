@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy
-import torch
 import xxhash
 from torch.utils.data._utils import worker as torch_worker
 
@@ -188,8 +187,9 @@ def _with_digest(mark: Mark, samples: dict[int, Any]) -> Mark:
     digest = xxhash.xxh3_64()
     for leaf in leaves(samples):
         with contextlib.suppress(TypeError, RuntimeError):  # tensors that NumPy cannot show
-            if isinstance(leaf, torch.Tensor | numpy.ndarray | numpy.generic | int | float | str):
-                array = numpy.asarray(leaf.numpy() if isinstance(leaf, torch.Tensor) else leaf)
+            is_tensor = hasattr(type(leaf), "numpy")  # torch's or TensorFlow's
+            if is_tensor or isinstance(leaf, numpy.ndarray | numpy.generic | int | float | str):
+                array = numpy.asarray(leaf.numpy() if is_tensor else leaf)
                 digest.update(b"" if array.dtype.hasobject else array.tobytes())
     if mark.batches and mark.digest != digest.hexdigest():
         announce(

@@ -132,6 +132,14 @@ def _from_script(value: Any) -> Any:
     return value.numpy().astype("float32") if value.dtype == "bfloat16" else value.numpy()
 
 
+def reshuffles(dataset: Any) -> bool:
+    """Whether it is a `tf.data.Dataset` whose order depends on how often it has been read."""
+    if not isinstance(dataset, tf.data.Dataset):
+        return False
+    is_shuffle = getattr(dataset, "_reshuffle_each_iteration", False)
+    return is_shuffle is not False or any(map(reshuffles, dataset._inputs()))
+
+
 def collate(join: Callable[[Any], Any], samples: Any) -> Any:
     """For samples that may be TensorFlow's, as those of a `tf.data.Dataset` are."""
     return join(from_script(samples))

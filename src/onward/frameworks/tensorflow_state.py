@@ -11,10 +11,10 @@ import torch
 from keras.src.saving import saving_lib
 from torch import nn
 
-from onward.errors import CheckpointError
+from onward.errors import CheckpointError, UsageError
 from onward.frameworks.encoding import SCALARS, unstorable
 from onward.frameworks.modules import differences
-from onward.frameworks.stateful import Proxy, misfit
+from onward.frameworks.stateful import Proxy, is_tensorflows, misfit
 from onward.frameworks.tensorflow import assign, to_torch, unwrap
 
 # State that is no weight: it is left out of exports, and another run does not begin with it.
@@ -32,6 +32,11 @@ def proxies(name: str, value: Any, tracked: Mapping[str, Any]) -> dict[str, Any]
         return {name: Variables(value, name)}
     model = value if isinstance(value, Model) else Model(value)
     parts = dict(_parts(model.original))
+    if not parts and is_tensorflows(value):
+        raise UsageError(
+            f"run.track({name}=...) was given a {type(value).__name__}; expected a model, an "
+            "optimizer, a variable, a generator or a metric. Data goes to run.loader instead."
+        )
     if not parts:
         return {name: value}
     # Such as that of a compiled model.
@@ -49,7 +54,7 @@ def _parts(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator
         return
     seen.add(id(value))
     children: Any = ()
-    if isinstance(value, keras.Layer | tf.Module):
+    if isinstance(value, keras.Layer | tf.Module | tf.train.Checkpoint):
         yield path, value
         children = [item for item in vars(value).items() if not item[0].startswith("_self_")]
     elif isinstance(value, (*_VARIABLES, *_COUNTERS, keras.Optimizer)):

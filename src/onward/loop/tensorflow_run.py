@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NoReturn, cast
 
+import keras
 import torch
 
 from onward.config.tree import Config
 from onward.data.recipe import Recipe
-from onward.errors import UsageError
+from onward.errors import UsageError, announce
 from onward.frameworks import tensorflow
 from onward.frameworks.tensorflow_state import proxies
 from onward.loop.engine import Engine
 from onward.loop.result import Result
 from onward.loop.run import Run
+
+_FIT = keras.Model.fit
 
 
 class TensorFlowRun(Run):
@@ -24,12 +27,18 @@ class TensorFlowRun(Run):
         super().__init__(engine, config)
         self.device = cast(torch.device, tensorflow.device())
         engine.feeds.convert = tensorflow.for_script
+        keras.Model.fit = _fit_with_warning(engine)
 
     def track(self, **objects: object) -> None:
         for name, value in objects.items():
             super().track(**proxies(name, value, self._engine.tracked.objects))
 
     def _recipe(self, recipe: Recipe) -> Recipe:
+        if tensorflow.reshuffles(recipe.dataset):
+            announce(
+                "a resume will not be exact: the state of tf.data's shuffle cannot be saved. "
+                "Give run.loader the samples themselves, with shuffle=True."
+            )
         if recipe.collate_fn:
             return recipe
         return replace(recipe, collate_fn=partial(tensorflow.collate, recipe.collation.collate))
@@ -58,6 +67,19 @@ class TensorFlowRun(Run):
 
     def lanes(self, *arguments: Any, **keywords: Any) -> NoReturn:
         _refuse("lanes", "Use the batch whole, and the optimizer's gradient_accumulation_steps.")
+
+
+def _fit_with_warning(engine: Engine) -> Callable[..., Any]:
+    @wraps(_FIT)
+    def fit(*arguments: Any, **keywords: Any) -> Any:
+        if not engine.clock.in_loop:
+            announce(
+                "model.fit has no safe points, so this training is not saved and a restart "
+                "repeats it. Call model.train_on_batch within `for epoch in run.epochs(n)`."
+            )
+        return _FIT(*arguments, **keywords)
+
+    return fit
 
 
 def _call(function: Callable[[Any], Any], batch: Any) -> Any:
