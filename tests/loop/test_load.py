@@ -50,7 +50,7 @@ def test_what_is_not_there_is_explained(trained, tmp_path):
         (trained, {"fields": ["modle"]}, "Did you mean 'model'"),
         (trained, {"fields": 3}, "a list of names"),
         (trained, {"name": "bets"}, "Did you mean 'best'"),
-        (trained, {"epoch": 9}, "epoch 9. There are: step-000000006"),
+        (trained, {"epoch": 9}, r"epoch 9. There are: step-000000006 \(epoch 3\)"),
         (trained, {"epoch": "1"}, "whole number"),
         (trained, {"epoch": 1, "step": 2}, "not several"),
         (trained / "checkpoints" / "best", {"step": 2}, "no checkpoint at step 2"),

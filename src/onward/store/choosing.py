@@ -125,12 +125,20 @@ def _candidates(place: Path, choice: Choice) -> list[Path]:
     elif choice.epoch is not None:
         found = [path for path in every if _is_at(path, choice)]
         wanted = f"at the end of epoch {choice.epoch}."
+        names = names if found else list(map(_with_epoch, every))
     else:
         found, wanted = by_step, "yet."
     if not found:
         listing = f" There are: {', '.join(names)}." if names else ""
         raise CheckpointError(f"{place} has no checkpoint {wanted}{listing}")
     return found
+
+
+def _with_epoch(path: Path) -> str:
+    with contextlib.suppress(Damaged):
+        if (manifest := read_manifest(path)).epoch_ended:
+            return f"{path.name} (epoch {manifest.epoch})"
+    return path.name
 
 
 def _is_at(path: Path, choice: Choice) -> bool:
