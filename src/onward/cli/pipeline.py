@@ -9,11 +9,11 @@ import click
 
 from onward.cli._launching import Function, launch_run, setting_options
 from onward.config.layers import dump
+from onward.config.registry import FRAMEWORKS
 from onward.config.sections import SECTIONS, Sources, merge_sections
 from onward.errors import UsageError
 from onward.jobs.pipeline import plan
 
-_FRAMEWORKS = {"torch": "torch", "pytorch": "torch", "tf": "tf", "tensorflow": "tf"}
 _FILE = click.Path(path_type=Path)
 _DOTTED = "dotted"
 
@@ -45,7 +45,7 @@ def _option(name: str, shape: str, summary: str, **more: Any) -> Callable[[Funct
 
 
 @click.command(cls=_Command)
-@click.argument("framework", type=click.Choice(list(_FRAMEWORKS), case_sensitive=False))
+@click.argument("framework", type=click.Choice(list(FRAMEWORKS), case_sensitive=False))
 @click.option(
     *("-c", "--cfg_file", "--config", "files"),
     multiple=True,
@@ -114,7 +114,7 @@ def command(context: click.Context, /, framework: str, split: str, **flags: Any)
     )
     flags |= _devices(take("device_ids"), flags["device"])
     settings = {name: value for name, value in flags.items() if value is not None}
-    launch = plan(_FRAMEWORKS[framework], split, merge_sections(sources), settings)
+    launch = plan(FRAMEWORKS[framework], split, merge_sections(sources), settings)
     click.echo(dump(launch.saved_tree), nl=False)
     return launch_run(launch, {})
 

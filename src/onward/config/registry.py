@@ -14,7 +14,7 @@ from onward.errors import UsageError, suggestion
 Constructor = Callable[..., Any]
 _C = TypeVar("_C", bound=Constructor)
 
-_FRAMEWORKS = {"torch": "torch", "pytorch": "torch", "tf": "tf", "tensorflow": "tf"}
+FRAMEWORKS = {"torch": "torch", "pytorch": "torch", "tf": "tf", "tensorflow": "tf"}
 _KINDS_FOR_ALL_FRAMEWORKS = {"dataset", "sampler"}
 RECORD_ATTRIBUTE = "_onward_constructor"
 
@@ -42,11 +42,11 @@ _constructors: dict[_Key, Constructor] = {}
 
 
 def _key(name: str, kind: str | None, framework: str | None) -> _Key:
-    if framework is not None and framework.lower() not in _FRAMEWORKS:
+    if framework is not None and framework.lower() not in FRAMEWORKS:
         raise UsageError(f"The framework {framework!r} is unknown. Write torch or tf.")
     if framework is None or kind in _KINDS_FOR_ALL_FRAMEWORKS:
         return _Key(name, kind, None)
-    return _Key(name, kind, _FRAMEWORKS[framework.lower()])
+    return _Key(name, kind, FRAMEWORKS[framework.lower()])
 
 
 @overload

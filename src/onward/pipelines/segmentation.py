@@ -1,6 +1,5 @@
 """The `SemanticSegmentation` pipeline: a class for every point of a cloud."""
 
-import difflib
 import hashlib
 import json
 import math
@@ -20,34 +19,15 @@ from onward.frameworks.modules import unwrap
 from onward.loop.loader import Loader
 from onward.loop.start import current_run, start
 from onward.loop.trainer.actor import Actor
-from onward.loop.trainer.monitor import whole
 from onward.loop.trainer.trainer import Trainer
 from onward.pipelines.clouds import Clouds, point_count
+from onward.pipelines.keys import checked_keys
 from onward.pipelines.optimizers import make_optimizer
 from onward.pipelines.predictions import Predictions
 from onward.pipelines.scores import IGNORED, Classes
 from onward.pipelines.sweeps import Sweeps
 from onward.runs import durable
 
-_DEFAULTS = {
-    **dict.fromkeys(("optimizer", "learning_rate", "scheduler", "scheduler_gamma")),
-    **dict.fromkeys(("num_classes", "class_weights", "ignored_label_inds", "grad_clip_norm")),
-    **dict.fromkeys(("steps_per_epoch_train", "steps_per_epoch_valid", "use_cache", "cache_dir")),
-    **dict.fromkeys(("save_ckpt_freq", "monitor", "early_stop", "ckpt_path", "test_result_folder")),
-    "max_epoch": 100,
-    "batch_size": 4,
-    "val_batch_size": 4,
-    "test_batch_size": 1,
-    "validation_freq": 1,
-    "batcher": "ConcatBatcher",
-    "num_workers": 0,
-    "pin_memory": False,
-    "is_resume": True,
-}
-_WHOLE = {"max_epoch": 0, "num_workers": 0, "validation_freq": 1, "num_classes": 1}
-_WHOLE |= dict.fromkeys(("batch_size", "val_batch_size", "test_batch_size", "save_ckpt_freq"), 1)
-_WHOLE |= dict.fromkeys(("steps_per_epoch_train", "steps_per_epoch_valid"), 1)
-_THE_LAUNCHER_S = ("name", "seed", "rank", "device", "main_log_dir")
 _BATCH_SIZES = {"train": "batch_size", "val": "val_batch_size", "test": "test_batch_size"}
 
 
@@ -66,7 +46,7 @@ class SemanticSegmentation:
         self.model: Any = model
         if isinstance(model, nn.Module):
             vars(model)["device"] = self.run.device  # Open3D-ML's models move their inputs there.
-        self.cfg = cfg = _checked(keys, has_reader=hasattr(model, "get_optimizer"))
+        self.cfg = cfg = checked_keys(keys, has_reader=hasattr(model, "get_optimizer"))
         count = cfg.num_classes or getattr(model, "num_classes", None)
         if not count:
             raise UsageError("SemanticSegmentation needs model.num_classes. Add it to the config.")
@@ -250,27 +230,3 @@ class ScoringTrainer(Trainer):
 
 def _in_words(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.3f}" for name, value in scores.items())
-
-
-def _checked(keys: Mapping[str, Any], has_reader: bool) -> Config:
-    """Unknown keys are accepted, since the model's `get_optimizer` may be their reader."""
-    unknown = [key for key in keys if key not in _DEFAULTS and key not in _THE_LAUNCHER_S]
-    for key in unknown:
-        if near := difflib.get_close_matches(key, _DEFAULTS, n=1, cutoff=0.9):
-            raise UsageError(f"The pipeline has no key {key!r}. Did you mean {near[0]!r}?")
-    if unknown and not has_reader:
-        announce(f"these keys of the pipeline have no effect: {', '.join(unknown)}")
-    cfg = Config({**_DEFAULTS, **keys})
-    cfg.update({key: default for key, default in _DEFAULTS.items() if cfg[key] is None})
-    for key, least in _WHOLE.items():
-        if cfg[key] is not None:
-            whole(key, cfg[key], least)
-    for key in ("learning_rate", "scheduler_gamma", "grad_clip_norm"):
-        if not isinstance(cfg[key], int | float | None):
-            raise UsageError(f"{key} is {cfg[key]!r}; expected a number.")
-    ignored = cfg.ignored_label_inds or []
-    if not isinstance(ignored, list | tuple) or not all(type(label) is int for label in ignored):
-        raise UsageError(f"ignored_label_inds is {ignored!r}; expected a list, such as [-1, 0].")
-    if cfg.batcher not in ("ConcatBatcher", "DefaultBatcher"):
-        raise UsageError(f"batcher is {cfg.batcher!r}; expected ConcatBatcher or DefaultBatcher.")
-    return cfg
