@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, Self
 
+from onward.store.memory_files import HAS_MEMORY_FILES, memory_file
+
 
 class Phase(enum.IntEnum):
     STARTUP = 0
@@ -72,8 +74,8 @@ class Board(ctypes.Structure):
 
 def shared_file(size: int = 0) -> int:
     """The descriptor of a file with no name, which needs no disk where the system allows."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("onward")
+    if HAS_MEMORY_FILES:
+        descriptor = memory_file("onward")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onward.store.memory_files import HAS_MEMORY_FILES, memory_file
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -52,13 +54,13 @@ class Slot:
             os.close(self._descriptors.pop(name))
         for name, size in sizes.items():
             if name not in self._descriptors:
-                self._descriptors[name] = os.memfd_create("onward-snapshot")
+                self._descriptors[name] = memory_file("onward-snapshot")
             os.ftruncate(self._descriptors[name], size)
 
 
 def affordable_slots(size: int, room: int) -> int:
     """How many snapshots of this size to hold, where `room` is what they could take at most."""
-    if not hasattr(os, "memfd_create"):
+    if not HAS_MEMORY_FILES:
         return 0
     # Half of what is free stays free: a later batch may be larger than any so far.
     return min(2, room // 2 // size)
