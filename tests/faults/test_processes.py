@@ -133,6 +133,14 @@ SHAPES = """
     second = torch.optim.Adam(critic.parameters())
     run.track(maker=maker, critic=critic, offset=offset, first=first, second=second)
     data = torch.randn(24, 3)
+
+    class Experts(nn.Sequential):
+        def forward(self, x):
+            return self[run.step % 2](x)
+
+    experts = run.prepare(Experts(nn.Linear(3, 1), nn.Linear(3, 1)), find_unused_parameters=True)
+    third = torch.optim.Adam(experts.parameters())
+    run.track(experts=experts, third=third)
     train = run.loader(data, batch_size=12, shuffle=True)
     for epoch in run.epochs(2):
         for batch in train:
@@ -143,6 +151,8 @@ SHAPES = """
             for lane in (lanes := run.lanes(batch)):
                 (critic(lane).exp().mean() / len(lanes)).backward()
             second.step()
+    for step in run.steps(3):
+        run.update(third, lambda x: experts(x).square().mean(), data)
     val = run.loader(data[:9], 4, training=False)
     seen = run.evaluate(lambda x: (critic(x).mean(), {}, x), val)
     assert torch.equal(seen.outputs, data[:9])
@@ -158,6 +168,7 @@ def test_awkward_models_give_the_same_bits_on_one_and_two_processes(lab):
     assert "DistributedDataParallel" not in launches[0].finish()
     assert launches[1].finish().count("DistributedDataParallel") == 2
     assert runs[0].outcome() == runs[1].outcome()
+    assert not events(runs[1].folder, "failure")
 
 
 def test_a_hand_written_loop_that_validates_on_rank_0_resumes_exactly(lab):

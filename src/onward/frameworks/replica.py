@@ -73,8 +73,8 @@ class Replica(DistributedDataParallel):
         with contextlib.nullcontext() if is_guarded else self._traffic.unguarded():
             return super().forward(*inputs, **keywords)  # type: ignore[no-untyped-call]
 
-    def _disarm(self) -> None:
-        """All ranks must do this together, as DDP then regroups its buckets once more."""
+    def _reset(self) -> None:
+        """Forget earlier passes. All ranks must do so together, as DDP may regroup its buckets."""
         self.reducer._reset_state()
         vars(self)["_is_armed"] = False
 

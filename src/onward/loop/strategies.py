@@ -153,6 +153,9 @@ class Replicated(_Distributed):
                 overlapped = self._complete.get(key, []) if busy_ranks[number] == ranks else []
                 if len(busy_ranks) > 1:
                     overlapped = [r for r in overlapped if not r.find_unused_parameters]
+                for replica in overlapped:
+                    if replica.find_unused_parameters:
+                        replica._reset()  # It remembers what was used in passes that it sat out.
                 own = [piece for piece in pieces if piece.lane // ranks == number]
                 for piece in own:
                     self._let_sum(overlapped if piece is own[-1] else [])
@@ -170,7 +173,7 @@ class Replicated(_Distributed):
         own = [replica._is_armed for replica in self._replicas]
         for replica, *armed in zip(self._replicas, *self._group.exchange(own), strict=False):
             if any(armed):
-                replica._disarm()
+                replica._reset()
 
     def _let_sum(self, replicas: list[Replica]) -> None:
         for replica in self._replicas:
