@@ -55,8 +55,10 @@ def test_four_ranks_with_kills_and_a_hang_end_as_one_process_does(victim, on_one
 
 def test_a_run_changes_its_process_count_and_ends_under_torchrun(victim, on_one_process):
     stop = "kill(signal.SIGTERM)"
-    victim.run(*FOUR_LANES, "--nproc", "3", faults={"forward 4 @2": stop}).finish(75)
-    assert onward.load(victim.folder).step == 5
+    in_validation = {"validation 0 2 @2": f"{stop}; time.sleep(1.1)", "validation 0 4": "kill()"}
+    victim.run(*FOUR_LANES, "--nproc", "3", faults=in_validation).finish(75)
+    assert onward.load(victim.folder).step == 4
+    assert not (victim.lab.folder / "run-marks" / "validation 0 4").exists(), "it did not wait"
     output = victim.run(*FOUR_LANES, faults={"forward 6": stop}).finish(75)
     assert "the number of processes has changed from 3 to 1" in output
 
@@ -207,7 +209,7 @@ def test_what_cannot_work_on_several_ranks_is_explained(lab):
         from torch import nn
 
         run = onward.start()
-        model = run.prepare(nn.Sequential(nn.Linear(3, 1)))
+        model = run.prepare(nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)))
         for module, options in [(nn.LazyLinear(1), {}), (nn.Linear(1, 1), {"static_graph": True})]:
             try:
                 run.prepare(module, **options)
@@ -221,8 +223,8 @@ def test_what_cannot_work_on_several_ranks_is_explained(lab):
                 optimizer.zero_grad()
                 model[0](batch).square().mean().backward()  # past DDP
                 optimizer.step()
-            if epoch == 1 and run.rank == 1:
-                break
+            if epoch == 1 and run.rank == 0:
+                run.evaluate(lambda batch: model(batch).mean(), train)
     """
     output = lab.onward("run", "--nproc", "2", lab.write("wrong.py", script)).finish(2)
 

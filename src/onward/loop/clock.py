@@ -102,11 +102,11 @@ class Clock:
         self.watch()
         self._saver.at_safe_point(pass_ended)
 
-    def validating(self) -> None:
+    def validating(self, on_all_ranks: bool) -> None:
         self._position.count("validated batch")
         self._board.validated_here += 1
         self.show()
-        self._saver.during_validation()
+        self._saver.during_validation(on_all_ranks)
 
     def watch(self) -> None:
         self.show()

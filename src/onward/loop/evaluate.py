@@ -83,6 +83,7 @@ class Evaluator:
     ) -> Result:
         group, batches = self._attempt.group, []
         if group.size > 1:
+            group.exchange(None)  # A rank that has come here alone is told so, and does not hang.
             self._lanes.share_buffers()
         with (
             closing(feed.validate(each_once=True)) as deliveries,

@@ -71,7 +71,7 @@ class Feed:
             closing(self.source.read(visit)) as batches,
         ):
             for batch in batches:
-                self.clock.validating()
+                self.clock.validating(on_all_ranks=each_once)
                 if delivery := self.accept(name, batch, shared=each_once):
                     yield delivery
 

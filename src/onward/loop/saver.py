@@ -78,17 +78,20 @@ class Saver:
         """A run that went on from here would skip the pass, and the script would miss the local
         variables that its steps set. So wait for the next safe point, unless that is far off."""
         self._pass_ended_at = now
-        if self._gap > _SHORT_WAIT and self._group.size == 1 and self.can_take():
+        if all(self._group.exchange(self._gap > _SHORT_WAIT and self.can_take())):
             self._reserve = self._fill(wait=False)
 
-    def during_validation(self) -> None:
+    def during_validation(self, on_all_ranks: bool) -> None:
         """Validation starts over after a resume, so a stop goes back to just before it."""
-        if not (self._board.stop and self._reserve and self._pass_ended_at):
+        if not on_all_ranks and self._group.size > 1:
             return
-        if time.monotonic() - self._pass_ended_at > _SHORT_WAIT:
+        is_long = self._pass_ended_at and time.monotonic() - self._pass_ended_at > _SHORT_WAIT
+        wish = (self._board.stop if is_long else 0, self._reserve is not None)
+        stops, reserves = zip(*self._group.exchange(wish), strict=True)
+        if self._reserve and all(reserves) and max(stops):
             self._keeper.publish(self._reserve, True)
             self.moved = self.asked = False
-            self._stop(self._board.stop)
+            self._stop(max(stops))
 
     def take(self, save: bool) -> None:
         """Take a snapshot. One that is to be saved waits for a slot; another is put off."""
