@@ -39,3 +39,12 @@ def test_a_sharded_layer_may_be_followed_by_one_that_works_in_place(start):
     for model in (plain, sharded):
         model(tokens).sum().backward()
     assert torch.equal(sharded[0].weight.grad.full_tensor(), plain[0].weight.grad)
+
+
+@pytest.mark.parametrize(("lanes", "threads"), [(1, 8), (4, 2), (16, 1)])
+def test_the_threads_follow_the_lanes_on_one_process_too(start, monkeypatch, lanes, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
+    start(lanes=lanes)
+    assert chosen == [threads]

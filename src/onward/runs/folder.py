@@ -93,7 +93,7 @@ class RunFolder:
         given = self.launch.given(keywords)
         self._settle(keywords)
         lanes = self.settings.lanes if "lanes" in given else ranks
-        if (ranks > 1 or "nproc" in given) and "OMP_NUM_THREADS" not in os.environ:
+        if "OMP_NUM_THREADS" not in os.environ:
             # By lanes and not by processes: the result depends on it, and must not on their number.
             threads = max(1, threads // math.ceil(lanes / self.settings.nodes[1]))
         fixed = {"seed": self.settings.seed, "lanes": lanes, "threads": threads, **more}
