@@ -113,6 +113,17 @@ def test_a_script_that_is_not_repeatable_is_not_blamed_on_tracking(lab):
     assert finding["kills"] == []
 
 
+@pytest.mark.system
+def test_on_two_ranks_it_finds_what_only_the_second_has_lost(lab):
+    lab.write("train.py", SCRIPT.replace("seen += 1", 'seen += run.rank; run.state["own"] = seen'))
+    launched = lab.onward("check", "--nproc", 2, "--steps", 8, "--json", "train.py", "none")
+    finding = json.loads(launched.finish(1))
+
+    assert finding["verdict"] == "untracked state"
+    assert finding["difference"]["path"] == "run.state/own/(rank 1)"
+    assert finding["difference"]["point"]["step"] == 4
+
+
 def test_epochs_steps_and_hand_written_accumulation_raise_no_alarm(lab):
     lab.write("train.py", CORRECT)
     options = ["--steps", 100, "--lanes", 2, "--set", "+lr=0.01", "--ignore", "run.state/time"]

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from onward.frameworks.stateful import state_of
@@ -26,8 +26,10 @@ class Tracer:
         if attempt.catching_up_to:
             return
         with attempt.board.during(Phase.SAVE):  # It takes about as long, and is no hang.
-            reading = self._read()
-        self._trace.append([asdict(reading)], wait=False)
+            reading = _of_all(attempt.group.exchange(self._read()))
+        if attempt.group.leads:
+            self._trace.append([asdict(reading)], wait=False)
+        attempt.group.exchange(None)  # No rank may end the attempt before that is written.
         if self._is_doomed:
             os.kill(os.getpid(), signal.SIGKILL)
         if reading.point.step >= self._orders.steps:
@@ -50,3 +52,15 @@ class Tracer:
             variables=untracked(script.own_frames(), {*elsewhere, id(engine.state.values)}),
             killed=self._is_doomed,
         )
+
+
+def _of_all(readings: list[Reading]) -> Reading:
+    """Rank 0's, and under a path of its own whatever another rank holds otherwise."""
+    first, *others = readings
+    tracked = {name: dict(parts) for name, parts in first.tracked.items()}
+    for rank, reading in enumerate(others, 1):
+        for name, parts in reading.tracked.items():
+            for path, found in parts.items():
+                if found != first.tracked[name].get(path):
+                    tracked[name][f"{path}/(rank {rank})"] = found
+    return replace(first, tracked=tracked, resumable=all(each.resumable for each in readings))
