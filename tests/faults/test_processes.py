@@ -58,6 +58,7 @@ def test_a_run_changes_its_process_count_and_ends_under_torchrun(victim, on_one_
     in_validation = {"validation 0 2 @2": f"{stop}; time.sleep(1.1)", "validation 0 4": "kill()"}
     victim.run(*FOUR_LANES, "--nproc", "3", faults=in_validation).finish(75)
     assert onward.load(victim.folder).step == 4
+    assert events(victim.folder, "stopped")[0]["cause"] == "a signal"
     assert not (victim.lab.folder / "run-marks" / "validation 0 4").exists(), "it did not wait"
     output = victim.run(*FOUR_LANES, faults={"forward 6": stop}).finish(75)
     assert "the number of processes has changed from 3 to 1" in output

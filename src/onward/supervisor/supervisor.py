@@ -194,7 +194,8 @@ class Supervisor:
         else:
             saved = f" and saved at step {record.saved_step}" * (record.saved_step is not None)
             self.say(words := f"stopped{saved}; go on with: onward resume {root}")
-            home.close("stopped")
+            stop = self._crew.stopper.stop
+            home.close("stopped", cause=stop.reason if stop else "a signal, or its own exit code")
         return code, words
 
     def _report(self, failure: Failure, tries: int, root: str) -> None:
