@@ -6,6 +6,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from onward.data.workers import Workers
+from onward.loop.crash import explain
 
 
 def hang_up(pid):
@@ -91,3 +92,12 @@ def test_a_workers_seed_follows_the_position(start, tmp_path):
 
     assert len(set(by_one := seeds(1))) == 6
     assert seeds(2) == by_one
+
+
+def test_a_clean_up_that_fails_over_the_death_does_not_hide_it():
+    error = KeyError("thread")
+    error.__context__ = RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed.")
+    crash = explain(error, training=True, catching_up=False)
+
+    assert "DataLoader worker (pid 7)" in crash.cause
+    assert "KeyError" in crash.report

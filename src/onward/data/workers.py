@@ -73,7 +73,7 @@ def pinned(batch: Batch, options: Mapping[str, Any]) -> Batch:
     return batch.pin_memory() if options.get("pin_memory") and torch.cuda.is_available() else batch
 
 
-def is_death_of_worker(error: Exception) -> bool:
+def is_death_of_worker(error: BaseException) -> bool:
     """Torch raises this from a signal handler, and so also inside another loader's data set."""
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
 

@@ -48,6 +48,8 @@ def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
         step = error.step if isinstance(error, Diverged) else None
         return Crash(str(error).partition("\n")[0], report, error.exit_code, step=step)
     report = _traceback(error)
+    if training and (death := _death_behind(error)):
+        error = death
     if hint := _hint(error, training, catching_up):
         report += f"\nonward: {hint}"
     # Leaving the debugger with `q` is the user's wish.
@@ -55,6 +57,16 @@ def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
     lines = [frame.lineno for frame in script_frames(error)[:1]]
     kind = f"{type(error).__name__} {lines}"
     return Crash(describe(error), report, exit_code, secondhand=_is_secondhand(error), kind=kind)
+
+
+def _death_behind(error: BaseException) -> BaseException | None:
+    """A loader worker's death is raised at any line, and the clean-up there may fail over it."""
+    from onward.data.workers import is_death_of_worker
+
+    link: BaseException | None = error
+    while link is not None and not is_death_of_worker(link):
+        link = link.__context__
+    return link
 
 
 def _is_secondhand(error: BaseException) -> bool:
