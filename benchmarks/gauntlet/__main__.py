@@ -18,7 +18,7 @@ from benchmarks.gauntlet.trial import Outcome, outcome_of
 
 _FAULTS = [name for name in FAULTS if name not in UNDISTURBED.values()]
 # The columns and the rows of each table.
-_TABLES = ((TOOLS, _FAULTS), (VARIANTS, ["kill", "oversized", "sigterm"]))
+_TABLES = ((TOOLS, _FAULTS), (VARIANTS, ["kill", "sigterm"]))
 
 
 def describe(outcome: Outcome | Missed, undisturbed: Outcome | Missed, fault: Fault) -> str:

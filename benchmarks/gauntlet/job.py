@@ -53,9 +53,6 @@ VARIANTS = {
     "onward-by-epoch": replace(
         TOOLS["onward"], title="Onward, each epoch (its default)", save_every=course.STEPS_PER_EPOCH
     ),
-    "accelerate-by-epoch": replace(
-        TOOLS["accelerate"], title="Accelerate, each epoch", save_every=course.STEPS_PER_EPOCH
-    ),
     "ignite-by-steps": replace(
         TOOLS["ignite"], title="Ignite, every 4 steps", save_every=course.SAVE_EVERY
     ),

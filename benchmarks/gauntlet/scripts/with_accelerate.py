@@ -10,7 +10,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import find_executable_batch_size, set_seed
 from torch.utils.data import DataLoader
 
-from benchmarks.gauntlet.course import DISK, EPOCHS, LOADER_WORKERS, SAMPLES, STEPS_PER_EPOCH, WIDTH
+from benchmarks.gauntlet.course import DISK, EPOCHS, LOADER_WORKERS, SAMPLES, WIDTH
 from benchmarks.gauntlet.probe import Probe
 from benchmarks.gauntlet.scripts.stateful import StatefulImages
 from benchmarks.gauntlet.scripts.torchrun import BATCH_SIZE_PER_RANK, SAVE_EVERY, join, watched
@@ -77,8 +77,7 @@ def train(batch_size: int) -> None:
                     optimizer.step()
             progress.step += 1
             progress.epoch, progress.epoch_ended = epoch, loader.end_of_dataloader
-            is_due = SAVE_EVERY < STEPS_PER_EPOCH and progress.step % SAVE_EVERY == 0
-            if is_due or progress.epoch_ended:  # An epoch of smaller batches has more steps.
+            if progress.step % SAVE_EVERY == 0 or progress.epoch_ended:
                 save()
     probe.finish()
 
