@@ -13,7 +13,7 @@ from onward.jobs.slurm.batch_script import slurm_time
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
-    (tmp_path / "train.py").write_text("def main(config): pass\n")
+    (tmp_path / "train.py").write_text("def main(config): pass\nmain({})\n")
     (tmp_path / "more.yml").write_text("lr: 1\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{tmp_path}:/bin")
@@ -129,3 +129,9 @@ def test_no_option_of_sbatch_hides_one_of_onward_run():
     options = [each for each in submit.command.params if isinstance(each, click.Option)]
     spellings = [spelling for option in options for spelling in option.opts]
     assert len(set(spellings)) == len(spellings)
+
+
+def test_device_ids_is_another_spelling_of_gpus():
+    assert launch_of(["--device_ids", "2,3", "train.py"]) == launch_of(["--gpus=2,3", "train.py"])
+    with pytest.raises(UsageError, match="commas"):
+        launch_of(["--device_ids", "2", "3", "train.py"])

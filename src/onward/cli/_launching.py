@@ -30,8 +30,10 @@ def setting_options(*left_out: str) -> Callable[[Function], Function]:
             if setting.name in left_out:
                 continue
             name, shape = flag(setting.name), setting.metadata["shape"]
-            spelling = name if shape else f"{name}/--no-{name[2:]}"
-            option = partial(click.option, spelling, default=None, help=setting.metadata["summary"])
+            names = [name if shape else f"{name}/--no-{name[2:]}"]
+            if setting.name == "gpus" and "device_ids" not in left_out:
+                names.append("--device_ids")  # Open3D-ML's spelling
+            option = partial(click.option, *names, default=None, help=setting.metadata["summary"])
             function = (option(metavar=shape) if shape else option())(function)
         return function
 

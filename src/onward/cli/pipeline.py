@@ -89,7 +89,7 @@ def _option(name: str, shape: str, summary: str, **more: Any) -> Callable[[Funct
 @_option("host", "HOST", "The address of machine 0.")
 @_option("port", "PORT", "The port of machine 0.")
 @_option("backend", "NAME", "The backend of torch.distributed.")
-@setting_options("framework", "nodes", "node_rank", "host", "port", "backend")
+@setting_options("framework", "nodes", "node_rank", "host", "port", "backend", "device_ids")
 @click.pass_context
 def command(context: click.Context, /, framework: str, split: str, **flags: Any) -> int:
     """Build a data set, a model and a pipeline by name, and train or test under the supervisor.

@@ -72,6 +72,8 @@ def launch_of(
 ) -> Launch:
     """What the command line asks for, checked."""
     after_dashes = is_after_dashes()
+    if flags["gpus"] and words[0].isdecimal():
+        raise UsageError(f"Found {words[0]} for a script. Join the GPUs with commas: --gpus 0,1.")
     ritm = RitmFlags(**{each.name: flags.pop(each.name) for each in fields(RitmFlags)})
     typed = {name: flags.pop(name) for name in ("checkpoints", "resume_with")}
     options = {name: value for name, value in typed.items() if value is not None}
