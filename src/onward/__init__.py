@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from onward.errors import CheckpointError as CheckpointError
     from onward.errors import OnwardError as OnwardError
     from onward.errors import UsageError as UsageError
-    from onward.loop.result import Result as Result
+    from onward.loop.compute.result import Result as Result
     from onward.loop.reuse.load import load as load
     from onward.loop.reuse.load_model import load_model as load_model
     from onward.loop.run import Run as Run
@@ -23,7 +23,7 @@ _HOMES = {
     "Actor": "onward.loop.trainer.actor",
     "CheckpointError": "onward.errors",
     "OnwardError": "onward.errors",
-    "Result": "onward.loop.result",
+    "Result": "onward.loop.compute.result",
     "Run": "onward.loop.run",
     "Shards": "onward.data.shards",
     "Trainer": "onward.loop.trainer.trainer",

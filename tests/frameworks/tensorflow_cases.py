@@ -10,7 +10,7 @@ import onward
 from onward.cli.export import command as export
 from onward.config.tree import Config
 from onward.errors import CheckpointError, UsageError
-from onward.loop.crash import explain
+from onward.loop.joining.crash import explain
 from onward.loop.probes.fingerprints import fingerprints
 from onward.loop.start import end_current_run
 from onward.pipelines.worker import run_pipeline

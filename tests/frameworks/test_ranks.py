@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from onward.errors import UsageError
-from onward.frameworks.images import Image
-from onward.frameworks.wrapper_options import options_for
+from onward.frameworks.distributed.wrapper_options import options_for
+from onward.frameworks.state.images import Image
 
 
 def test_each_wrapper_gets_its_own_options():

@@ -20,9 +20,9 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 import onward
-from onward.frameworks.decoding import Decoder
-from onward.frameworks.encoding import Encoder
-from onward.frameworks.images import Image, StoredImage
+from onward.frameworks.state.decoding import Decoder
+from onward.frameworks.state.encoding import Encoder
+from onward.frameworks.state.images import Image, StoredImage
 from onward.loop.start import end_current_run
 from tests.loop.workload import digest, network
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import onward
-from onward.frameworks.torch_files import read_file
+from onward.frameworks.reuse.torch_files import read_file
 
 formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 

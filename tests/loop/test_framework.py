@@ -7,7 +7,7 @@ import pytest
 from onward.config.framework import check_for_tensorflow
 from onward.config.settings import Settings
 from onward.errors import UsageError
-from onward.loop.framework import judge
+from onward.loop.joining.framework import judge
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def command(
     spec, choice = split_source(source, Choice(name, epoch, step))
     place = locate(spec, root)
     # Not at the top, since `onward --help` imports every command.
-    from onward.frameworks.exporting import export, writer_for
+    from onward.frameworks.reuse.exporting import export, writer_for
     from onward.loop.reuse.sources import main_field, only_modules, origin, read_source, weights_of
 
     writer_for(target)

@@ -17,8 +17,8 @@ from onward.data.stream_kinds import is_one_shot, why_replay
 from onward.data.stream_reader import Chunk, Mark, Reading, WorkerReader, read_chunks
 from onward.data.workers import Workers, pinned
 from onward.errors import CheckpointError, UsageError, announce
-from onward.frameworks.encoding import Encoder
 from onward.frameworks.openmp import on_one_thread
+from onward.frameworks.state.encoding import Encoder
 
 _is_data = partial(holds_more_than, 50_000)
 _ENOUGH_TO_COUNT = 100  # samples; a share of fewer says nothing

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from onward.errors import UsageError
-from onward.frameworks.sharding import is_sharded, local_part
+from onward.frameworks.distributed.sharding import is_sharded, local_part
 
 _APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
 _FUSED_TYPES = (torch.float32, torch.float64, torch.float16)

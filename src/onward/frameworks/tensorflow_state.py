@@ -12,9 +12,9 @@ from keras.src.saving import saving_lib
 from torch import nn
 
 from onward.errors import CheckpointError, UsageError
-from onward.frameworks.encoding import SCALARS, unstorable
 from onward.frameworks.modules import differences
-from onward.frameworks.stateful import Proxy, is_tensorflows, misfit
+from onward.frameworks.state.encoding import SCALARS, unstorable
+from onward.frameworks.state.stateful import Proxy, is_tensorflows, misfit
 from onward.frameworks.tensorflow import assign, to_torch, unwrap
 
 # State that is no weight: it is left out of exports, and another run does not begin with it.

@@ -9,7 +9,7 @@ import torch
 
 from onward.config.settings import Settings
 from onward.errors import announce
-from onward.frameworks.group import Group
+from onward.frameworks.distributed.group import Group
 from onward.frameworks.seeds import Generators, stream
 from onward.loop.position import Position
 from onward.protocol.board import Board

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from onward.frameworks.images import Buffer, Image, identify
+from onward.frameworks.state.images import Buffer, Image, identify
 from onward.loop.attempt import Attempt
-from onward.loop.drift import DriftWatch
+from onward.loop.guards.drift import DriftWatch
 from onward.loop.state import State
 from onward.protocol.board import Phase
 from onward.store.keeper import Place

@@ -10,7 +10,7 @@ from onward.data.recipe import Recipe
 from onward.loop.attempt import Attempt
 from onward.loop.clock import Clock
 from onward.loop.delivery import Delivery, delivery_of
-from onward.loop.skips import Skips
+from onward.loop.guards.skips import Skips
 from onward.protocol.board import Phase
 
 

@@ -13,12 +13,12 @@ from onward.config.tree import Config
 from onward.data.recipe import Recipe, make_recipe
 from onward.errors import UsageError
 from onward.frameworks.modules import unwrap
-from onward.frameworks.stateful import members_of
+from onward.frameworks.state.stateful import members_of
+from onward.loop.compute.lanes import HandLanes
+from onward.loop.compute.result import Result, as_logged
+from onward.loop.compute.update import Clip, Request
 from onward.loop.engine import Engine
-from onward.loop.lanes import HandLanes
 from onward.loop.loader import Loader
-from onward.loop.result import Result, as_logged
-from onward.loop.update import Clip, Request
 from onward.store.checkpoints import check_name
 
 Module = TypeVar("Module", bound=torch.nn.Module)

@@ -8,7 +8,7 @@ from onward.config.units import format_duration
 from onward.errors import CheckpointError
 from onward.loop.attempt import Attempt
 from onward.loop.capture import Capture
-from onward.loop.lanes import LaneRunner
+from onward.loop.compute.lanes import LaneRunner
 from onward.loop.logbook import Logbook
 from onward.loop.state import State
 from onward.protocol.board import Phase

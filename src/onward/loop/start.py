@@ -18,17 +18,18 @@ from onward.config.settings import TENSORFLOW, Settings, tidy
 from onward.config.tree import Config
 from onward.errors import UsageError
 from onward.frameworks.devices import choose_device, make_deterministic
-from onward.frameworks.group import DistributedGroup, Group, choose_backend
+from onward.frameworks.distributed.group import DistributedGroup, Group, choose_backend
 from onward.frameworks.memory import apply_cap
-from onward.loop import forking, probe
-from onward.loop.alone import Alone, explain_errors
 from onward.loop.attempt import Attempt
 from onward.loop.engine import Engine
-from onward.loop.follower import Follower
-from onward.loop.framework import with_framework
+from onward.loop.joining import forking
+from onward.loop.joining.alone import Alone, explain_errors
+from onward.loop.joining.follower import Follower
+from onward.loop.joining.framework import with_framework
+from onward.loop.joining.supervised import Link, link
+from onward.loop.joining.unsupervised import this_launch, torchrun_team, warn_of_launch_settings
+from onward.loop.probes.attaching import attach_probe
 from onward.loop.run import Run
-from onward.loop.supervised import Link, link
-from onward.loop.unsupervised import this_launch, torchrun_team, warn_of_launch_settings
 from onward.protocol.board import Board
 from onward.protocol.messages import Hello, Join, Plan, RemoteKeeper, Team
 from onward.runs.launch import Launch
@@ -166,7 +167,7 @@ def _engine(attempt: Attempt, threads: int) -> Engine:
     attempt.generators.seed(attempt.seeds("start"))
     engine = Engine(attempt)
     engine.state.parts |= parts
-    probe.attach(engine)
+    attach_probe(engine)
     return engine
 
 

@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from onward.errors import CheckpointError, UsageError
-from onward.frameworks.anchors import Places, places_in, put_back, unchanged
-from onward.frameworks.decoding import Decoder, copy_generator
-from onward.frameworks.encoding import Encoder, Node
+from onward.frameworks.distributed.sharding import Sharder, local_part
 from onward.frameworks.gradients import parameters_of
-from onward.frameworks.hyperparameters import Change
-from onward.frameworks.images import Image, StoredImage
 from onward.frameworks.modules import is_lazy
 from onward.frameworks.seeds import GENERATORS
-from onward.frameworks.sharding import Sharder, local_part
-from onward.frameworks.tracked import Tracked
+from onward.frameworks.state.anchors import Places, places_in, put_back, unchanged
+from onward.frameworks.state.decoding import Decoder, copy_generator
+from onward.frameworks.state.encoding import Encoder, Node
+from onward.frameworks.state.hyperparameters import Change
+from onward.frameworks.state.images import Image, StoredImage
+from onward.frameworks.state.tracked import Tracked
 from onward.loop.attempt import Attempt
 from onward.runs.paths import STATE_FILE, rank_file
 from onward.store.keeper import Place
@@ -51,7 +51,7 @@ class State:
         return places_in(self._roots(), self.tracked.elsewhere)
 
     def anchor(self, point: str) -> None:
-        """The script is at a point where a restore may happen. See `frameworks.anchors`."""
+        """The script is at a point where a restore may happen. See `frameworks.state.anchors`."""
         self._anchors[point] = self._places()
 
     def images(self) -> dict[str, Image]:

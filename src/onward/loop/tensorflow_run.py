@@ -13,8 +13,8 @@ from onward.data.recipe import Recipe
 from onward.errors import UsageError, announce
 from onward.frameworks import tensorflow
 from onward.frameworks.tensorflow_state import proxies
+from onward.loop.compute.result import Result
 from onward.loop.engine import Engine
-from onward.loop.result import Result
 from onward.loop.run import Run
 
 _FIT = keras.Model.fit

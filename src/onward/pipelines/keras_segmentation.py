@@ -14,8 +14,8 @@ from onward.config.tree import Config
 from onward.errors import UsageError
 from onward.frameworks.tensorflow import for_script, to_torch
 from onward.frameworks.tensorflow_state import Model
+from onward.loop.compute.result import Result
 from onward.loop.loader import Loader
-from onward.loop.result import Result
 from onward.loop.trainer.trainer import Trainer
 from onward.pipelines.scores import IGNORED
 from onward.pipelines.segmentation import ScoringTrainer, Segmenter, SemanticSegmentation

@@ -74,7 +74,7 @@ def _read_parts(path: Path) -> Any:
     tree = json.loads(bytes(image[header_size + start : header_size + end]))
 
     def plain(node: Any) -> Any:
-        """Of the kinds in `frameworks.encoding`, only dicts of numbers are needed here."""
+        """Of the kinds in `frameworks.state.encoding`, only dicts of numbers are needed here."""
         if not isinstance(node, dict):
             return node
         if node["t"] == "shared":

@@ -1,4 +1,4 @@
-"""Starts the process that imports torch in the supervisor's stead: `frameworks/rendezvous.py`."""
+"""Starts the process that imports torch in the supervisor's stead, for the rendezvous."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _BOOT = """
 import signal
 for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"):
     signal.signal(getattr(signal, name), signal.SIG_IGN)
-import onward.frameworks.rendezvous as agent
+import onward.frameworks.distributed.rendezvous as agent
 agent.main()
 """
 _LAST_WORDS = 2000  # bytes

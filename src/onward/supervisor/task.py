@@ -9,7 +9,10 @@ from onward.protocol.target import calls_start, split_target
 from onward.supervisor.policy import Failure
 
 # `-c` puts the working folder on the path, where `python script.py` does not.
-_BOOT = "import sys; sys.flags.safe_path or sys.path.pop(0); import onward.loop.boot as b; b.main()"
+_BOOT = (
+    "import sys; sys.flags.safe_path or sys.path.pop(0); "
+    "import onward.loop.joining.boot as b; b.main()"
+)
 
 
 @dataclass(frozen=True)

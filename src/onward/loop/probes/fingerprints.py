@@ -12,10 +12,10 @@ import torch
 import xxhash
 from torch.optim.lr_scheduler import LRScheduler
 
-from onward.frameworks.encoding import SCALARS, Encoder, attributes
 from onward.frameworks.modules import is_lazy
 from onward.frameworks.seeds import GENERATORS
-from onward.frameworks.stateful import state_of
+from onward.frameworks.state.encoding import SCALARS, Encoder, attributes
+from onward.frameworks.state.stateful import state_of
 from onward.loop.probes.script import is_own_file
 from onward.protocol.probing import HASHED, Variable
 

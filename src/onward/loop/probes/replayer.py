@@ -8,8 +8,8 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from onward.errors import FAILED, FINISHED, announce
-from onward.loop.crash import explain
 from onward.loop.engine import Engine
+from onward.loop.joining.crash import explain
 from onward.loop.probes import script
 from onward.protocol.probing import REPLAYED, ReplayOrders
 

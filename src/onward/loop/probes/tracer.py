@@ -5,7 +5,7 @@ import signal
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from onward.frameworks.stateful import state_of
+from onward.frameworks.state.stateful import state_of
 from onward.loop.engine import Engine
 from onward.loop.probes import script
 from onward.loop.probes.fingerprints import fingerprints, untracked

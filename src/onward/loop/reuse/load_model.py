@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from onward.errors import CheckpointError, UsageError
-from onward.frameworks.constructors import rebuild, registered_for
-from onward.frameworks.fitting import Weights, put_weights
+from onward.frameworks.reuse.constructors import rebuild, registered_for
+from onward.frameworks.reuse.fitting import Weights, put_weights
 from onward.loop.reuse.load import read
 from onward.loop.reuse.sources import main_field, only_modules, origin, weights_of
 from onward.store.choosing import Choice, Source

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError, UsageError, announce, suggestion
-from onward.frameworks.constructors import from_pytracking, from_ritm
-from onward.frameworks.decoding import Decoder
-from onward.frameworks.encoding import Encoder
-from onward.frameworks.fitting import Weights, is_weights, plain_weights
-from onward.frameworks.images import Image, StoredImage
-from onward.frameworks.keras_files import SUFFIX, read_keras_file
-from onward.frameworks.torch_files import read_file
+from onward.frameworks.reuse.constructors import from_pytracking, from_ritm
+from onward.frameworks.reuse.fitting import Weights, is_weights, plain_weights
+from onward.frameworks.reuse.keras_files import SUFFIX, read_keras_file
+from onward.frameworks.reuse.torch_files import read_file
+from onward.frameworks.state.decoding import Decoder
+from onward.frameworks.state.encoding import Encoder
+from onward.frameworks.state.images import Image, StoredImage
 from onward.runs.find import LATEST
 from onward.runs.paths import STATE_FILE
 from onward.store import other_tools

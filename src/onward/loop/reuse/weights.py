@@ -14,8 +14,8 @@ from torch import nn
 
 from onward.config.layers import load_saved, resolve
 from onward.errors import CheckpointError, OnwardError, UsageError
-from onward.frameworks.fitting import Fit, Weights, compare, misfit, put_weights
 from onward.frameworks.modules import unwrap
+from onward.frameworks.reuse.fitting import Fit, Weights, compare, misfit, put_weights
 from onward.loop.attempt import Attempt
 from onward.loop.reuse.sources import only_modules, origin, read_source, weights_of, write_weights
 from onward.protocol.board import Phase

@@ -8,9 +8,9 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.errors import CheckpointError, UsageError, suggestion
-from onward.frameworks.fitting import compare, misfit, put_weights
 from onward.frameworks.modules import unwrap
-from onward.frameworks.stateful import load_into
+from onward.frameworks.reuse.fitting import compare, misfit, put_weights
+from onward.frameworks.state.stateful import load_into
 from onward.loop.reuse.sources import Loaded, main_field, origin, weights_of
 
 EPOCH = "epoch"

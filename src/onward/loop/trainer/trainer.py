@@ -10,8 +10,9 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.errors import UsageError, announce
+from onward.loop.compute.result import Result
+from onward.loop.compute.update import Clip
 from onward.loop.loader import Loader
-from onward.loop.result import Result
 from onward.loop.reuse.load import load
 from onward.loop.trainer.actor import modules_of
 from onward.loop.trainer.arguments import check_parts, option, run_for, take_over
@@ -19,7 +20,6 @@ from onward.loop.trainer.monitor import Interval, Monitor, is_kept, stages_of, w
 from onward.loop.trainer.reloading import reload
 from onward.loop.trainer.retrying import retry
 from onward.loop.trainer.statistics import Statistics
-from onward.loop.update import Clip
 from onward.runs.paths import BEST
 
 

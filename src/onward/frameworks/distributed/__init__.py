@@ -1,0 +1,1 @@
+"""Several processes, on PyTorch's own engine."""

@@ -1,0 +1,1 @@
+"""Weights and networks from other runs and tools, and for them."""

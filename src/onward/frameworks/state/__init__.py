@@ -1,0 +1,1 @@
+"""The script's objects into a snapshot's file, and back."""

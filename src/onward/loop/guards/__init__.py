@@ -1,0 +1,1 @@
+"""What watches a run for bad steps, and counts what it leaves out."""
