@@ -9,6 +9,7 @@ import os
 import signal
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.measuring import heading, last_report, launched, onward, row, torchrun
 
@@ -71,13 +72,17 @@ def two_ranks():
     row("Recoveries of two ranks", result, "50, the same", same and len(ours) == 50)
 
 
+def share_kept(launcher, arguments):
+    """The two runs go on at the same time, a core each, since a machine's speed drifts."""
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(steps_per_second, launcher(), arguments, 60, n) for n in (5, None)]
+    return jobs[0].result() / jobs[1].result()
+
+
 def throughput():
-    shares = [
-        steps_per_second(launcher(), arguments, 20, 5) / steps_per_second(launcher(), arguments, 10)
-        for launcher, arguments in [(onward, ["onward"]), (lambda: torchrun(1), PLAIN)]
-    ]
-    result = f"{shares[0]:.0%} (torchrun: {shares[1]:.0%})"
-    row("Throughput with a SIGKILL every 5 s", result, "90%", shares[0] >= 0.9)
+    ours, theirs = share_kept(onward, ["onward"]), share_kept(lambda: torchrun(1), PLAIN)
+    result = f"{ours:.0%} (torchrun: {theirs:.0%})"
+    row("Throughput with a SIGKILL every 5 s", result, "90%", ours >= 0.9)
 
 
 def main():

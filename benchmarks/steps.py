@@ -12,9 +12,9 @@ import statistics
 
 from benchmarks.measuring import family, heading, launched, onward, row, torchrun
 
-TURNS, LAUNCHES = 40, 9
-SMALL = ["--width", 128, "--batch", 48]
-LARGE = ["--by-sample", "--width", 1024, "--batch", 512]
+TURNS, LAUNCHES = 80, 9
+SMALL = ["--width", 112, "--batch", 40]
+LARGE = ["--by-sample", "--width", 1024, "--batch", 416]
 
 
 def turns(launcher, loop, arguments, stretch):
@@ -57,7 +57,7 @@ def main():
         result = f"{ours / theirs:.3f} ({ours * 1000:.2f} ms against {theirs * 1000:.2f} ms)"
         row(f"Time per step, {name}", result, goal, ours / theirs <= goal)
 
-    ours, theirs = step_times(onward("--nproc", 2), torchrun(2), [*LARGE, "--batch", 768], 6)
+    ours, theirs = step_times(onward("--nproc", 2), torchrun(2), [*LARGE, "--batch", 640], 6)
     result = f"{theirs / ours:.3f} ({ours * 1000:.1f} ms against {theirs * 1000:.1f} ms a step)"
     row("Samples per second on two ranks, against DDP", result, 0.97, theirs / ours >= 0.97)
 
