@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/onward demo
 
 test: install
-	$(BIN)/pytest -n 2 -q -m "not system"
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not system"
 
 test-system: install
 	$(BIN)/pytest -q -m system

@@ -151,6 +151,7 @@ def test_hangs_are_ended_with_every_stack_on_record(victim, undisturbed):
     assert "in loss_fn" in in_step
 
 
+@pytest.mark.system
 def test_by_default_a_hang_is_ended_and_a_suspended_job_is_left_alone(lab, undisturbed):
     hung, suspended = Victim(lab, "hung"), Victim(lab, "suspended")
     by_default = hung.run(faults={"forward 6": "time.sleep(999)"})

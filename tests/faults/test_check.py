@@ -80,6 +80,7 @@ def check(lab, mistake):
         ("enumerate", "index", "model/0.weight", 4),
     ],
 )
+@pytest.mark.system
 def test_forgotten_state_is_named(lab, mistake, variable, path, step):
     finding = check(lab, mistake)
 
@@ -91,6 +92,7 @@ def test_forgotten_state_is_named(lab, mistake, variable, path, step):
     assert kills == [(3, "train#0"), (5, None), (9, "train#0")]
 
 
+@pytest.mark.system
 def test_an_untracked_optimizer_is_told_in_words_and_nothing_is_left_behind(lab):
     lab.write("train.py", SCRIPT)
     (scratch := lab.folder / "scratch").mkdir()

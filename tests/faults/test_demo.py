@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from tests.faults.harness import events, read_lines
 
 
+@pytest.mark.system
 def test_the_demo_survives_real_kills_and_real_allocator_failures(lab):
     lab.write("config.yml", "onward: {seed: 'meant for another script'}")
 

@@ -52,6 +52,7 @@ def causes(victim):
     return [(failure["rank"], failure["cause"]) for failure in events(victim.folder, "failure")]
 
 
+@pytest.mark.system
 def test_failures_on_either_machine_are_named_and_leave_no_trace(lab, victim, two_lanes):
     faults = {
         "backward 2 @1": "raise KeyError('first')",

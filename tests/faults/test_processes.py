@@ -28,6 +28,7 @@ def on_one_process(tmp_path_factory):
         return shared(calm)
 
 
+@pytest.mark.system
 def test_four_ranks_with_kills_and_a_hang_end_as_one_process_does(victim, on_one_process):
     faults = {
         "forward 1 @3": "kill()",
@@ -72,6 +73,7 @@ def test_a_run_changes_its_process_count_and_ends_under_torchrun(victim, on_one_
     assert shared(victim) == on_one_process
 
 
+@pytest.mark.system
 def test_fifty_kills_of_either_rank_in_two_jobs_at_once(lab):
     calm, killed = Victim(lab, "calm"), Victim(lab)
     faults = {

@@ -2,6 +2,8 @@ import contextlib
 import shutil
 import subprocess
 
+import pytest
+
 from tests.faults.harness import events
 
 
@@ -57,6 +59,7 @@ def test_training_goes_on_through_a_full_disk_and_the_last_save_is_retried(
     assert victim.outcome() == undisturbed
 
 
+@pytest.mark.system
 def test_too_little_room_is_reported_first_and_no_last_save_is_a_failure(small_disk, victim):
     output = victim.run(ballast=600_000).finish(1)
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import onward
 from onward.loop.probes.fingerprints import fingerprints
@@ -23,6 +24,7 @@ def test_the_cases_that_need_tensorflow_in_their_process(lab):
     lab.python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp=cases", cases).finish()
 
 
+@pytest.mark.system
 def test_faults_leave_no_trace(lab):
     def launch(folder, faults, *options):
         words = ["run", "--dir", folder, "--device", "cpu", *options, VICTIM]
@@ -56,6 +58,7 @@ def test_faults_leave_no_trace(lab):
     assert outcome(stormy) == outcome(calm)
 
 
+@pytest.mark.system
 def test_a_keras_pipeline_trains_and_tests(lab, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     from ply import read_scan, write_scan
