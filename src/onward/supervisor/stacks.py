@@ -1,6 +1,7 @@
 """Asks a process of a worker's for the stacks of its threads."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import time
@@ -27,7 +28,7 @@ def childrens_stacks(worker: Worker) -> str:
 def _ask(worker: Worker, process: psutil.Process, role: str, number: int) -> str:
     worker.clear_stacks()
     with contextlib.suppress(ProcessLookupError):
-        os.kill(process.pid, number)
+        _signal_main_thread(process.pid, number)
         os.kill(process.pid, signal.SIGCONT)  # A stopped process answers first thing.
     text, deadline = "", time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
@@ -37,3 +38,11 @@ def _ask(worker: Worker, process: psutil.Process, role: str, number: int) -> str
             break
     worker.clear_stacks()
     return f"Process {process.pid}, {role}:\n{text or 'no answer'}\n"
+
+
+def _signal_main_thread(pid: int, number: int) -> None:
+    """Of a stopped process, any thread might take the signal while the main one runs on."""
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(pid, pid, int(number))
+    else:
+        os.kill(pid, number)
