@@ -21,6 +21,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
+import torch
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
@@ -32,6 +33,7 @@ _RUN = "onward"  # A store serves one round of one run, so any name will do.
 _STORE_TIMEOUT = timedelta(seconds=20)
 _JOIN_TIMEOUT = timedelta(days=365)  # A wait for machines ends when the user says so.
 _LOOK_EVERY = 0.25
+_LIBUV_TAKES_A_SOCKET = torch.__version__ >= "2.8"
 
 # This machine's name and card, the least and most machines, and the seconds to wait for more.
 Request = tuple[str, bytes, int, int, float]
@@ -89,6 +91,7 @@ class _Round:
             timeout=_STORE_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener,
+            use_libuv=_LIBUV_TAKES_A_SOCKET,
         )
 
     def exchange(
