@@ -1,9 +1,9 @@
 """What Onward adds to a step and to a launch, with every guard on.
 
 The peer is a bare loop over a `DataLoader` under plain `python`, or plain DDP under torchrun, on
-one thread per process. A machine's speed drifts by more than is to be measured here, so both are
-launched once and take many short turns, each suspended while the other runs. The figure is the
-ratio of their total times, so snapshots and logging count. Launches take turns too.
+one thread per process. A machine's speed drifts by more than is to be measured here, so the two
+take short turns, each suspended while the other runs. The figure is the ratio of their total times,
+so snapshots and logging count. Launches take turns too.
 
 Onward gathers a `TensorDataset`'s batch in one call. The other rows read sample by sample.
 """
@@ -12,7 +12,7 @@ import statistics
 
 from benchmarks.measuring import family, heading, launched, onward, row, torchrun
 
-TURNS, LAUNCHES = 80, 9
+TURNS, PAIRS, LAUNCHES = 10, 4, 9
 SMALL = ["--width", 112, "--batch", 40]
 LARGE = ["--by-sample", "--width", 1024, "--batch", 416]
 
@@ -31,13 +31,18 @@ def turns(launcher, loop, arguments, stretch):
                 member.resume()
 
 
-def step_times(ours, theirs, arguments, stretch):
+def pair_times(ours, theirs, arguments, stretch):
     both = turns(ours, "onward", arguments, stretch), turns(theirs, "plain", arguments, stretch)
     try:
-        times = [list(map(next, both)) for _ in range(TURNS)]
+        return [list(map(next, both)) for _ in range(TURNS)]
     finally:
         for each in both:
             each.close()
+
+
+def step_times(*how):
+    """Over several pairs of launches, since one process differs from the next by some percent."""
+    times = [turn for _ in range(PAIRS) for turn in pair_times(*how)]
     return map(statistics.mean, zip(*times, strict=True))
 
 
@@ -49,15 +54,15 @@ def first_step(launcher, loop):
 def main():
     heading()
     for name, arguments, stretch, goal in [
-        ("small steps from a `TensorDataset`", SMALL, 200, 1.05),
-        ("small steps from any other data set", [*SMALL, "--by-sample"], 200, 1.05),
-        ("large steps", LARGE, 6, 1.02),
+        ("small steps from a `TensorDataset`", SMALL, 400, 1.05),
+        ("small steps from any other data set", [*SMALL, "--by-sample"], 400, 1.05),
+        ("large steps", LARGE, 15, 1.02),
     ]:
         ours, theirs = step_times(onward(), [], arguments, stretch)
         result = f"{ours / theirs:.3f} ({ours * 1000:.2f} ms against {theirs * 1000:.2f} ms)"
         row(f"Time per step, {name}", result, goal, ours / theirs <= goal)
 
-    ours, theirs = step_times(onward("--nproc", 2), torchrun(2), [*LARGE, "--batch", 640], 6)
+    ours, theirs = step_times(onward("--nproc", 2), torchrun(2), [*LARGE, "--batch", 640], 10)
     result = f"{theirs / ours:.3f} ({ours * 1000:.1f} ms against {theirs * 1000:.1f} ms a step)"
     row("Samples per second on two ranks, against DDP", result, 0.97, theirs / ours >= 0.97)
 

@@ -6,12 +6,19 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+_LARGE = 1 << 20
+
 
 def write_new(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     """Write a file that nobody reads yet, and wait until it is on disk."""
     with path.open("wb") as file:
         for chunk in chunks:
-            file.write(chunk)
+            size = file.write(chunk)
+            if size >= _LARGE and hasattr(os, "posix_fadvise"):
+                # On Linux this sets the disk to work now, while the next chunk is being copied.
+                with contextlib.suppress(OSError):
+                    start = file.tell() - size
+                    os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
         file.flush()
         os.fsync(file.fileno())
 
