@@ -219,12 +219,13 @@ class Keeper:
     # In the background
 
     def _check(self, slot: Slot, snapshot: Snapshot, save: bool) -> None:
-        finite = self._is_finite(snapshot, _images(slot.files))
+        images = _images(slot.files)  # Mapping takes as long as the check, so a save reuses it.
+        finite = self._is_finite(snapshot, images)
         with self._changed:
             slot.snapshot = snapshot if finite else None
             slot.busy = finite and (save or (self._writer.due and self._jobs_left == 1))
             if slot.busy:
-                self._submit(self._writes, partial(self._save, slot))
+                self._submit(self._writes, partial(self._save, slot, images))
 
     def _is_finite(self, snapshot: Snapshot, images: Images) -> bool:
         weight = next(filter(None, map(first_nonfinite, images.values())), None)
@@ -232,10 +233,10 @@ class Keeper:
             self._poisoned = Poisoned(weight, snapshot.step)
         return weight is None
 
-    def _save(self, slot: Slot) -> None:
+    def _save(self, slot: Slot, images: Images | None = None) -> None:
         assert slot.snapshot
         try:
-            if self._writer.save(slot.snapshot, _images(slot.files)) and slot.resumable:
+            if self._writer.save(slot.snapshot, images or _images(slot.files)) and slot.resumable:
                 self._saved_serial = slot.serial
         finally:
             slot.busy = False
@@ -266,6 +267,7 @@ class Keeper:
                     with self._changed:
                         self._jobs_left -= 1
                         self._changed.notify_all()
+                del job  # It may hold a mapping, which would count as this process's memory.
 
         threading.Thread(target=work, name="onward-keeper", daemon=True).start()
         return jobs
