@@ -13,6 +13,7 @@ from onward.config.settings import Settings, flag
 from onward.errors import UsageError, announce
 from onward.jobs.kinds import job_for
 from onward.jobs.output import earlier_run
+from onward.jobs.program import FOR_ANY_PROGRAM
 from onward.jobs.slurm.launching import supervise_in_slurm
 from onward.protocol.target import calls_start
 from onward.report.progress import ProgressDisplay
@@ -42,7 +43,7 @@ def setting_options(*left_out: str) -> Callable[[Function], Function]:
 
 def program_options(*more: str) -> Callable[[Function], Function]:
     """The options of only those settings that have an effect on an unchanged program."""
-    kept = {"dir", "name", "root", "max_restarts", "time_limit", "grace", "hang_timeout", *more}
+    kept = {*FOR_ANY_PROGRAM, *more}
     return setting_options(*(each.name for each in fields(Settings) if each.name not in kept))
 
 

@@ -20,10 +20,8 @@ from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
 # The settings that have an effect on a program that does not call `onward.start`.
-_FOR_ANY_PROGRAM = {
-    *("dir", "name", "root", "max_restarts", "time_limit", "grace", "hang_timeout"),
-    *("nproc", "gpus", "nodes", "node_rank", "host", "port"),
-}
+FOR_ANY_PROGRAM = {"dir", "name", "root", "max_restarts", "time_limit", "grace", "hang_timeout"}
+_FOR_ITS_RANKS = {"nproc", "gpus", "nodes", "node_rank", "host", "port"}
 _QUOTE_IT = "Quote the pattern, as in --checkpoints 'out/*.pt', so that the shell leaves it alone."
 
 
@@ -58,11 +56,11 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
 
 
 def _name_idle_settings(supervisor: Supervisor) -> None:
-    settings = supervisor.home.settings_with({})
+    settings, effective = supervisor.home.settings_with({}), FOR_ANY_PROGRAM | _FOR_ITS_RANKS
     if idle := [
         flag(each.name)
         for each in fields(Settings)
-        if each.name not in _FOR_ANY_PROGRAM and getattr(settings, each.name) != each.default
+        if each.name not in effective and getattr(settings, each.name) != each.default
     ]:
         supervisor.say(f"unless the program calls onward.start, it ignores {', '.join(idle)}")
 

@@ -33,8 +33,7 @@ class Optimizers:
     def parameters(self) -> list[torch.Tensor]:
         found = []
         for member in self.members:
-            for group in member.param_groups:
-                found += group["params"]
+            found += parameters_of(member)
         return found
 
     def bystanders(self) -> list[torch.Tensor]:

@@ -141,13 +141,8 @@ class Updater:
             backward(loss if share == 1 else loss * share)
             if piece.weight:
                 totals.add((piece.lane, piece.part), piece.weight, loss, metrics, outputs)
-            del (
-                loss,
-                metrics,
-                outputs,
-                data,
-                arguments,
-            )  # They hold memory that the next piece needs.
+            # They hold memory that the next piece needs.
+            del loss, metrics, outputs, data, arguments
         return totals
 
     def _is_sound(
