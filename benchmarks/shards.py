@@ -28,7 +28,7 @@ import torch
 
 import onward
 from benchmarks.measuring import heading, row
-from onward.loop.start import end_current_run
+from onward.worker.start import end_current_run
 
 WIDTH, BATCH = 256, 64
 

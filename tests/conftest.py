@@ -39,7 +39,7 @@ def start(tmp_path, monkeypatch):
     """
     import torch
 
-    from onward.loop.start import end_current_run, start
+    from onward.worker.start import end_current_run, start
 
     torch.set_num_threads(1)
     monkeypatch.chdir(tmp_path)

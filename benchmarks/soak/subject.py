@@ -37,7 +37,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Place:
+class SnapshotFiles:
     """Where a rank last said that it was."""
 
     pid: int
@@ -50,8 +50,8 @@ class Subject:
         self.folder, self.setup, self.hang_timeout = folder, setup, hang_timeout
         self.run = folder / "run"
         self.epochs = _ENDLESS
-        self.places: dict[int, Place] = {}  # by rank
-        self.furthest = Place(0, -1, 0)
+        self.places: dict[int, SnapshotFiles] = {}  # by rank
+        self.furthest = SnapshotFiles(0, -1, 0)
         self.lost_at = -1  # the furthest step of the attempts before the present one
         self.weights: dict[int, str] = {}
         self.pids: set[int] = set()  # of every worker and loader worker so far
@@ -119,7 +119,7 @@ class Subject:
                 self.weights[int(words[0])] = words[1]
             elif kind == "step":
                 rank, step, epoch = map(int, words)
-                self.places[rank] = Place(int(pid), step, epoch)
+                self.places[rank] = SnapshotFiles(int(pid), step, epoch)
                 self.lost_at = self.furthest.step if is_new else self.lost_at
                 self.furthest = max(self.furthest, self.places[rank], key=lambda place: place.step)
 

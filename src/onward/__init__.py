@@ -10,28 +10,28 @@ if TYPE_CHECKING:
     from onward.errors import CheckpointError as CheckpointError
     from onward.errors import OnwardError as OnwardError
     from onward.errors import UsageError as UsageError
-    from onward.loop.compute.result import Result as Result
-    from onward.loop.reuse.load import load as load
-    from onward.loop.reuse.load_model import load_model as load_model
-    from onward.loop.run import Run as Run
-    from onward.loop.start import start as start
-    from onward.loop.trainer.actor import Actor as Actor
-    from onward.loop.trainer.trainer import Trainer as Trainer
+    from onward.step.result import Result as Result
+    from onward.trainer.actor import Actor as Actor
+    from onward.trainer.trainer import Trainer as Trainer
+    from onward.worker.load import load as load
+    from onward.worker.load import load_model as load_model
+    from onward.worker.run import Run as Run
+    from onward.worker.start import start as start
 
 # Imported on first use, so that the supervisor and `import onward` stay free of torch.
 _HOMES = {
-    "Actor": "onward.loop.trainer.actor",
+    "Actor": "onward.trainer.actor",
     "CheckpointError": "onward.errors",
     "OnwardError": "onward.errors",
-    "Result": "onward.loop.compute.result",
-    "Run": "onward.loop.run",
+    "Result": "onward.step.result",
+    "Run": "onward.worker.run",
     "Shards": "onward.data.shards",
-    "Trainer": "onward.loop.trainer.trainer",
+    "Trainer": "onward.trainer.trainer",
     "UsageError": "onward.errors",
-    "load": "onward.loop.reuse.load",
-    "load_model": "onward.loop.reuse.load_model",
+    "load": "onward.worker.load",
+    "load_model": "onward.worker.load",
     "register": "onward.config.registry",
-    "start": "onward.loop.start",
+    "start": "onward.worker.start",
 }
 
 __all__ = sorted(_HOMES)

@@ -17,10 +17,10 @@ from rich.cells import cell_len
 
 from onward.cli.main import onward
 from onward.errors import UsageError
-from onward.loop.start import end_current_run
 from onward.runs.logs import LogReader
 from onward.runs.provenance import record_launch
 from onward.runs.record import Command
+from onward.worker.start import end_current_run
 from tests.report.folders import event, make_run
 
 

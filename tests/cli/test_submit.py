@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from onward.cli import run, submit
 from onward.errors import OnwardError, UsageError
-from onward.jobs.slurm.batch_script import slurm_time
+from onward.slurm.submit import slurm_time
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 import onward
 from onward.cli import export
 from onward.cli.verify import command
-from onward.loop.start import end_current_run
 from onward.store.audit import audit
+from onward.worker.start import end_current_run
 
 
 def verify(*words):

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from onward.data.collation import Collation
+from onward.data.collate import Collation
 from tests.loop.workload import digest
 
 USUAL = Collation(default_collate, None, batched=True)

@@ -6,7 +6,7 @@ import torch
 from torch.utils import data
 
 from onward import UsageError
-from onward.data.recipe import make_recipe
+from onward.data.spec import make_spec
 from tests.data.training import (
     Noisy,
     assert_ranks_share_out,
@@ -100,7 +100,7 @@ def test_a_split_batch_holds_the_same_samples(start):
 
 
 def test_ranks_share_out_the_lanes():
-    assert_ranks_share_out(lambda: make_recipe(Noisy(13), 4, True, None, {}).source())
+    assert_ranks_share_out(lambda: make_spec(Noisy(13), 4, True, None, {}).source())
 
 
 def test_an_unreadable_sample_is_named_and_stays_out_on_a_replay(start, capsys):

@@ -2,7 +2,7 @@ import numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward.data.permutation import shuffled, shuffled_from
+from onward.data.order import shuffled, shuffled_from
 
 counts = st.one_of(st.integers(0, 70), st.integers(4090, 4100), st.integers(4097, 20_000))
 seeds = st.integers(0, 2**63 + 10**6)

@@ -1,8 +1,7 @@
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from onward.data.collation import Collation
-from onward.data.rows import can_gather, gather
+from onward.data.collate import Collation, can_gather, gather
 from tests.loop.workload import digest
 
 USUAL = Collation(default_collate, None, batched=True)

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onward import OnwardError, Shards, UsageError
-from onward.data.batch import Visit
-from onward.data.recipe import make_recipe
-from onward.data.shard_waiting import wait_for_load
+from onward.data.batch import PassSpec
+from onward.data.shard_workers import wait_for_load
+from onward.data.spec import make_spec
 from tests.data.training import (
     Noisy,
     assert_ranks_share_out,
@@ -44,14 +44,14 @@ def shuffling(load=load_noisy, **options):
 def test_borders_lose_and_repeat_nothing_wherever_a_pass_resumes(lengths, size, drop_last):
     def source():
         shards = Shards(range(len(lengths)), lambda n: range(100 * n, 100 * n + lengths[n]))
-        return make_recipe(shards, size, True, None, {"drop_last": drop_last}).source()
+        return make_spec(shards, size, True, None, {"drop_last": drop_last}).source()
 
     def samples(batch):
         return [sample for lane in batch.lanes for sample in lane.data.tolist()]
 
-    first, visit = source(), Visit(0, 3, [10, 20], range(2))
+    first, pass_spec = source(), PassSpec(0, 3, [10, 20], range(2))
     batches, states = [], []
-    for batch in first.read(visit):
+    for batch in first.read(pass_spec):
         batches.append(samples(batch))
         states.append((first.state_dict(), batch.last))
     flat = [sample for batch in batches for sample in batch]
@@ -61,7 +61,7 @@ def test_borders_lose_and_repeat_nothing_wherever_a_pass_resumes(lengths, size, 
         assert not last or done == len(batches)
         again = source()
         again.load_state_dict(state)
-        rest = replace(visit, batches_done=done, samples_done=min(done * size, len(flat)))
+        rest = replace(pass_spec, batches_done=done, samples_done=min(done * size, len(flat)))
         assert [samples(batch) for batch in again.read(rest)] == batches[done:]
 
 
@@ -139,8 +139,8 @@ def test_a_load_that_works_gives_signs_of_life(tmp_path, workers):
         (tmp_path / "sign").unlink()
         return [shard]
 
-    recipe = make_recipe(Shards([7, 8], load), 1, False, None, {"num_workers": workers})
-    batches = recipe.source((tmp_path / "sign").touch).read(Visit(0, 1, [2], [0]))
+    spec = make_spec(Shards([7, 8], load), 1, False, None, {"num_workers": workers})
+    batches = spec.source((tmp_path / "sign").touch).read(PassSpec(0, 1, [2], [0]))
     assert [batch.lanes[0].data.item() for batch in batches] == [7, 8]
 
 
@@ -157,8 +157,8 @@ def test_a_holder_hands_over_any_tensor_as_it_is():
         return [small, last, small.bfloat16(), small.sum(), torch.ones(100_000)]
 
     options = {"num_workers": 1, "collate_fn": collate}
-    source = make_recipe(Shards([2, 2, 2], range), 2, False, None, options).source()
-    for batch in source.read(Visit(0, 1, [2], [0])):
+    source = make_spec(Shards([2, 2, 2], range), 2, False, None, options).source()
+    for batch in source.read(PassSpec(0, 1, [2], [0])):
         torch.testing.assert_close(batch.lanes[0].data, collate([]), check_stride=True)
 
 
@@ -180,14 +180,14 @@ def test_a_split_batch_holds_the_same_samples(start, workers):
 
 
 def test_a_batch_can_be_fetched_again_after_its_shard_is_gone():
-    source = make_recipe(Shards([0, 4], load_noisy), 4, True, None, {}).source()
-    for batch in list(source.read(Visit(0, 1, [2], [0]))):
+    source = make_spec(Shards([0, 4], load_noisy), 4, True, None, {}).source()
+    for batch in list(source.read(PassSpec(0, 1, [2], [0]))):
         assert torch.equal(torch.stack(source.samples_of(batch.lanes[0])), batch.lanes[0].data)
 
 
 def test_ranks_share_out_the_lanes():
     shards = Shards(range(5), load_noisy)
-    assert_ranks_share_out(lambda: make_recipe(shards, 7, True, None, {}).source())
+    assert_ranks_share_out(lambda: make_spec(shards, 7, True, None, {}).source())
 
 
 def test_evaluation_takes_each_sample_once_and_leaves_the_training_alone(start):

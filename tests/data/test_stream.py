@@ -8,8 +8,8 @@ import torch
 from torch.utils import data
 
 from onward import OnwardError, UsageError
-from onward.data.batch import Visit
-from onward.data.recipe import make_recipe
+from onward.data.batch import PassSpec
+from onward.data.spec import make_spec
 from tests.data.training import (
     assert_ranks_share_out,
     assert_resumes_everywhere,
@@ -194,7 +194,7 @@ def test_a_split_batch_holds_the_same_samples(start, workers):
 
 
 def test_ranks_share_out_the_lanes():
-    assert_ranks_share_out(lambda: make_recipe(Plain(13), 4, False, None, {}).source())
+    assert_ranks_share_out(lambda: make_spec(Plain(13), 4, False, None, {}).source())
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -240,14 +240,14 @@ def test_a_long_replay_gives_signs_of_life(workers):
             return (time.sleep(0.06) or index for index in own_share(ALL))
 
     def source(signs):
-        recipe = make_recipe(Slow(), 1, False, None, {"num_workers": workers})
-        return recipe.source(lambda: signs.append(1))
+        spec = make_spec(Slow(), 1, False, None, {"num_workers": workers})
+        return spec.source(lambda: signs.append(1))
 
     first, again = source([]), source(signs := [])
-    batches = first.read(Visit(0, 1, [2], [0]))
+    batches = first.read(PassSpec(0, 1, [2], [0]))
     list(itertools.islice(batches, 7))
     again.load_state_dict(first.state_dict())
-    rest = again.read(Visit(0, 1, [2], [0], True, 7, 7))
+    rest = again.read(PassSpec(0, 1, [2], [0], True, 7, 7))
     assert [b.lanes[0].data.item() for b in rest] == [b.lanes[0].data.item() for b in batches]
     assert signs
 

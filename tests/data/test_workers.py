@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from onward.data.workers import Workers
-from onward.loop.joining.crash import explain
+from onward.worker.crash import explain
 
 
 def hang_up(pid):

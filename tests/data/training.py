@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy
 import torch
 
-from onward.data.batch import Visit
-from onward.data.recipe import make_recipe
+from onward.data.batch import PassSpec
+from onward.data.spec import make_spec
 
 
 class Killed(Exception):
@@ -95,8 +95,8 @@ def pieces_after_running_out(start, make, fits, **settings):
 
 def assert_stays_out(mended, unreadable, seen):
     """A replay leaves out what the journal names, even if it can now be read."""
-    source = make_recipe(mended, 4, False, None, {}).source()
-    batches = source.read(Visit(0, 1, [2], [0], unreadable=unreadable))
+    source = make_spec(mended, 4, False, None, {}).source()
+    batches = source.read(PassSpec(0, 1, [2], [0], unreadable=unreadable))
     assert [int(row[0]) for batch in batches for row in batch.lanes[0].data] == indices(seen, 0)
 
 
@@ -105,17 +105,17 @@ def evaluated(run, loader):
     return [int(index) for index in result.outputs]
 
 
-def lanes_by_batch(source, own_lanes, visit):
+def lanes_by_batch(source, own_lanes, pass_spec):
     return [
         {lane.number: lane.data.tolist() for lane in batch.lanes}
-        for batch in source.read(replace(visit, own_lanes=own_lanes))
+        for batch in source.read(replace(pass_spec, own_lanes=own_lanes))
     ]
 
 
 def assert_ranks_share_out(make_source):
-    visit = Visit(0, 5, [100, 200, 300], range(3))
+    pass_spec = PassSpec(0, 5, [100, 200, 300], range(3))
     whole, one, other = (
-        lanes_by_batch(make_source(), own, visit) for own in (range(3), [0, 2], [1])
+        lanes_by_batch(make_source(), own, pass_spec) for own in (range(3), [0, 2], [1])
     )
     assert [a | b for a, b in zip(one, other, strict=True)] == whole
     assert all(lanes.keys() <= {1} for lanes in other)

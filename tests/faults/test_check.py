@@ -1,4 +1,4 @@
-"""Each check is three launches, so the rules are tested on traces, in tests/jobs."""
+"""Each check is three launches, so the rules are tested on traces, in tests/debug."""
 
 import json
 

@@ -6,7 +6,7 @@ import signal
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from onward.runs.standing import read_standing
+from onward.runs.status import read_standing
 from tests.faults.harness import read_lines, wait_for
 
 SCRIPT = """

@@ -176,7 +176,7 @@ def test_lessons_of_the_second_machine_are_replayed_and_its_bug_ends_all(lab, vi
     assert first.finish(1).count("Traceback") == 1
     assert "failed at step 6 after 3 tries: rank 2: KeyError: 'always'" in first.output
     assert "failed: rank 2: KeyError: 'always'" in second.finish(1)
-    assert [lesson["step"] for lesson in events(victim.folder, "out_of_memory")] == [1]
+    assert [decision["step"] for decision in events(victim.folder, "out_of_memory")] == [1]
 
 
 @system

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onward
-from onward.loop.probes.fingerprints import fingerprints
+from onward.debug.fingerprints import fingerprints
 from tests.faults.harness import events, read_lines
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +20,7 @@ def outcome(folder):
 
 
 def test_the_cases_that_need_tensorflow_in_their_process(lab):
-    cases = ROOT / "tests" / "frameworks" / "tensorflow_cases.py"
+    cases = ROOT / "tests" / "adapters" / "tensorflow_cases.py"
     lab.python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp=cases", cases).finish()
 
 

@@ -1,5 +1,5 @@
 from onward.jobs.lifetimes import Lifetimes
-from onward.supervisor.policy import Failure, should_restart
+from onward.supervisor.failures import Failure, should_restart
 
 
 def tries(seconds):

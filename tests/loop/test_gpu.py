@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from onward.loop.start import end_current_run
+from onward.worker.start import end_current_run
 from tests.faults.conftest import Victim
 from tests.faults.harness import events
 from tests.loop.workload import Noisy, loss_of, network, outcome

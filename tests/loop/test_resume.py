@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from onward.loop.start import end_current_run
+from onward.worker.start import end_current_run
 from tests.loop.workload import Noisy, loss_of, network, outcome
 
 SHAPES = []

@@ -13,7 +13,7 @@ import click
 import onward
 from onward import errors
 from onward.cli.main import onward as commands
-from onward.loop.start import end_current_run
+from onward.worker.start import end_current_run
 
 PROMISED = Path(__file__).with_name("surface.txt")
 

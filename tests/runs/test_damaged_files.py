@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 import onward
 from onward.cli.main import onward as commands
 from onward.jobs.kinds import job_for
-from onward.loop.start import end_current_run
 from onward.runs.journal import LESSONS, POISONOUS_STEP, UNREADABLE_SAMPLE, Journal, read_journal
 from onward.runs.paths import MANIFEST, RunPaths, step_name
 from onward.runs.record import Command, read_record
 from onward.store.manifest import verify
-from tests.runs import lessons
+from onward.worker.start import end_current_run
+from tests.runs import decisions
 
 GONE = object()
 WRONG_KINDS = [GONE, None, [], [None], {"": []}]
@@ -86,17 +86,17 @@ def no_traceback():
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    """A run that is saved after its first epoch, with its second epoch's lessons in the journal."""
+    """A run that is saved after its first epoch, with its second epoch's decisions in the journal."""
     paths = RunPaths(tmp_path_factory.mktemp("original") / "run")
     with contextlib.chdir(paths.root.parent):
-        lessons.train(onward.start(dir=paths.root, device="cpu", tensorboard=False))
+        decisions.train(onward.start(dir=paths.root, device="cpu", tensorboard=False))
         end_current_run()
     shutil.rmtree(paths.checkpoints / step_name(8))
-    command = Command("script", [lessons.__file__], str(paths.root.parent))
+    command = Command("script", [decisions.__file__], str(paths.root.parent))
     record = replace(read_record(paths.record), command=command, state="stopped", saved_step=4)
     paths.record.write_bytes(record.render())
-    Journal(paths.journal).write(POISONOUS_STEP, step=lessons.POISONOUS, weight="model/weight")
-    assert {lesson["event"] for lesson in Journal(paths.journal).lessons} == set(LESSONS)
+    Journal(paths.journal).write(POISONOUS_STEP, step=decisions.POISONOUS, weight="model/weight")
+    assert {decision["event"] for decision in Journal(paths.journal).decisions} == set(LESSONS)
     return paths
 
 
@@ -138,7 +138,7 @@ def look_and_launch(paths, start):
         command = read_record(paths.record).command
         job_for(command).script_of(command)
     with no_traceback():
-        lessons.train(start(tensorboard=False))
+        decisions.train(start(tensorboard=False))
         end_current_run()
 
 
@@ -220,24 +220,24 @@ def test_a_resume_with_a_mutated_lesson_ends_or_says_why_not(fresh, start, data)
     paths.journal.write_bytes(as_lines(entries))
 
     with no_traceback():
-        lessons.train(run := start(tensorboard=False))
+        decisions.train(run := start(tensorboard=False))
         assert run.step == 8
 
 
 def test_onward_run_passes_over_damaged_lessons_and_replays_the_sound_ones(fresh, start, lab):
     fresh()
-    expected = lessons.train(start(tensorboard=False))
+    expected = decisions.train(start(tensorboard=False))
     paths = fresh()
     unusable = [
-        changed(lesson, [name], value)
-        for lesson in Journal(paths.journal).lessons
-        for name in lesson.keys() - {"time", "loader", "index", "limit", "restart", "weight"}
+        changed(decision, [name], value)
+        for decision in Journal(paths.journal).decisions
+        for name in decision.keys() - {"time", "loader", "index", "limit", "restart", "weight"}
         for value in WRONG_KINDS
-        if (lesson["event"], name) != (UNREADABLE_SAMPLE, "cause")
+        if (decision["event"], name) != (UNREADABLE_SAMPLE, "cause")
     ]
     paths.journal.write_bytes(paths.journal.read_bytes() + as_lines(unusable))
 
-    output = lab.onward("run", "--dir", paths.root, lessons.__file__).finish()
+    output = lab.onward("run", "--dir", paths.root, decisions.__file__).finish()
 
     assert f"weights {expected}" in output
     assert "Traceback" not in output

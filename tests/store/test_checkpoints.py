@@ -6,9 +6,9 @@ import safetensors.torch
 import torch
 
 import onward
-from onward.loop.start import end_current_run
 from onward.store.checkpoints import Checkpoints
 from onward.store.slots import affordable_slots
+from onward.worker.start import end_current_run
 
 
 def count_up(run, steps, each=lambda step: None):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from onward.store.newest import matching
+from onward.store.foreign.folders import matching
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from onward.store.skimming import skim
-from onward.store.soundness import damage_of
+from onward.store.foreign.integrity import damage_of
+from onward.store.foreign.peek import skim
 
 TENSORS = {"a": torch.arange(40.0), "b": torch.ones(9, dtype=torch.int64)}
 STATE = {

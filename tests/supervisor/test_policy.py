@@ -1,13 +1,13 @@
 import pytest
 
-from onward.protocol.board import Phase
-from onward.supervisor.policy import Failure, should_restart
+from onward.protocol.status import Phase
+from onward.supervisor.failures import Failure, should_restart
 from onward.supervisor.watchdog import learned_limit
 
 
 def failures(spots):
     """One letter a failure; a capital is a planned restart."""
-    return [Failure("", 0, (spot,), planned=spot.isupper()) for spot in spots]
+    return [Failure("", 0, (signature,), planned=signature.isupper()) for signature in spots]
 
 
 @pytest.mark.parametrize(

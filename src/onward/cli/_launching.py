@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 import click
 
+from onward.compat.output import earlier_run
 from onward.config.layers import Layer, load_layers, load_saved, overridden, resolve
 from onward.config.settings import Settings, flag
 from onward.errors import UsageError, announce
 from onward.jobs.kinds import job_for
-from onward.jobs.output import earlier_run
 from onward.jobs.program import FOR_ANY_PROGRAM
-from onward.jobs.slurm.launching import supervise_in_slurm
 from onward.protocol.target import calls_start
 from onward.report.progress import ProgressDisplay
 from onward.runs.launch import Launch
 from onward.runs.record import Command
+from onward.slurm.launch import supervise_in_slurm
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

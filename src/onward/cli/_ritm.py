@@ -10,10 +10,10 @@ from typing import Any
 import click
 
 from onward.cli._launching import Function
+from onward.compat.ritm.job import check_resume_prefix, find_experiment, weights_file
 from onward.config.layers import Layer, load_layers, overridden
 from onward.config.overrides import OWN_KEYS
 from onward.errors import UsageError
-from onward.jobs.function import check_resume_prefix, find_experiment, weights_file
 from onward.jobs.script import script_of
 from onward.protocol.target import NO_RESUME, RITM_DEFAULTS
 from onward.runs.find import runs_root

@@ -15,10 +15,10 @@ from onward.cli._looking import json_option
 from onward.cli._ritm import RitmFlags, function_launch
 from onward.config.layers import load_layers
 from onward.config.units import format_duration
+from onward.debug.check import Check, Verdict
+from onward.debug.orders import Point
 from onward.errors import FAILED, FINISHED, announce
-from onward.jobs.check import Check, Verdict
 from onward.jobs.script import script_of
-from onward.protocol.probing import Point
 from onward.protocol.target import split_target
 from onward.report.check import details, headline
 from onward.report.narrator import Narrator

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from onward.cli._launching import Function, continue_run, program_launch, program_options
-from onward.jobs.cycle_plan import Options, Plan
-from onward.jobs.output import OUTPUT
+from onward.compat.dcm_net import Options, Plan
+from onward.compat.output import OUTPUT
 from onward.runs.record import Command
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from onward.cli._looking import json_option
+from onward.debug.demo import CAN_CAP, Demo, Outcome, problems
 from onward.errors import FAILED, FINISHED
-from onward.jobs.demo import CAN_CAP, Demo, Outcome, problems
 from onward.report import demo as story
 from onward.report.narrator import Narrator
 from onward.report.terminal import print_json

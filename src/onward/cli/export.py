@@ -9,7 +9,7 @@ from click.shell_completion import CompletionItem
 from onward.cli._looking import complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import UsageError
-from onward.store.choosing import Choice, is_checkpoint, locate, split_source
+from onward.store.select import Choice, is_checkpoint, locate, split_source
 
 
 def _complete_source(
@@ -53,8 +53,8 @@ def command(
     spec, choice = split_source(source, Choice(name, epoch, step))
     place = locate(spec, root)
     # Not at the top, since `onward --help` imports every command.
-    from onward.frameworks.reuse.exporting import export, writer_for
-    from onward.loop.reuse.sources import main_field, only_modules, origin, read_source, weights_of
+    from onward.weights.export import export, writer_for
+    from onward.weights.sources import main_field, only_modules, origin, read_source, weights_of
 
     writer_for(target)
     loaded = read_source(place, choice, only_modules)

@@ -13,7 +13,7 @@ from onward.errors import OnwardError, UsageError, announce
 from onward.report.terminal import heading, print_lines, with_only_colours
 from onward.runs.logs import Line, LogReader, attempts_logged
 from onward.runs.paths import RunPaths
-from onward.runs.standing import read_standing
+from onward.runs.status import read_standing
 
 
 @click.command()

@@ -12,7 +12,7 @@ from onward.errors import UsageError, announce
 from onward.report.listing import ORDERS, in_order, listed, listing_lines, run_name
 from onward.report.terminal import print_json, print_lines
 from onward.runs.find import all_runs
-from onward.runs.standing import STATES, read_standing
+from onward.runs.status import STATES, read_standing
 
 
 @click.command()

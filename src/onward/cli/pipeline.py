@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from onward.cli._launching import Function, launch_run, setting_options
+from onward.compat.open3d.job import plan
+from onward.compat.open3d.sections import SECTIONS, Sources, merge_sections
 from onward.config.layers import dump
 from onward.config.registry import FRAMEWORKS
-from onward.config.sections import SECTIONS, Sources, merge_sections
 from onward.errors import UsageError
-from onward.jobs.pipeline import plan
 
 _FILE = click.Path(path_type=Path)
 _DOTTED = "dotted"

@@ -10,12 +10,11 @@ from typing import Any
 import click
 
 from onward.cli._launching import Function, continue_run, program_launch, program_options
+from onward.compat.output import OUTPUT
+from onward.compat.xlm import Options, Plan, Turn, finished
 from onward.config.settings import Settings
 from onward.config.units import counted
 from onward.errors import FINISHED, UsageError
-from onward.jobs.output import OUTPUT
-from onward.jobs.splits import finished
-from onward.jobs.splits_plan import Options, Plan, Turn
 from onward.runs.record import Command
 
 

@@ -10,7 +10,7 @@ from onward.cli._looking import complete_run, json_option, locate, root_option
 from onward.errors import FAILED, OnwardError, announce
 from onward.report.listing import listed
 from onward.report.terminal import print_json, print_lines, printable
-from onward.runs.standing import Standing, read_standing
+from onward.runs.status import RunStatus, read_standing
 
 _POLL = 0.1  # seconds
 
@@ -43,7 +43,7 @@ def command(run: str, wait: bool, root: Path | None, as_json: bool) -> int:
     return FAILED if was_running and standing.state in ("failed", "dead", "damaged") else 0
 
 
-def _ask(standing: Standing) -> None:
+def _ask(standing: RunStatus) -> None:
     try:
         standing.paths.stop_request.touch()
     except OSError as error:
@@ -54,7 +54,7 @@ def _ask(standing: Standing) -> None:
         ) from None
 
 
-def _outcome(first: Standing, last: Standing, name: str) -> str:
+def _outcome(first: RunStatus, last: RunStatus, name: str) -> str:
     step, word = last.record.saved_step, shlex.quote(name)
     if first.state == "damaged":
         return f"{name} has been asked to stop, in case it runs. {first.trouble}"

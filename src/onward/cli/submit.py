@@ -12,11 +12,11 @@ from onward.cli._looking import json_option
 from onward.config.merging import SETTINGS_SECTION
 from onward.config.settings import Settings, flag, tidy
 from onward.errors import UsageError
-from onward.jobs.slurm.batch_script import batch_script, parse_option, slurm_time
-from onward.jobs.slurm.commands import own_command, submit
 from onward.protocol.target import split_target
 from onward.report.terminal import print_json
 from onward.runs.launch import Launch
+from onward.slurm.commands import own_command, submit
+from onward.slurm.submit import batch_script, parse_option, slurm_time
 
 # Options of sbatch, under its own names: the shape of the value, and the help.
 _SBATCH = {

@@ -11,7 +11,7 @@ from onward.cli._looking import complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import FAILED, FINISHED, UsageError
 from onward.store.audit import Finding, audit, set_aside
-from onward.store.choosing import holds_other_files, locate
+from onward.store.select import holds_other_files, locate
 
 
 @click.command("verify")

@@ -10,8 +10,8 @@ from onward.config.merging import Layer
 from onward.config.overrides import apply_overrides
 from onward.config.reading import read_file
 from onward.config.references import resolve
-from onward.config.slips import warn_of_slips
 from onward.config.tree import Config
+from onward.config.typo_warnings import warn_of_slips
 from onward.config.words import settle_words
 from onward.errors import UsageError
 

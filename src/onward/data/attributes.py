@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from onward.frameworks.seeds import GENERATORS
+from onward.tensors.seeds import GENERATORS
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, deque)

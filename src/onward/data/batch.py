@@ -9,7 +9,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 
 @dataclass(frozen=True)
-class Visit:
+class PassSpec:
     """One pass over a source, or the rest of one."""
 
     number: int  # how many passes came before
@@ -66,7 +66,7 @@ class Source(Protocol):
 
     def sample_count(self) -> int | None: ...
 
-    def read(self, visit: Visit) -> Generator[Batch, None, None]:
+    def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
         """The pass's batches from where the visit stands, reading no sample before that."""
 
     def samples_of(self, lane: Lane) -> list[Any]:

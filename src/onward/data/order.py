@@ -3,17 +3,73 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch.utils import data
 
 from onward.data.attributes import Attributes
-from onward.data.batch import Visit
-from onward.data.permutation import shuffled_from
-from onward.frameworks.seeds import GENERATORS, HOST, reseed
+from onward.data.batch import PassSpec
+from onward.tensors.seeds import GENERATORS, HOST, reseed
 
-_STRETCH = 4096  # an endless sampler's items that are worked out at once
+# A shuffle of which any stretch can be computed alone, the same in every version of NumPy.
+
+Words = NDArray[numpy.uint64]
+
+# Up to this many, sorting by a hash is quick. Beyond, a cipher gives each place on its own.
+_LARGEST_SORTED = 1 << 12
+_ROUNDS = 6
+_FIRST_STRETCH, _STRETCH = 1 << 12, 1 << 15  # places that are worked out at once
+
+
+def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
+    """Places `start` to `stop` of the permutation of `range(count)` that the seed picks."""
+    keys = _mix(numpy.arange(_ROUNDS, dtype=numpy.uint64) + _mix(_words([seed])))
+    if count <= _LARGEST_SORTED:
+        hashes = _mix(numpy.arange(count, dtype=numpy.uint64) + keys[0])
+        return cast(list[int], numpy.argsort(hashes, kind="stable")[start:stop].tolist())
+    half = ((count - 1).bit_length() + 1) // 2
+    values = _encipher(numpy.arange(start, min(stop, count), dtype=numpy.uint64), keys, half)
+    # The cipher permutes a power of four. Going on from values past the end keeps it one-to-one.
+    while (beyond := values >= count).any():
+        values[beyond] = _encipher(values[beyond], keys, half)
+    return cast(list[int], values.tolist())
+
+
+def shuffled_from(count: int, seed: int, first: int) -> Iterator[int]:
+    """The same permutation from one place to its end, never more than a stretch of it in memory."""
+    # A short stretch first, so that a resume is quick; then long ones, which cost less a place.
+    starts = itertools.chain([first], range(first + _FIRST_STRETCH, count, _STRETCH), [count])
+    stretches = (shuffled(count, seed, *ends) for ends in itertools.pairwise(starts))
+    return itertools.chain.from_iterable(stretches)
+
+
+def _words(values: list[int]) -> Words:
+    return numpy.array(values, dtype=numpy.uint64)
+
+
+def _encipher(values: Words, keys: Words, half: int) -> Words:
+    """A Feistel network on numbers of twice `half` bits."""
+    shift, mask = _words([half, (1 << half) - 1])
+    left, right = values >> shift, values & mask
+    for key in keys:
+        left, right = right, left ^ (_mix(right + key) & mask)
+    joined: Words = (left << shift) | right
+    return joined
+
+
+def _mix(values: Words) -> Words:
+    """The finaliser of SplitMix64."""
+    for shift, factor in _words([30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB]).reshape(2, 2):
+        values = (values ^ (values >> shift)) * factor
+    return values ^ (values >> numpy.uint64(31))
+
+
+# Which samples make up each batch of a pass, as a function of the pass's seed.
+
+_ENDLESS_STRETCH = 4096  # an endless sampler's items that are worked out at once
 _MOST_INNER = 256  # A longer list holds indices, not samplers.
 _LONGEST_LISTED = 10_000_000  # Beyond this, a sampler is taken to be endless.
 _DRAWS_FROM_ALL = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
@@ -29,20 +85,20 @@ class Order:
     def batch_count(self) -> int | None:
         return self._batches_in(len(self._dataset))
 
-    def batches(self, visit: Visit) -> Iterator[list[Any]]:
-        count, first = len(self._dataset), visit.samples_done
+    def batches(self, pass_spec: PassSpec) -> Iterator[list[Any]]:
+        count, first = len(self._dataset), pass_spec.samples_done
         indices: Iterable[int] = range(first, count)
-        if self._shuffle and not visit.each_once:
-            indices = shuffled_from(count, visit.order_seed, first)
-        return self._group(indices, visit)
+        if self._shuffle and not pass_spec.each_once:
+            indices = shuffled_from(count, pass_spec.order_seed, first)
+        return self._group(indices, pass_spec)
 
     def _batches_in(self, samples: int) -> int:
         return samples // self._batch_size if self._drop_last else -(-samples // self._batch_size)
 
-    def _group(self, indices: Iterable[Any], visit: Visit) -> Iterator[list[Any]]:
+    def _group(self, indices: Iterable[Any], pass_spec: PassSpec) -> Iterator[list[Any]]:
         rest = iter(indices)
         while batch := list(itertools.islice(rest, self._batch_size)):
-            if len(batch) == self._batch_size or visit.each_once or not self._drop_last:
+            if len(batch) == self._batch_size or pass_spec.each_once or not self._drop_last:
                 yield batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -75,26 +131,26 @@ class SamplerOrder(Order):
         except (TypeError, NotImplementedError):
             return None
 
-    def batches(self, visit: Visit) -> Iterator[list[Any]]:
-        if visit.each_once:
-            return self._each_once(visit)
-        items = self._items_again(visit) if visit.resumed else self._new_items(visit)
+    def batches(self, pass_spec: PassSpec) -> Iterator[list[Any]]:
+        if pass_spec.each_once:
+            return self._each_once(pass_spec)
+        items = self._items_again(pass_spec) if pass_spec.resumed else self._new_items(pass_spec)
         if self._yields_batches:
-            return map(_as_list, itertools.islice(items, visit.batches_done, None))
-        return self._group(itertools.islice(items, visit.samples_done, None), visit)
+            return map(_as_list, itertools.islice(items, pass_spec.batches_done, None))
+        return self._group(itertools.islice(items, pass_spec.samples_done, None), pass_spec)
 
-    def _each_once(self, visit: Visit) -> Iterator[list[Any]]:
+    def _each_once(self, pass_spec: PassSpec) -> Iterator[list[Any]]:
         if isinstance(self._sampler, _DRAWS_FROM_ALL):
-            return super().batches(visit)
+            return super().batches(pass_spec)
         # A sampler with no length is endless if it gives far more items than there are samples.
-        most = None if self._is_finite() else 2 * len(self._dataset) + _STRETCH
+        most = None if self._is_finite() else 2 * len(self._dataset) + _ENDLESS_STRETCH
         kept = self._changed()
-        items = list(itertools.islice(self._run(replace(visit, number=0)), most))
+        items = list(itertools.islice(self._run(replace(pass_spec, number=0)), most))
         self._set(kept)
         if len(items) == most:
-            return super().batches(visit)
+            return super().batches(pass_spec)
         if not self._yields_batches:
-            return self._group(_without_repeats(items), visit)
+            return self._group(_without_repeats(items), pass_spec)
         # The batches stay, as they may be cut to fit in memory; only repeats go.
         home = {key: number for number, item in enumerate(items) for key in _as_list(item)}
         batches: list[list[Any]] = [[] for _ in items]
@@ -102,14 +158,14 @@ class SamplerOrder(Order):
             batches[number].append(key)
         return filter(None, batches)
 
-    def _new_items(self, visit: Visit) -> Iterator[Any]:
+    def _new_items(self, pass_spec: PassSpec) -> Iterator[Any]:
         self._before_pass = self._changed()
-        return self._run(visit)
+        return self._run(pass_spec)
 
-    def _items_again(self, visit: Visit) -> Iterator[Any]:
+    def _items_again(self, pass_spec: PassSpec) -> Iterator[Any]:
         now = self._changed()
         self._set(self._before_pass)
-        items = self._run(visit)
+        items = self._run(pass_spec)
         if self._is_finite():
             self._set(now)
         return items
@@ -118,22 +174,22 @@ class SamplerOrder(Order):
         count = self.batch_count()
         return count is not None and count <= _LONGEST_LISTED
 
-    def _run(self, visit: Visit) -> Iterator[Any]:
+    def _run(self, pass_spec: PassSpec) -> Iterator[Any]:
         for number, part in enumerate(self._parts):
             if callable(getattr(part, "set_epoch", None)):
-                part.set_epoch(visit.number)
+                part.set_epoch(pass_spec.number)
             for value in getattr(part, "__dict__", {}).values():
                 if isinstance(value, GENERATORS):
-                    reseed(value, visit.order_seed + 0x4000_0000 + number)
+                    reseed(value, pass_spec.order_seed + 0x4000_0000 + number)
         if self._is_finite():
             # All at once, so that the sampler's state does not depend on how far ahead we read.
-            return iter(self._take(self._sampler, None, visit.order_seed))
-        return self._in_stretches(visit.order_seed)
+            return iter(self._take(self._sampler, None, pass_spec.order_seed))
+        return self._in_stretches(pass_spec.order_seed)
 
     def _in_stretches(self, seed: int) -> Iterator[Any]:
         rest = itertools.chain(self._sampler)
         for number in itertools.count():
-            if not (items := self._take(rest, _STRETCH, seed + (number << 20))):
+            if not (items := self._take(rest, _ENDLESS_STRETCH, seed + (number << 20))):
                 return
             yield from items
 

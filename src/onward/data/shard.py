@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from onward.data.batch import Batch, Lane, Visit
-from onward.data.collation import Collation
-from onward.data.fetch import PAUSES, Fetcher, Task
-from onward.data.kept import READ_SEED, Kept
-from onward.data.permutation import shuffled_from
+from onward.data.batch import Batch, Lane, PassSpec
+from onward.data.collate import READ_SEED, Collation, Kept
+from onward.data.indexed import PAUSES, Fetcher, Task
+from onward.data.order import shuffled_from
 from onward.data.workers import Workers
 from onward.errors import OnwardError, UsageError, describe
-from onward.frameworks.openmp import on_one_thread
-from onward.frameworks.seeds import HOST
+from onward.tensors.openmp import on_one_thread
+from onward.tensors.seeds import HOST
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Plan:
     load: Callable[[Any], Any]
     seed: int
     shuffle: bool
-    visit: Visit
+    pass_spec: PassSpec
     batch_size: int
     collation: Collation
     start: int = 0  # how many samples the pass's earlier shards hold
@@ -68,13 +67,13 @@ class Shard:
 
     def read(self, options: Mapping[str, Any]) -> Generator[Batch | Part, None, None]:
         """The end of a batch that an earlier shard began, whole batches, and the start of one."""
-        plan, visit, size = self._plan, self._plan.visit, self._plan.batch_size
-        used = min(max(visit.samples_done - plan.start, 0), self.length)
+        plan, pass_spec, size = self._plan, self._plan.pass_spec, self._plan.batch_size
+        used = min(max(pass_spec.samples_done - plan.start, 0), self.length)
         indices: Iterator[int] = iter(range(used, self.length))
         if plan.shuffle:
             indices = shuffled_from(self.length, plan.seed, used)
-        batches, place = divmod(max(plan.start - visit.samples_done, 0), size)
-        number, left = visit.batches_done + batches, self.length - used
+        batches, place = divmod(max(plan.start - pass_spec.samples_done, 0), size)
+        number, left = pass_spec.batches_done + batches, self.length - used
         if place and (head := list(itertools.islice(indices, size - place))):
             yield self._part(number, place, head)
             number, left = number + 1, left - len(head)
@@ -84,9 +83,12 @@ class Shard:
             yield self._part(whole.stop, 0, tail)
 
     def _task(self, number: int, indices: Iterator[int]) -> Task:
-        visit, keys = self._plan.visit, list(itertools.islice(indices, self._plan.batch_size))
-        unreadable = visit.unreadable.get(number, ())
-        return Task(number, keys, visit.sample_seeds, visit.own_lanes, False, unreadable)
+        pass_spec, keys = (
+            self._plan.pass_spec,
+            list(itertools.islice(indices, self._plan.batch_size)),
+        )
+        unreadable = pass_spec.unreadable.get(number, ())
+        return Task(number, keys, pass_spec.sample_seeds, pass_spec.own_lanes, False, unreadable)
 
     def _fetch(self, tasks: Iterable[Task], options: Mapping[str, Any]) -> Iterator[Batch]:
         if options.get("num_workers"):
@@ -95,9 +97,9 @@ class Shard:
 
     def _part(self, number: int, first: int, indices: list[int]) -> Part:
         """Read as one lane, because the batch's size, and so its lanes, are not known yet."""
-        visit = self._plan.visit
-        seeds = [visit.sample_seeds[0] + READ_SEED + (first << 16)]
-        known = [place - first for place in visit.unreadable.get(number, ())]
+        pass_spec = self._plan.pass_spec
+        seeds = [pass_spec.sample_seeds[0] + READ_SEED + (first << 16)]
+        known = [place - first for place in pass_spec.unreadable.get(number, ())]
         fetcher = Fetcher(self._samples, Collation(list, None, batched=True))
         task = Task(number, indices, seeds, [0], False, known)
         batch = on_one_thread(partial(fetcher.__getitem__, task))

@@ -9,17 +9,15 @@ from typing import Any
 
 import xxhash
 
-from onward.data.batch import Batch, Lane, Visit
-from onward.data.collation import Collation
-from onward.data.kept import Kept, KeptLane, assemble
-from onward.data.permutation import shuffled
+from onward.data.batch import Batch, Lane, PassSpec
+from onward.data.collate import Collation, Kept, KeptLane, assemble
+from onward.data.order import shuffled
 from onward.data.shard import Part, Plan, Shard
-from onward.data.shard_holders import Holder, ThreadHolder
-from onward.data.shard_processes import Host, ProcessHolder
+from onward.data.shard_workers import Holder, Host, ProcessHolder, ThreadHolder
 from onward.data.workers import pinned
 from onward.errors import UsageError, announce
-from onward.frameworks.openmp import on_one_thread
-from onward.frameworks.seeds import stream
+from onward.tensors.openmp import on_one_thread
+from onward.tensors.seeds import stream
 
 
 class Shards:
@@ -96,25 +94,27 @@ class ShardSource:
         """How many the shards opened so far hold, for the share of bad samples to refer to."""
         return self._seen or None
 
-    def read(self, visit: Visit) -> Generator[Batch, None, None]:
-        drops = self._drop_last and not visit.each_once
-        number, done = visit.batches_done, visit.samples_done
-        with closing(self._batches(visit, drops)) as batches:
+    def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
+        drops = self._drop_last and not pass_spec.each_once
+        number, done = pass_spec.batches_done, pass_spec.samples_done
+        with closing(self._batches(pass_spec, drops)) as batches:
             for batch, mark in batches:
                 batch.number, number, done = number, number + 1, done + batch.samples
                 end = mark.start + (mark.length or 0)
                 is_last_shard = mark.place == len(self._shards.paths) - 1
                 batch.last = is_last_shard and end - done < (self._batch_size if drops else 1)
                 self._seen = max(self._seen, end)
-                if visit.training and not visit.each_once:
-                    self._marks[visit.number] = mark
-                    self._marks.pop(visit.number - 2, None)
+                if pass_spec.training and not pass_spec.each_once:
+                    self._marks[pass_spec.number] = mark
+                    self._marks.pop(pass_spec.number - 2, None)
                 yield pinned(batch, self._options)
 
-    def _batches(self, visit: Visit, drops: bool) -> Generator[tuple[Batch, _Mark], None, None]:
+    def _batches(
+        self, pass_spec: PassSpec, drops: bool
+    ) -> Generator[tuple[Batch, _Mark], None, None]:
         parts: list[Part] = []
         mark = _Mark()
-        with closing(self._holders(visit)) as holders:
+        with closing(self._holders(pass_spec)) as holders:
             for holder, mark in holders:
                 while (item := holder.next()) is not None:
                     if isinstance(item, Batch):
@@ -122,15 +122,15 @@ class ShardSource:
                         continue
                     parts.append(item)
                     if sum(len(part.keys) for part in parts) == self._batch_size:
-                        yield self._joined(parts, visit), mark
+                        yield self._joined(parts, pass_spec), mark
                         parts = []
         if parts and not drops:
-            yield self._joined(parts, visit), mark
+            yield self._joined(parts, pass_spec), mark
 
-    def _holders(self, visit: Visit) -> Generator[tuple[Holder, _Mark], None, None]:
+    def _holders(self, pass_spec: PassSpec) -> Generator[tuple[Holder, _Mark], None, None]:
         """Each shard in turn. One is let go before the one after the next begins to load."""
-        mark = self._resume_from(visit)
-        plans = list(self._plans(visit, mark.place))
+        mark = self._resume_from(pass_spec)
+        plans = list(self._plans(pass_spec, mark.place))
         held: list[Holder] = []
         hosts: list[Host] = []
         try:
@@ -155,25 +155,27 @@ class ShardSource:
             for host in hosts:
                 host.close()
 
-    def _resume_from(self, visit: Visit) -> _Mark:
-        mark = self._marks.get(visit.number, _Mark()) if visit.samples_done else _Mark()
+    def _resume_from(self, pass_spec: PassSpec) -> _Mark:
+        mark = self._marks.get(pass_spec.number, _Mark()) if pass_spec.samples_done else _Mark()
         if self._marked_names != self._names:
-            effect = ", so this pass may repeat some or leave some out" * bool(visit.samples_done)
+            effect = ", so this pass may repeat some or leave some out" * bool(
+                pass_spec.samples_done
+            )
             announce(f"the shards are not those that the run was saved with{effect}")
             self._marked_names = self._names
-        if mark.length is not None and mark.start + mark.length <= visit.samples_done:
+        if mark.length is not None and mark.start + mark.length <= pass_spec.samples_done:
             return _Mark(mark.place + 1, mark.start + mark.length)
         return mark
 
-    def _plans(self, visit: Visit, first: int) -> Iterator[Plan]:
-        shuffle, paths = self._shuffle and not visit.each_once, self._shards.paths
+    def _plans(self, pass_spec: PassSpec, first: int) -> Iterator[Plan]:
+        shuffle, paths = self._shuffle and not pass_spec.each_once, self._shards.paths
         if shuffle:
-            order = shuffled(len(paths), visit.order_seed, 0, len(paths))
+            order = shuffled(len(paths), pass_spec.order_seed, 0, len(paths))
             paths = [self._shuffled_paths[index] for index in order]
         for place in range(first, len(paths)):
-            seed = stream(visit.order_seed, "shard", place)
+            seed = stream(pass_spec.order_seed, "shard", place)
             size, load = self._batch_size, self._shards.load
-            yield Plan(paths[place], load, seed, shuffle, visit, size, self._collation)
+            yield Plan(paths[place], load, seed, shuffle, pass_spec, size, self._collation)
 
     def _hold(self, plans: list[Plan], number: int, start: int, hosts: list[Host]) -> Holder:
         if not self._options.get("num_workers"):
@@ -191,13 +193,13 @@ class ShardSource:
                 "training in one process. With num_workers=1 the next shard loads meanwhile."
             )
 
-    def _joined(self, parts: list[Part], visit: Visit) -> Batch:
+    def _joined(self, parts: list[Part], pass_spec: PassSpec) -> Batch:
         keys = [key for part in parts for key in part.keys]
         failures = {place: cause for part in parts for place, cause in part.failures.items()}
         samples: dict[int, Any] = {}
         for part in parts:
             samples.update(zip(part.places, part.kept.at(part.places), strict=True))
-        facts = (parts[0].number, keys, Kept(samples), failures, visit, self._collation)
+        facts = (parts[0].number, keys, Kept(samples), failures, pass_spec, self._collation)
         return on_one_thread(partial(assemble, *facts))
 
     def samples_of(self, lane: Lane) -> list[Any]:

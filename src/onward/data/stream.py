@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,15 +11,39 @@ from typing import Any
 
 from onward.config.units import counted
 from onward.data.attributes import Attributes, holds_more_than
-from onward.data.batch import Batch, Lane, Visit
-from onward.data.collation import Collation
-from onward.data.kept import KNOWN_UNREADABLE, Kept, KeptLane, assemble
-from onward.data.stream_kinds import is_one_shot, why_replay
+from onward.data.batch import Batch, Lane, PassSpec
+from onward.data.collate import KNOWN_UNREADABLE, Collation, Kept, KeptLane, assemble
 from onward.data.stream_reader import Chunk, Mark, Reading, WorkerReader, read_chunks
 from onward.data.workers import Workers, pinned
 from onward.errors import CheckpointError, UsageError, announce
-from onward.frameworks.openmp import on_one_thread
-from onward.frameworks.state.encoding import Encoder
+from onward.state.encode import Encoder
+from onward.tensors.openmp import on_one_thread
+
+# Tells how a stream can be resumed.
+
+
+def is_one_shot(stream: Any) -> bool:
+    """As a generator or an open file is: each pass goes on where the last one stopped."""
+    return isinstance(stream, Iterator) and not inspect.isfunction(type(stream).__iter__)
+
+
+def why_replay(stream: Any) -> str | None:
+    """Why the stream cannot resume by its own state, in words for the user."""
+    if not all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict")):
+        return "it has no state_dict and load_state_dict"
+    if _has_shuffle_buffer(getattr(stream, "_ex_iterable", None)):
+        return "its state_dict leaves out the samples in its shuffle buffer"
+    return None
+
+
+def _has_shuffle_buffer(stage: Any) -> bool:
+    """For the stages of a Hugging Face stream."""
+    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    is_buffer = type(stage).__name__ == "BufferShuffledExamplesIterable"
+    return is_buffer or any(map(_has_shuffle_buffer, filter(None, inner)))
+
+
+# The source for a stream: it resumes by its own `state_dict`, or else by a replay.
 
 _is_data = partial(holds_more_than, 50_000)
 _ENOUGH_TO_COUNT = 100  # samples; a share of fewer says nothing
@@ -101,93 +126,97 @@ class StreamSource:
         except (TypeError, NotImplementedError):
             return None
 
-    def read(self, visit: Visit) -> Generator[Batch, None, None]:
-        number, done = visit.batches_done, visit.samples_done
+    def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
+        number, done = pass_spec.batches_done, pass_spec.samples_done
         with contextlib.ExitStack() as stack:
-            record, readers = self._open(visit, stack)
+            record, readers = self._open(pass_spec, stack)
             while None in [reader.poll() for reader in readers]:  # Workers replay side by side.
                 pass
             while live := [index for index, reader in enumerate(readers) if reader.peek().batch]:
                 turn = next((index for index in live if index >= record.turn), live[0])
                 chunk, record.marks[turn] = readers[turn].take()
                 record.turn = turn + 1
-                known = visit.unreadable.get(number, ())
+                known = pass_spec.unreadable.get(number, ())
                 batch = _placed(_without(known, chunk, readers[turn].reading), number, done)
                 batch.last = live == [turn] and record.marks[turn].ended
                 number, done = number + 1, done + batch.samples
                 self._seen = max(self._seen, done)
                 yield batch if self._workers else pinned(batch, self._options)
 
-    def _open(self, visit: Visit, stack: contextlib.ExitStack) -> tuple[_Pass, list[_Reader]]:
+    def _open(
+        self, pass_spec: PassSpec, stack: contextlib.ExitStack
+    ) -> tuple[_Pass, list[_Reader]]:
         if self._is_one_shot:
-            return self._go_on(visit)
+            return self._go_on(pass_spec)
         stream, count = self._stream, self._workers
         # One reader keeps the data's own order, but `worker_init_fn` may count on them all.
-        if visit.each_once and not self._options.get("worker_init_fn"):
+        if pass_spec.each_once and not self._options.get("worker_init_fn"):
             count = min(count, 1)
-        if visit.each_once or not visit.training:
+        if pass_spec.each_once or not pass_spec.training:
             record = self._from_the_top()
             if self._passes and not count:
                 stream = _copy_of(stream)
         else:
-            record = self._record(visit)
-        if visit.batches_done:
+            record = self._record(pass_spec)
+        if pass_spec.batches_done:
             count = min(count, len(record.marks))
             self._announce_replay(sum(mark.batches for mark in record.marks if not mark.ended))
         self._is_moved = self._is_moved or not count
         marks = [*record.marks, *[Mark()] * count]
-        start = partial(self._reader, stream, visit, count, stack)
+        start = partial(self._reader, stream, pass_spec, count, stack)
         readers = [start(marks[0], 0)]
         # A stream that does not ask which worker it is in would give every sample in each.
-        if count > 1 and (visit.batches_done or readers[0].peek().is_share):
+        if count > 1 and (pass_spec.batches_done or readers[0].peek().is_share):
             readers += [start(marks[index], index) for index in range(1, count)]
         record.marks = marks[: len(readers)]
         return record, readers
 
-    def _record(self, visit: Visit) -> _Pass:
+    def _record(self, pass_spec: PassSpec) -> _Pass:
         if self._workers != self._asked_workers:
             announce(
                 f"num_workers stays at {self._workers} for this stream, as when the run began: "
                 f"with {self._asked_workers}, its samples could come in another order"
             )
             self._asked_workers = self._workers
-        if visit.batches_done and visit.number not in self._passes:
+        if pass_spec.batches_done and pass_spec.number not in self._passes:
             raise CheckpointError(
                 "The checkpoint does not say where this stream stood; the loader had another "
                 "source when it was saved. Undo that change, or begin a new run."
             )
-        if visit.batches_done:
-            record = self._passes[visit.number]
+        if pass_spec.batches_done:
+            record = self._passes[pass_spec.number]
             if not all(mark.ended for mark in record.marks):  # The replay changes them again.
                 self._attributes.set(record.attributes)
             return record
-        if peeked := self._passes.get(visit.number):  # The script has had a look before its loop.
+        if peeked := self._passes.get(
+            pass_spec.number
+        ):  # The script has had a look before its loop.
             self._attributes.set(peeked.attributes)
-        before = self._passes.get(visit.number - 1) or self._from_the_top()
+        before = self._passes.get(pass_spec.number - 1) or self._from_the_top()
         marks = [Mark(state=mark.state) for mark in before.marks]
-        self._passes[visit.number] = _Pass(marks, attributes=self._attributes.changed())
-        self._passes.pop(visit.number - 2, None)
-        return self._passes[visit.number]
+        self._passes[pass_spec.number] = _Pass(marks, attributes=self._attributes.changed())
+        self._passes.pop(pass_spec.number - 2, None)
+        return self._passes[pass_spec.number]
 
     def _from_the_top(self) -> _Pass:
         return _Pass([Mark(state=self._first_state if self._is_moved else None)])
 
-    def _go_on(self, visit: Visit) -> tuple[_Pass, list[_Reader]]:
+    def _go_on(self, pass_spec: PassSpec) -> tuple[_Pass, list[_Reader]]:
         """All passes over a one-shot stream are one pass, under the seeds of the first."""
         record = self._passes.setdefault(0, _Pass([Mark()]))
         mark, lasting = record.marks[0], self._lasting
-        self._lasting_seeds = self._lasting_seeds or list(visit.sample_seeds)
+        self._lasting_seeds = self._lasting_seeds or list(pass_spec.sample_seeds)
         if lasting is None or lasting.peek().mark.batches < mark.batches:
             self._announce_replay(0 if mark.ended else mark.batches)
         if lasting is None:
-            reading = self._reading(replace(visit, sample_seeds=self._lasting_seeds), mark, 0)
+            reading = self._reading(replace(pass_spec, sample_seeds=self._lasting_seeds), mark, 0)
             chunks = read_chunks(self._stream, reading)
             lasting = self._lasting = _Reader(reading, chunks, self._alive)
         while lasting.peek().batch and lasting.peek().mark.batches <= mark.batches:
             lasting.take()  # The script had a look at the stream before the run was restored.
-        is_used_up = mark.ended and mark.batches > 0 and not visit.resumed
+        is_used_up = mark.ended and mark.batches > 0 and not pass_spec.resumed
         is_past = lasting.peek().mark.batches > mark.batches + bool(lasting.peek().batch)
-        if is_used_up or is_past or (visit.each_once and mark.batches):
+        if is_used_up or is_past or (pass_spec.each_once and mark.batches):
             raise UsageError(
                 f"The loader's {type(self._stream).__name__} can be read only once, and has been. "
                 "Give run.loader an object whose __iter__ begins anew, or make one in each epoch."
@@ -201,21 +230,21 @@ class StreamSource:
                 f"place, as {self._why_replay}"
             )
 
-    def _reading(self, visit: Visit, mark: Mark, index: int) -> Reading:
-        drops = self._drop_last and not visit.each_once
+    def _reading(self, pass_spec: PassSpec, mark: Mark, index: int) -> Reading:
+        drops = self._drop_last and not pass_spec.each_once
         how = (self._batch_size, drops, self._collation, not self._why_replay, self._first_state)
-        return Reading(visit, *how, mark, index)
+        return Reading(pass_spec, *how, mark, index)
 
     def _reader(
         self,
         stream: Any,
-        visit: Visit,
+        pass_spec: PassSpec,
         count: int,
         stack: contextlib.ExitStack,
         mark: Mark,
         index: int,
     ) -> _Reader:
-        reading = self._reading(visit, mark, index)
+        reading = self._reading(pass_spec, mark, index)
         if mark.ended or not count:
             chunks = stack.enter_context(contextlib.closing(read_chunks(stream, reading)))
             return _Reader(reading, chunks, self._alive)

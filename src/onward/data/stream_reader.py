@@ -14,13 +14,12 @@ import xxhash
 from torch.utils.data._utils import worker as torch_worker
 
 from onward.data.attributes import own_generators
-from onward.data.batch import Batch, Visit
-from onward.data.collation import Collation
-from onward.data.kept import READ_SEED, Kept, assemble
+from onward.data.batch import Batch, PassSpec
+from onward.data.collate import READ_SEED, Collation, Kept, assemble
 from onward.data.workers import is_death_of_worker
 from onward.errors import OnwardError, announce, describe
-from onward.frameworks.batches import leaves
-from onward.frameworks.seeds import HOST, reseed
+from onward.tensors.seeds import HOST, reseed
+from onward.tensors.trees import leaves
 
 _END = object()
 _SIGN_EVERY = 0.1  # seconds
@@ -40,7 +39,7 @@ class Mark:
 class Reading:
     """What a reader is to do."""
 
-    visit: Visit
+    pass_spec: PassSpec
     batch_size: int
     drop_last: bool
     collation: Collation
@@ -50,10 +49,10 @@ class Reading:
     reader: int = 0
 
     @property
-    def own_visit(self) -> Visit:
+    def own_visit(self) -> PassSpec:
         """The visit with seeds that no other reader has."""
-        seeds = [seed + (self.reader << 22) for seed in self.visit.sample_seeds]
-        return replace(self.visit, sample_seeds=seeds)
+        seeds = [seed + (self.reader << 22) for seed in self.pass_spec.sample_seeds]
+        return replace(self.pass_spec, sample_seeds=seeds)
 
 
 @dataclass(frozen=True)
@@ -74,10 +73,10 @@ class Chunk:
 
 def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk | None, None, None]:
     """During a replay it yields None now and then, as a sign of life."""
-    visit, mark, signed_at = reading.own_visit, reading.mark, time.monotonic()
+    pass_spec, mark, signed_at = reading.own_visit, reading.mark, time.monotonic()
     samples = _samples(stream, reading)
     for number in itertools.count(mark.batches if reading.by_state else 0):
-        HOST.seed(visit.sample_seeds[0] + READ_SEED + number)
+        HOST.seed(pass_spec.sample_seeds[0] + READ_SEED + number)
         found, failures = _take(samples, reading.batch_size)
         count = len(found) + len(failures)
         if number == 0 and not reading.by_state:
@@ -97,7 +96,7 @@ def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk | None, None, 
             kept, mark = Kept(found), Mark(number + 1, state, mark.digest)
             if torch_worker.get_worker_info() is not None:
                 kept.pack()  # Now, before the stream goes on and perhaps reuses a buffer.
-            batch = assemble(number, range(count), kept, failures, visit, reading.collation)
+            batch = assemble(number, range(count), kept, failures, pass_spec, reading.collation)
             yield Chunk(mark, batch, kept)
         if count < reading.batch_size:
             yield Chunk(replace(mark, state=state, ended=True))
@@ -110,37 +109,37 @@ def _samples(stream: Any, reading: Reading) -> Iterator[Any]:
 
 
 def _begin(stream: Any, reading: Reading) -> Iterator[Any]:
-    visit, mark = reading.visit, reading.mark
+    pass_spec, mark = reading.pass_spec, reading.mark
     if not reading.by_state:
-        for number, generator in enumerate(() if visit.each_once else own_generators(stream)):
-            reseed(generator, visit.order_seed + number)
-        return _Guarded(_started(stream, None, visit))
+        for number, generator in enumerate(() if pass_spec.each_once else own_generators(stream)):
+            reseed(generator, pass_spec.order_seed + number)
+        return _Guarded(_started(stream, None, pass_spec))
     if mark.batches:
-        _set_epoch(stream, visit)
+        _set_epoch(stream, pass_spec)
         stream.load_state_dict(copy.deepcopy(mark.state))
         return _Guarded(iter(stream))
     if mark.state is None:
-        return _Guarded(_started(stream, None, visit))
+        return _Guarded(_started(stream, None, pass_spec))
     # From the state that a pass has left, some streams begin anew at once, some on the next call,
     # and some never.
     for state in (mark.state, None, reading.first_state):
-        rest = _Guarded(_started(stream, state, visit))
+        rest = _Guarded(_started(stream, state, pass_spec))
         if (first := next(rest, _END)) is not _END:
             return itertools.chain([first], rest)
     return iter(())
 
 
-def _started(stream: Any, state: Any, visit: Visit) -> Iterator[Any]:
+def _started(stream: Any, state: Any, pass_spec: PassSpec) -> Iterator[Any]:
     if state is not None:
         stream.load_state_dict(copy.deepcopy(state))
-    _set_epoch(stream, visit)
+    _set_epoch(stream, pass_spec)
     samples: Iterator[Any] = iter(stream)
     return samples
 
 
-def _set_epoch(stream: Any, visit: Visit) -> None:
+def _set_epoch(stream: Any, pass_spec: PassSpec) -> None:
     if callable(getattr(stream, "set_epoch", None)):
-        stream.set_epoch(0 if visit.each_once else visit.number)
+        stream.set_epoch(0 if pass_spec.each_once else pass_spec.number)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onward.errors import CheckpointError
+from onward.store.foreign.folders import is_counted, number_of
+from onward.store.foreign.integrity import damage_of
+from onward.store.foreign.peek import counters_in
 from onward.store.manifest import file_checksum
-from onward.store.newest import is_counted, number_of
-from onward.store.skimming import counters_in
-from onward.store.soundness import damage_of
-from onward.supervisor.policy import Failure
+from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
 
 # The causes that say nothing against the checkpoint that the program was given. A shell script
@@ -34,7 +34,7 @@ class Inspector:
             self._damage[version] = damage = damage_of(path)
             if damage:
                 self._supervisor.say(f"passing over the checkpoint {path}: {damage}")
-                journal = self._supervisor.home.folder.journal
+                journal = self._supervisor.open_run.folder.journal
                 journal.write("passed_over", file=str(path), cause=damage)
         return not self._damage[version]
 
@@ -70,7 +70,7 @@ class Handover:
         crashed = failure is not None and not failure.cause.startswith(_BLAMELESS)
         self._crashes = self._crashes * is_same + crashed
         # The last try of the budget goes to the checkpoint before.
-        enough = min(_CRASHES_TO_GIVE_WAY, self._supervisor.home.folder.settings.max_restarts)
+        enough = min(_CRASHES_TO_GIVE_WAY, self._supervisor.open_run.folder.settings.max_restarts)
         if is_same and crashed and self._crashes >= enough and (older := next(usable, None)):
             self._give_up(chosen)
             chosen = older
@@ -84,7 +84,7 @@ class Handover:
         self._given_up.add(_version(path))
         self._doubted_up_to = max(self._doubted_up_to or (), number_of(path))
         self._supervisor.say(f"the program keeps crashing with {path}; trying the one before")
-        journal = self._supervisor.home.folder.journal
+        journal = self._supervisor.open_run.folder.journal
         journal.write("passed_over", file=str(path), cause="the program keeps crashing with it")
 
     def progress(self, candidates: Sequence[Path]) -> object:

@@ -1,12 +1,20 @@
 """Which job carries out each kind of command. `onward resume` finds a run's job here."""
 
-import importlib.util
+import importlib
 from pathlib import Path
 from typing import Protocol, cast
 
 from onward.errors import UsageError
 from onward.runs.record import Command
 from onward.supervisor.supervisor import Supervisor
+
+_MODULES = {
+    "script": "onward.jobs.script",
+    "program": "onward.jobs.program",
+    "cycle": "onward.compat.dcm_net",
+    "splits": "onward.compat.xlm",
+    "pipeline": "onward.compat.open3d.job",
+}
 
 
 class Job(Protocol):
@@ -19,8 +27,7 @@ class Job(Protocol):
 
 
 def job_for(command: Command) -> Job:
-    module = f"onward.jobs.{command.kind}"
-    if not command.kind.isidentifier() or not importlib.util.find_spec(module):
+    if not (module := _MODULES.get(command.kind)):
         raise UsageError(
             "This run was not begun from a script, so there is no command to repeat. "
             "Call onward.start(dir=...) where it was begun, such as in the notebook."

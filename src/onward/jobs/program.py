@@ -9,13 +9,13 @@ from typing import Any
 
 from onward.config.settings import Settings, flag
 from onward.errors import UsageError
+from onward.jobs.command import ShellCommand, fill, read_template
 from onward.jobs.handover import Handover
 from onward.jobs.lifetimes import Lifetimes
-from onward.jobs.shell import ShellCommand, fill, read_template
 from onward.protocol.target import calls_start
 from onward.runs.record import Command
-from onward.store.newest import is_counted, matching
-from onward.supervisor.policy import Failure
+from onward.store.foreign.folders import is_counted, matching
+from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
@@ -56,7 +56,7 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
 
 
 def _name_idle_settings(supervisor: Supervisor) -> None:
-    settings, effective = supervisor.home.settings_with({}), FOR_ANY_PROGRAM | _FOR_ITS_RANKS
+    settings, effective = supervisor.open_run.settings_with({}), FOR_ANY_PROGRAM | _FOR_ITS_RANKS
     if idle := [
         flag(each.name)
         for each in fields(Settings)
@@ -66,7 +66,7 @@ def _name_idle_settings(supervisor: Supervisor) -> None:
 
 
 def announce_folder(supervisor: Supervisor) -> None:
-    supervisor.say(f"run folder {supervisor.home.folder.paths.root}")
+    supervisor.say(f"run folder {supervisor.open_run.folder.paths.root}")
 
 
 def resume_words(options: Mapping[str, Any]) -> list[str]:
@@ -97,7 +97,7 @@ class _Unseen(Task):
 
     def progress(self) -> object:
         """One that has called `onward.start` tells its steps."""
-        return None if self._supervisor.home.welcomed else self._lifetimes.end()
+        return None if self._supervisor.open_run.welcomed else self._lifetimes.end()
 
 
 class _Resuming(Task):
@@ -122,7 +122,7 @@ class _Resuming(Task):
                 self._supervisor.say(f"nothing matches {self._pattern} yet, so it begins again")
             return self._program
         self._supervisor.say(f"going on from {checkpoint}")
-        self._supervisor.home.folder.journal.write("handed_over", file=str(checkpoint))
+        self._supervisor.open_run.folder.journal.write("handed_over", file=str(checkpoint))
         added = fill(self._resume_words, checkpoint=checkpoint)
         return replace(self._program, words=[*self._program.words, *added])
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from onward.compat.ritm.job import check_called, check_function, run_function
 from onward.errors import UsageError, suggestion
-from onward.jobs.function import check_called, check_function, run_function
 from onward.jobs.program import resume_words, run_program
 from onward.protocol.target import split_target
 from onward.runs.record import Command

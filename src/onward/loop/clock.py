@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Callable
 
 from onward.loop.attempt import Attempt
-from onward.loop.saver import Saver
+from onward.loop.snapshots import Saver
 from onward.loop.state import State
-from onward.protocol.board import Phase
+from onward.protocol.status import Phase
 from onward.runs.journal import POISONOUS_STEP
 
 
 class Clock:
     def __init__(self, attempt: Attempt, state: State, saver: Saver) -> None:
         self._attempt, self._state, self._saver = attempt, state, saver
-        self._position, self._board = attempt.position, attempt.board
+        self._position, self._status = attempt.position, attempt.status
         self._hand_written = state.tracked.hand_written
         self._step_seeds = attempt.seeds("step")
-        self._poisonous = attempt.lessons(POISONOUS_STEP)
+        self._poisonous = attempt.decisions(POISONOUS_STEP)
         # Each is called at every safe point, before any snapshot.
         self.watchers: list[Callable[[], None]] = []
         self.on_skipped_step: Callable[[], None] = lambda: None
@@ -49,7 +49,7 @@ class Clock:
 
     def restore(self, point: str) -> None:
         assert self._attempt.catching_up_to
-        self._board.alive(Phase.STARTUP)
+        self._status.alive(Phase.STARTUP)
         self._state.restore(self._attempt.catching_up_to, point)
         self.era += 1
         self.show()
@@ -59,7 +59,7 @@ class Clock:
         self._state.confirm(self._attempt.catching_up_to)
         self._attempt.catching_up_to, self.resume_within = None, None
         self._saver.begin()
-        self._board.alive(Phase.SCRIPT)
+        self._status.alive(Phase.SCRIPT)
 
     def note_change(self, key: str, old: object, new: object) -> None:
         self._state.changes.append((key, old, new))
@@ -104,7 +104,7 @@ class Clock:
 
     def validating(self, on_all_ranks: bool) -> None:
         self._position.count("validated batch")
-        self._board.validated_here += 1
+        self._status.validated_here += 1
         self.show()
         self._saver.during_validation(on_all_ranks)
 
@@ -114,10 +114,10 @@ class Clock:
             watcher()
 
     def show(self) -> None:
-        board, position = self._board, self._position
-        board.step, board.epoch = position.step, position.epoch
-        board.validated = position.tally.get("validated batch", 0)
-        board.beat += 1
+        status, position = self._status, self._position
+        status.step, status.epoch = position.step, position.epoch
+        status.validated = position.tally.get("validated batch", 0)
+        status.heartbeat += 1
 
     def expect(self, turns_left: int | None, turns_per_epoch: int | None) -> None:
         """Tell the progress bar where this loop will end."""
@@ -126,13 +126,13 @@ class Clock:
             left.append(self.bound - position.loop_step)
         if self.epochs_left and turns_left is not None and turns_per_epoch is not None:
             left.append(turns_left + (self.epochs_left - 1) * turns_per_epoch)
-        self._board.last_step = position.step + min(left) if left else 0
+        self._status.last_step = position.step + min(left) if left else 0
 
     def begin_step(self, leader: object, name: str) -> bool:
         """Returns False, the step being over, if it is one that the journal says to skip."""
         self.leader, self.leader_name = leader, name
         self._hand_written.stepped = False
-        self._board.phase = Phase.STEP
+        self._status.phase = Phase.STEP
         if self._position.step in self._poisonous:
             self.on_skipped_step()
             self.end_step()
@@ -145,10 +145,10 @@ class Clock:
         position.step += 1
         position.loop_step += 1
         position.tally.clear()
-        self._board.steps_here += 1
+        self._status.steps_here += 1
         self.leader = None
         self._saver.moved = True
 
     def end_pass(self, label: str) -> None:
-        self._board.alive(Phase.SCRIPT)
+        self._status.alive(Phase.SCRIPT)
         self._attempt.generators.seed(self._attempt.seeds("after", label) + self._position.epoch)

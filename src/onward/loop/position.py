@@ -40,7 +40,7 @@ class Position:
     cut: str | None = None  # the pass that a bound on the steps has cut short
     loaders: dict[str, Progress] = field(default_factory=dict)
     turns: dict[str, int] = field(default_factory=dict)  # of each `run.steps` within this epoch
-    # How often each thing has happened since the last step ended. Seeds and lessons refer to it.
+    # How often each thing has happened since the last step ended. Seeds and decisions refer to it.
     tally: dict[str, int] = field(default_factory=dict)
 
     def count(self, what: str) -> int:

@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from onward.errors import CheckpointError, UsageError
-from onward.frameworks.distributed.sharding import Sharder, local_part
-from onward.frameworks.gradients import parameters_of
-from onward.frameworks.modules import is_lazy
-from onward.frameworks.seeds import GENERATORS
-from onward.frameworks.state.anchors import Places, places_in, put_back, unchanged
-from onward.frameworks.state.decoding import Decoder, copy_generator
-from onward.frameworks.state.encoding import Encoder, Node
-from onward.frameworks.state.hyperparameters import Change
-from onward.frameworks.state.images import Image, StoredImage
-from onward.frameworks.state.tracked import Tracked
 from onward.loop.attempt import Attempt
 from onward.runs.paths import STATE_FILE, rank_file
-from onward.store.keeper import Place
+from onward.state.decode import Decoder, copy_generator
+from onward.state.encode import Encoder, Node
+from onward.state.file import StateFile, StoredStateFile
+from onward.state.identity import Places, places_in, put_back, unchanged
+from onward.state.optimizers import Change
+from onward.state.tracked import Tracked
+from onward.store.snapshots import SnapshotFiles
+from onward.tensors.distributed.sharding import Sharder, local_part
+from onward.tensors.gradients import parameters_of
+from onward.tensors.modules import is_lazy
+from onward.tensors.seeds import GENERATORS
 
 
 class Part(Protocol):
@@ -38,8 +38,8 @@ class State:
         self.own_parts: set[str] = set()  # the names of those that differ from rank to rank
         self.changes: list[Change] = []  # where the script now differs from the restored state
         self._misfit: CheckpointError | None = None
-        self._last: Image | None = None
-        self._image: StoredImage | None = None  # what is being restored
+        self._last: StateFile | None = None
+        self._image: StoredStateFile | None = None  # what is being restored
         self._point = "loop"  # of the last restore
         # For the two points at which a restore may happen: the loop's entry, and the pass's start.
         self._anchors: dict[str, Places] = {"loop": {}, "pass": {}}
@@ -54,21 +54,21 @@ class State:
         """The script is at a point where a restore may happen. See `frameworks.state.anchors`."""
         self._anchors[point] = self._places()
 
-    def images(self) -> dict[str, Image]:
+    def images(self) -> dict[str, StateFile]:
         """This rank's state as it is now, by file name. The tensors are not copied yet."""
         group = self._attempt.group
         encoder = Encoder()
         sections: dict[str, Node] = {}
         weights: list[str] = []
-        if group.leads or self._sharder:
+        if group.is_rank_zero or self._sharder:
             sections, weights = self.tracked.encode(encoder)
-        if not group.leads:
+        if not group.is_rank_zero:
             encoder = encoder.with_only_shards()
             weights = [name for name in weights if name in encoder.tensors]
             objects = self.tracked.objects.items()
             generators = {name: value for name, value in objects if isinstance(value, GENERATORS)}
             sections = {"generators": encoder.encode(generators, "__generators__")}
-        names = self.parts.keys() if group.leads else sorted(self.own_parts)
+        names = self.parts.keys() if group.is_rank_zero else sorted(self.own_parts)
         places = self._places()
         tree = encoder.tree(
             **sections,
@@ -77,14 +77,14 @@ class State:
             ranks=group.size,
             anchored={point: unchanged(old, places) for point, old in self._anchors.items()},
         )
-        self._last = Image(tree, encoder.tensors, weights, self._last)
+        self._last = StateFile(tree, encoder.tensors, weights, self._last)
         return {rank_file(group.rank): self._last}
 
-    def restore(self, place: Place, point: str, is_final: bool = False) -> None:
+    def restore(self, place: SnapshotFiles, point: str, is_final: bool = False) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
         group, device = self._attempt.group, self._attempt.device
         # A second restore finds the pages mapped already.
-        image = self._image = self._image or StoredImage(place.files[STATE_FILE], place.files)
+        image = self._image = self._image or StoredStateFile(place.files[STATE_FILE], place.files)
         decoder = Decoder(image.tree, image.tensor, device, image.sharded_reader(self._sharder))
         if self._sharder and not image.tree["sharded"]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
@@ -100,7 +100,7 @@ class State:
         if not parts.keys() <= self.parts.keys():
             raise UsageError("This run was begun with TensorFlow. Go on with --framework tf.")
         if 0 < group.rank < image.tree["ranks"]:  # A rank that is new begins as a copy of rank 0.
-            image = StoredImage(place.files[rank_file(group.rank)])
+            image = StoredStateFile(place.files[rank_file(group.rank)])
             decoder = Decoder(image.tree, image.tensor, device)
             parts |= decoder.decode(image.tree["parts"])
             for name, generator in decoder.decode(image.tree["generators"]).items():
@@ -127,7 +127,7 @@ class State:
                     "Pass their module to run.track."
                 )
 
-    def confirm(self, place: Place | None) -> None:
+    def confirm(self, place: SnapshotFiles | None) -> None:
         """The script has arrived where the state was taken, so now all of it has to fit."""
         if self._misfit and place:
             self.restore(place, self._point, is_final=True)
@@ -140,7 +140,7 @@ class State:
                 f"the script sets {key} to {new!r} where it was {old!r}, but the saved value is "
                 "restored. To change it, set it inside the loop."
             )
-        for key, old, new in self.changes if attempt.group.leads else ():
+        for key, old, new in self.changes if attempt.group.is_rank_zero else ():
             attempt.say(f"{key} has changed from {old!r} to {new!r}, in effect from step {step}")
             facts = {"step": step, "key": key, "old": repr(old), "new": repr(new)}
-            attempt.keeper.note("changed", facts)
+            attempt.store.log_event("changed", facts)

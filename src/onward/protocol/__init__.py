@@ -1,1 +1,1 @@
-"""All that a supervisor and its workers share: a board in memory, and a few messages."""
+"""All that a supervisor and its workers share: a status page in memory, and a few messages."""

@@ -9,7 +9,7 @@ A launched script has one connection for its whole life. Over it:
     supervisor -> the socket of a new attempt, for which the script forks if it can
     script -> the exit status of that fork, and then it waits for the next socket
 
-Over an attempt's socket the worker sends `Join`, receives a `Plan`, and then calls the keeper.
+Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, and then calls the store.
 A `Crash` may come over either. The messages are pickled, as both ends are the same launch.
 """
 
@@ -23,9 +23,9 @@ from onward.config.settings import Settings
 from onward.config.tree import Config
 from onward.errors import INTERRUPTED, STOPPED
 from onward.runs.lines import Entry
-from onward.store.keeper import Place
+from onward.store.snapshots import SnapshotFiles
 
-# The variable that holds the descriptors of the connection, the board and the stack file.
+# The variable that holds the descriptors of the connection, the status page and the stack file.
 VARIABLE = "ONWARD_SUPERVISOR"
 
 # The exit code that follows each signal that asks for a stop.
@@ -40,19 +40,19 @@ LAST_STACKS_SIGNAL = signal.SIGXCPU if STACKS_SIGNAL == signal.SIGUSR2 else STAC
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class ConfigRequest:
     """Asks for the folder, settings and config, without joining."""
 
 
 @dataclass(frozen=True)
-class Hello:
+class StartRequest:
     keywords: dict[str, Any]
     threads: int
     cold: str | None  # why this process cannot be forked
 
 
 @dataclass(frozen=True)
-class Welcome:
+class RunInfo:
     dir: Path
     settings: Settings
     config: Config
@@ -65,7 +65,7 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Team:
+class RankInfo:
     """A worker's place among the processes of its attempt."""
 
     rank: int = 0
@@ -76,19 +76,19 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResumePoint:
     """What one attempt goes on from."""
 
-    saved: Place | None
-    lessons: list[Entry] = field(default_factory=list)
+    saved: SnapshotFiles | None
+    decisions: list[Entry] = field(default_factory=list)
     # Up to this step, weights are checked after every step, to find the one that spoils them.
     suspect_until: int = 0
-    team: Team = Team()
+    rank_info: RankInfo = RankInfo()
 
 
 @dataclass(frozen=True)
 class Call:
-    """A call of one of the keeper's methods. The answer is its result or its exception."""
+    """A call of one of the store's methods. The answer is its result or its exception."""
 
     method: str
     arguments: tuple[Any, ...]
@@ -103,13 +103,13 @@ class Crash:
     exit_code: int | None = None  # set if a restart cannot help
     planned: bool = False  # the worker asks for the restart, having learned something
     suspect_until: int = 0
-    secondhand: bool = False  # it has only lost its connection to another rank
+    caused_by_peer: bool = False  # it has only lost its connection to another rank
     kind: str = ""  # the same for each occurrence of one bug, whatever its message says
     step: int | None = None  # the step to look at, if not the one at which the worker stands
 
 
-class RemoteKeeper:
-    """Stands in for the supervisor's keeper."""
+class StoreClient:
+    """Stands in for the supervisor's store."""
 
     # These have no result, so the worker does not wait for them.
     UNANSWERED = frozenset({"log", "publish"})

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from onward.config.units import counted
-from onward.jobs.check import Finding, Verdict
-from onward.jobs.check_compare import POSITION, Difference, Lost
-from onward.protocol.probing import HASHED, Point
+from onward.debug.check import Finding, Verdict
+from onward.debug.compare import POSITION, Difference, Lost
+from onward.debug.orders import HASHED, Point
 
 _MOST_LISTED = 6
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from onward.config.units import counted, format_duration, format_size
-from onward.jobs.demo import EPOCHS, Kill, Outcome
+from onward.debug.demo import EPOCHS, Kill, Outcome
 from onward.report.narrator import Narrator
 
 _POINTS = 24

@@ -11,7 +11,7 @@ from typing import Any
 from onward.report.terminal import STATE_COLOURS, Cell, Column, age, number, table
 from onward.runs.lines import parse_line
 from onward.runs.series import split_name
-from onward.runs.standing import Standing
+from onward.runs.status import RunStatus
 
 _TAIL = 4096  # bytes of `metrics.jsonl` in which to look for the latest loss
 
@@ -72,7 +72,7 @@ def _relative(path: str) -> str:
     return path if relative == os.curdir else relative
 
 
-def listed(standing: Standing, name: str) -> Listed:
+def listed(standing: RunStatus, name: str) -> Listed:
     record = standing.record
     return Listed(
         name=name,

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
 from onward.report.terminal import can_draw, printable
-from onward.supervisor.display import Status
+from onward.supervisor.output import ProgressReport
 
 
 class Narrator:
@@ -50,7 +50,7 @@ class Narrator:
         with contextlib.nullcontext() if self._progress.disable else self._progress:
             yield
 
-    def show(self, status: Status) -> None:
+    def show(self, status: ProgressReport) -> None:
         if self._progress:
             loss = status.metrics.get("train/loss")
             text = f"step {status.step:,}" + (f", loss {loss:.3f}" if type(loss) is float else "")

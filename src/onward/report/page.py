@@ -14,7 +14,7 @@ from onward.errors import UsageError, announce
 from onward.report.curves import Curve
 from onward.report.incidents import Incident
 from onward.report.story import ACTIVITIES, Story, as_text, read_story
-from onward.report.summary import lessons
+from onward.report.summary import decisions
 from onward.report.terminal import as_json, printable
 from onward.runs import durable
 from onward.runs.provenance import without_secrets
@@ -88,7 +88,7 @@ def _run(story: Story, label: str, points: int, runs: int) -> dict[str, Any]:
         "curves": [_curve(name, curve, points) for name, curve in story.curves.items()],
         "incidents": list(_incidents(incidents, _REPORT_TEXT // runs)),
         "incidentsLeftOut": len(story.incidents) - len(incidents),
-        "lessons": list(lessons(story)),
+        "lessons": list(decisions(story)),
         "checkpoints": checkpoints,
         "seconds": [[key, s, format_duration(s)] for key, s in story.seconds.items()],
         "duration": format_duration(sum(story.seconds.values())),

@@ -8,7 +8,7 @@ import threading
 import time
 
 from onward.config.units import format_duration
-from onward.supervisor.display import Status
+from onward.supervisor.output import ProgressReport
 
 _ERASE = b"\r\x1b[K"
 _BAR_WIDTH = 20
@@ -27,7 +27,7 @@ class ProgressDisplay:
         self._history: collections.deque[tuple[float, int]] = collections.deque()
         self._pause = _FIRST_LINE
         self._line_at: float | None = None
-        self._drawn: Status | None = None
+        self._drawn: ProgressReport | None = None
 
     def write(self, descriptor: int, data: bytes) -> None:
         with self._lock:
@@ -36,7 +36,7 @@ class ProgressDisplay:
             if descriptor == 2 or os.isatty(descriptor):
                 self._mid_line = not data.endswith(b"\n")
 
-    def show(self, status: Status | None) -> str | None:
+    def show(self, status: ProgressReport | None) -> str | None:
         if status is None:
             with self._lock:
                 self._erase()
@@ -67,7 +67,7 @@ class ProgressDisplay:
             (last_step - first_step) / (last_time - first_time) if last_step > first_step else None
         )
 
-    def _draw(self, status: Status, rate: float | None) -> None:
+    def _draw(self, status: ProgressReport, rate: float | None) -> None:
         text = describe(status, rate)
         if status.last_step:
             share = min(status.step / status.last_step, 1)
@@ -85,7 +85,7 @@ class ProgressDisplay:
             self._bar_shown = False
 
 
-def describe(status: Status, rate: float | None) -> str:
+def describe(status: ProgressReport, rate: float | None) -> str:
     parts = [f"step {status.step:,}" + (f"/{status.last_step:,}" if status.last_step else "")]
     if status.epoch:
         parts.append(f"epoch {status.epoch}")

@@ -8,7 +8,7 @@ from typing import Any
 from onward.errors import CheckpointError
 from onward.runs.paths import STATE_FILE, RunPaths
 from onward.store.checkpoints import Checkpoints
-from onward.store.image import TREE, read_header
+from onward.store.layout import TREE, read_header
 from onward.store.manifest import Damaged, read_manifest
 from onward.store.slots import map_file
 
@@ -44,13 +44,13 @@ def read_lessons(paths: RunPaths) -> dict[str, Any]:
     """The memory limits and what was skipped, as of the newest readable checkpoint."""
     for folder in Checkpoints(paths.checkpoints).by_step():
         try:
-            return _lessons(_read_parts(folder / STATE_FILE))
+            return _decisions(_read_parts(folder / STATE_FILE))
         except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
             continue
     return NO_LESSONS
 
 
-def _lessons(parts: dict[str, Any]) -> dict[str, Any]:
+def _decisions(parts: dict[str, Any]) -> dict[str, Any]:
     limits, skips = parts["limits"], parts["skips"]
     return {
         "memory_limits": {

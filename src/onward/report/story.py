@@ -18,7 +18,7 @@ from onward.report.saved import NO_LESSONS, list_checkpoints, read_lessons
 from onward.runs.journal import read_journal
 from onward.runs.logs import attempts_logged
 from onward.runs.provenance import LaunchPaths
-from onward.runs.standing import Standing, read_standing
+from onward.runs.status import RunStatus, read_standing
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Story:
     curves: dict[str, Curve]
     checkpoints: list[dict[str, Any]]
     incidents: list[Incident]
-    lessons: dict[str, Any]
+    decisions: dict[str, Any]
     seconds: dict[str, float]
     launch: dict[str, Any]  # the record of the latest launch that has one
     source: Path | None  # the folder of that launch's source files
@@ -58,7 +58,7 @@ class Story:
             "metrics": {name: curve.figures() for name, curve in self.curves.items()},
             "checkpoints": self.checkpoints,
             "incidents": [asdict(incident) for incident in self.incidents],
-            **self.lessons,
+            **self.decisions,
             "seconds": self.seconds,
             "warnings": self.warnings,
         }
@@ -87,7 +87,7 @@ def read_story(folder: Path, name: str) -> Story:
         curves=part(lambda: read_curves(paths.metrics), {}),
         checkpoints=part(lambda: list_checkpoints(paths), []),
         incidents=part(lambda: _incidents(standing, run), []),
-        lessons=part(lambda: read_lessons(paths), NO_LESSONS),
+        decisions=part(lambda: read_lessons(paths), NO_LESSONS),
         seconds=_seconds(record.seconds, run),
         launch=launch,
         source=source,
@@ -95,7 +95,7 @@ def read_story(folder: Path, name: str) -> Story:
     )
 
 
-def _config(standing: Standing) -> dict[str, Any]:
+def _config(standing: RunStatus) -> dict[str, Any]:
     """With the settings that the script chose, and those that were fixed at the first launch."""
     paths, record = standing.paths, standing.record
     tree = load_saved(paths.config).tree if paths.config.exists() else {}
@@ -111,7 +111,7 @@ def _seconds(seconds: dict[str, float], run: Listed) -> dict[str, float]:
     return {key: spent for key in (*ACTIVITIES, *seconds) if (spent := seconds.get(key))}
 
 
-def _incidents(standing: Standing, run: Listed) -> list[Incident]:
+def _incidents(standing: RunStatus, run: Listed) -> list[Incident]:
     found = incidents_of(read_journal(standing.paths.journal), _death(standing))
     if not attempts_logged(standing.paths, rank=1):
         found = [replace(incident, rank=incident.rank or None) for incident in found]
@@ -120,7 +120,7 @@ def _incidents(standing: Standing, run: Listed) -> list[Incident]:
     return found
 
 
-def _death(standing: Standing) -> Incident | None:
+def _death(standing: RunStatus) -> Incident | None:
     record = standing.record
     if standing.state != "dead":
         return None
@@ -128,7 +128,7 @@ def _death(standing: Standing) -> Incident | None:
     return Incident("died", record.step, record.updated, "", steps_lost=unsaved)
 
 
-def _latest_launch(standing: Standing) -> tuple[dict[str, Any], Path] | None:
+def _latest_launch(standing: RunStatus) -> tuple[dict[str, Any], Path] | None:
     source = standing.paths.source
     folders = sorted(source.iterdir(), key=lambda f: (len(f.name), f)) if source.is_dir() else []
     for launch in map(LaunchPaths, reversed(folders)):

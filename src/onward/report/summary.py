@@ -34,7 +34,7 @@ def summary_lines(story: Story, everything: bool) -> Iterator[str]:
         "Metrics": _metrics(story),
         "Incidents": list(_incidents(story, everything)),
         "Memory and skips": [
-            line for text in lessons(story, everything) for line in _wrapped(text)
+            line for text in decisions(story, everything) for line in _wrapped(text)
         ],
         "Time": _time(story),
         "Checkpoints": _checkpoints(story, everything),
@@ -128,9 +128,9 @@ def _incidents(story: Story, everything: bool) -> Iterator[str]:
             yield from (f"{_INDENT * 3}{printable(s)}" for s in incident.report.splitlines())
 
 
-def lessons(story: Story, everything: bool = False) -> Iterator[str]:
+def decisions(story: Story, everything: bool = False) -> Iterator[str]:
     """What the run has learned about memory, and what it has left out, in sentences."""
-    found = story.lessons
+    found = story.decisions
     for purpose, limit in found["memory_limits"].items():
         yield (
             f"memory limit ({purpose}): a size of {number(limit['fitted'])} fits, "

@@ -24,7 +24,7 @@ _FACTS: dict[str, dict[str, type | UnionType]] = {
 }
 LESSONS = tuple(_FACTS)
 
-# Voids the lessons from its step on: the user will mend what they worked around.
+# Voids the decisions from its step on: the user will mend what they worked around.
 _FORGET = "lessons_dropped"
 
 
@@ -50,20 +50,20 @@ def append_event(path: Path, event: str, facts: Entry) -> None:
 class Journal:
     def __init__(self, path: Path) -> None:
         self._file = LineWriter(path)
-        self.lessons: list[Entry] = []
+        self.decisions: list[Entry] = []
         self.attempts = 0
         for entry in read_journal(path):
             self._take_in(entry)
 
     def write(self, event: str, **facts: object) -> None:
-        """Add an event. A lesson is on disk when this returns, unless the disk refuses it."""
+        """Add an event. A decision is on disk when this returns, unless the disk refuses it."""
         entry = {"time": round(time.time(), 3), "event": event, **facts}
         self._take_in(entry)
         with contextlib.suppress(OSError):  # No checkpoint counts until `sync` has succeeded.
             self._file.append([entry], wait=event in LESSONS)
 
     def forget_lessons(self, first_step: int) -> None:
-        if any(lesson["step"] >= first_step for lesson in self.lessons):
+        if any(decision["step"] >= first_step for decision in self.decisions):
             self.write(_FORGET, step=first_step)
 
     def _take_in(self, entry: Entry) -> None:
@@ -71,9 +71,11 @@ class Journal:
         if not isinstance(entry.get("step"), int):
             return
         if is_lesson(entry):
-            self.lessons.append(entry)
+            self.decisions.append(entry)
         elif entry["event"] == _FORGET:
-            self.lessons = [lesson for lesson in self.lessons if lesson["step"] < entry["step"]]
+            self.decisions = [
+                decision for decision in self.decisions if decision["step"] < entry["step"]
+            ]
 
     def sync(self) -> None:
         self._file.append([], wait=True)

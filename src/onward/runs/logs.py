@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onward.runs.paths import RunPaths
-from onward.runs.standing import read_standing
+from onward.runs.status import read_standing
 
 _ATTEMPT = re.compile(r"attempt-([0-9]+)")
 _POLL = 0.2  # seconds

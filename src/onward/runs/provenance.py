@@ -13,7 +13,7 @@ from typing import Any
 
 import xxhash
 
-from onward.runs import durable, surroundings
+from onward.runs import durable, environment
 from onward.runs.paths import RunPaths
 from onward.runs.source_files import Sources, collect_sources
 
@@ -77,8 +77,8 @@ def record_launch(
 
 def _store(target: LaunchPaths, facts: dict[str, Any], sources: Sources, config_text: str) -> None:
     secrets = _secrets()
-    checkout = surroundings.git_checkout(sources.folder)
-    diff = surroundings.git_diff(sources.folder) if checkout else None
+    checkout = environment.git_checkout(sources.folder)
+    diff = environment.git_diff(sources.folder) if checkout else None
     contents = {target.files / name: content for name, content in sources.files.items()}
     contents[target.config] = config_text.encode(errors="backslashreplace")
     if diff:
@@ -89,8 +89,8 @@ def _store(target: LaunchPaths, facts: dict[str, Any], sources: Sources, config_
     record = facts | {
         "git": checkout,
         "python": platform.python_version(),
-        "packages": surroundings.package_versions(),
-        "hardware": surroundings.hardware(),
+        "packages": environment.package_versions(),
+        "hardware": environment.hardware(),
         "source": {
             "folder": str(sources.folder),
             "complete": sources.complete,

@@ -33,7 +33,7 @@ class Writer:
         self._pause = _FIRST_PAUSE
         self._warned_of_room = False
         # A later snapshot stands in for any other, but not for a named one.
-        self.owed: dict[str, tuple[Snapshot, Images]] = {}
+        self.pending_named: dict[str, tuple[Snapshot, Images]] = {}
 
     @property
     def due(self) -> bool:
@@ -65,24 +65,24 @@ class Writer:
     def save(self, snapshot: Snapshot, images: Images, draft: Path | None = None) -> bool:
         """Write a checkpoint. With `draft`, the images are its files, already in that folder."""
         if snapshot.name:
-            self.owed.pop(snapshot.name, None)
+            self.pending_named.pop(snapshot.name, None)
         if not self._write(snapshot, images, draft):
             if snapshot.name:
                 copies = {name: memoryview(bytes(image)) for name, image in images.items()}
-                self.owed[snapshot.name] = (snapshot, copies)
+                self.pending_named[snapshot.name] = (snapshot, copies)
             return False
         if not snapshot.name:
             self.saved_at = time.monotonic()
             if self.trouble:
                 self._folder.say(f"saving works again: step {snapshot.step} is on disk")
             self.trouble, self._pause = None, _FIRST_PAUSE
-            self.save_owed()
+            self.save_pending_named()
         return True
 
-    def save_owed(self) -> None:
-        for name, (snapshot, images) in list(self.owed.items()):
+    def save_pending_named(self) -> None:
+        for name, (snapshot, images) in list(self.pending_named.items()):
             if self._write(snapshot, images, None):
-                del self.owed[name]
+                del self.pending_named[name]
 
     def failed(self, snapshot: Snapshot, error: OSError) -> None:
         target = self.checkpoints.folder / (snapshot.name or paths.step_name(snapshot.step))
@@ -97,7 +97,7 @@ class Writer:
     def _write(self, snapshot: Snapshot, images: Images, draft: Path | None) -> bool:
         began, in_place = time.monotonic(), draft is not None
         try:
-            # A checkpoint must never be ahead of the lessons and metrics that led to it.
+            # A checkpoint must never be ahead of the decisions and metrics that led to it.
             self._folder.journal.sync()
             self._folder.metrics.sync()
             draft = draft or self.checkpoints.draft()

@@ -10,15 +10,15 @@ from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 
 from onward.errors import OnwardError
-from onward.protocol.board import shared_file
-from onward.supervisor.guardian import Guardian
+from onward.protocol.status import shared_file
+from onward.supervisor.reaper import OrphanReaper
 
 # A scheduler signals every process of a job, and the agent is needed until the last save is made.
 _BOOT = """
 import signal
 for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"):
     signal.signal(getattr(signal, name), signal.SIG_IGN)
-import onward.frameworks.distributed.rendezvous as agent
+import onward.tensors.distributed.rendezvous as agent
 agent.main()
 """
 _LAST_WORDS = 2000  # bytes
@@ -27,11 +27,11 @@ _MOST_OUTPUT = 1 << 20
 
 class Agent:
     def __init__(
-        self, guardian: Guardian, host: str, port: int, listener: socket.socket | None
+        self, reaper: OrphanReaper, host: str, port: int, listener: socket.socket | None
     ) -> None:
         """With a `listener`, which this takes over, the agent hosts each round's store."""
         self.host, self.port = host, port
-        self._guardian, self._listener = guardian, listener
+        self._reaper, self._listener = reaper, listener
         self._output = shared_file()  # Torch logs every refused connection, with a stack.
         self._launch()
 
@@ -46,7 +46,7 @@ class Agent:
                 pass_fds=[end.fileno() for end in (theirs, self._listener) if end],
                 start_new_session=True,
             )
-        self._guardian.guard(self._process.pid)
+        self._reaper.guard(self._process.pid)
 
     def open_round(self) -> Connection:
         """This ends the round before. The new one lasts until its connection is closed."""
@@ -73,7 +73,7 @@ class Agent:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        self._guardian.release(self._process.pid)
+        self._reaper.release(self._process.pid)
         self._control.close()
 
     def close(self) -> None:

@@ -1,15 +1,14 @@
-"""From how a worker ended to an `Outcome`, and to a lesson if the kernel killed it for memory."""
+"""From how a worker ended to an `Outcome`, and to a decision if the kernel killed it for memory."""
 
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onward.errors import INTERRUPTED, STOPPED, WRONG_USAGE
-from onward.protocol.board import Phase
 from onward.protocol.messages import STOP_SIGNALS
+from onward.protocol.status import Phase
 from onward.runs.journal import OUT_OF_MEMORY, Journal
-from onward.supervisor.outcome import Outcome
-from onward.supervisor.policy import Failure, Kill
+from onward.supervisor.failures import Failure, Kill, Outcome
 from onward.supervisor.watchdog import Hang
 from onward.supervisor.worker import Worker
 
@@ -29,7 +28,7 @@ def outcome_of(
 ) -> Outcome:
     """`stop` is the code of one that was asked for; `kernel_counted`, a kill for memory."""
     worker, how = ending.worker, ending.how
-    is_whole = worker.board.phase == Phase.DONE or not worker.pid
+    is_whole = worker.status.phase == Phase.DONE or not worker.pid
     # A plain program that is told to stop may well exit with 0, half done.
     if isinstance(how, int) and how in accepted and is_whole and (worker.pid or not stop):
         return Outcome(done=how)
@@ -42,13 +41,13 @@ def outcome_of(
 
 
 def _diagnose(worker: Worker, ending: int | Hang, kernel_counted: bool) -> Failure:
-    board, crash = worker.board, worker.crash
-    failure = Failure("", board.step, (), training=worker.began, rank=worker.rank)
+    status, crash = worker.status, worker.crash
+    failure = Failure("", status.step, (), training=worker.began, rank=worker.rank)
     kind: object
     if isinstance(ending, Hang):
         kind = "hang"
         failure = replace(failure, cause=ending.cause, report=ending.stacks, is_hang=True)
-        failure = replace(failure, secondhand=ending.only_waits)
+        failure = replace(failure, caused_by_peer=ending.only_waits)
     elif crash:
         kind = crash.kind, crash.suspect_until
         failure = replace(
@@ -59,18 +58,26 @@ def _diagnose(worker: Worker, ending: int | Hang, kernel_counted: bool) -> Failu
             exit_code=crash.exit_code,
             planned=crash.planned,
             suspect_until=crash.suspect_until,
-            secondhand=crash.secondhand,
+            caused_by_peer=crash.caused_by_peer,
         )
     elif ending == -signal.SIGKILL:
         # It comes from outside at any moment, so only one at the very same point is a repeat.
         work = (
-            (board.work, board.samples > 0, board.backward)
-            if board.work_step == board.step
+            (status.work, status.samples > 0, status.backward)
+            if status.work_step == status.step
             else None
         )
-        kind = ending, board.epoch, board.phase, board.waiting, board.validated, work, worker.rank
-        is_computing = board.samples and board.phase in (Phase.STEP, Phase.VALIDATION)
-        kill = Kill(kernel_counted, board.piece_in_flight() if is_computing else None)
+        kind = (
+            ending,
+            status.epoch,
+            status.phase,
+            status.waiting,
+            status.validated,
+            work,
+            worker.rank,
+        )
+        is_computing = status.samples and status.phase in (Phase.STEP, Phase.VALIDATION)
+        kill = Kill(kernel_counted, status.piece_in_flight() if is_computing else None)
         failure = replace(failure, cause="killed by SIGKILL", kill=kill)
     elif ending < 0:
         kind = ending
@@ -81,7 +88,7 @@ def _diagnose(worker: Worker, ending: int | Hang, kernel_counted: bool) -> Failu
         final = WRONG_USAGE if ending == WRONG_USAGE and not worker.began else None
         cause = f"exit code {ending}" if ending else "exit before the last save"
         failure = replace(failure, cause=cause, exit_code=final)
-    return replace(failure, spot=(board.step, kind))
+    return replace(failure, signature=(status.step, kind))
 
 
 def _signal_cause(number: int) -> str:
@@ -105,7 +112,7 @@ def blame_memory(failure: Failure, history: Sequence[Failure], journal: Journal)
     if not failure.kill:
         return failure
     counted, piece = failure.kill.counted, failure.kill.piece
-    is_repeat = any(earlier.spot[:2] == failure.spot[:2] for earlier in history)
+    is_repeat = any(earlier.signature[:2] == failure.signature[:2] for earlier in history)
     if not (counted or is_repeat):
         return failure
     if not piece:

@@ -9,54 +9,58 @@ from dataclasses import replace
 from pathlib import Path
 
 from onward.config.settings import Settings
-from onward.protocol.board import shared_file
+from onward.protocol.status import shared_file
 from onward.supervisor.agent import Agent
-from onward.supervisor.crew import Crew
-from onward.supervisor.home import Home
+from onward.supervisor.failures import Outcome
+from onward.supervisor.group import WorkerGroup
 from onward.supervisor.network import LOOPBACK, listen
-from onward.supervisor.outcome import Outcome
+from onward.supervisor.open_run import OpenRun
 from onward.supervisor.peers import Peers
-from onward.supervisor.roster import Roster, process_count
+from onward.supervisor.ranks import RankLayout, process_count
 from onward.supervisor.task import Program
 
 
 class Machine:
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+    def __init__(self, worker_group: WorkerGroup) -> None:
+        self._worker_group = worker_group
         self._agent: Agent | None = None
 
     def attempt(
         self,
-        home: Home,
+        open_run: OpenRun,
         program: Program,
         accepted: frozenset[int],
         cold: bool,
         on_began: Callable[[], None],
     ) -> Outcome:
         with contextlib.ExitStack() as stack:
-            roster = self._roster(self._crew.settings(home), program, stack)
-            return self._crew.attempt(home, program, accepted, roster, cold, Peers(), on_began)
+            rank_layout = self._rank_layout(self._worker_group.settings(open_run), program, stack)
+            return self._worker_group.attempt(
+                open_run, program, accepted, rank_layout, cold, Peers(), on_began
+            )
 
-    def _roster(self, settings: Settings, program: Program, stack: contextlib.ExitStack) -> Roster:
+    def _rank_layout(
+        self, settings: Settings, program: Program, stack: contextlib.ExitStack
+    ) -> RankLayout:
         """Each attempt gets a fresh place to meet, which lasts as long as the stack."""
         size, meeting = process_count(settings), shared_file()
         stack.callback(os.close, meeting)
-        roster = Roster(size, size, address=f"file:///proc/{os.getpid()}/fd/{meeting}")
+        rank_layout = RankLayout(size, size, address=f"file:///proc/{os.getpid()}/fd/{meeting}")
         if size == 1:
-            return roster
+            return rank_layout
         if self._agent or _can_use_our_store(program):
             if not self._agent:
                 listener = listen(LOOPBACK, settings.port)
                 port = listener.getsockname()[1]
-                self._agent = Agent(self._crew.guardian, LOOPBACK, port, listener)
+                self._agent = Agent(self._worker_group.reaper, LOOPBACK, port, listener)
             stack.enter_context(self._agent.open_round())
-            roster = replace(roster, port=self._agent.port, has_store=True)
+            rank_layout = replace(rank_layout, port=self._agent.port, has_store=True)
         else:
             with listen(LOOPBACK, settings.port) as probe:
-                roster = replace(roster, port=probe.getsockname()[1])
+                rank_layout = replace(rank_layout, port=probe.getsockname()[1])
         if sys.platform != "linux":
-            return replace(roster, address=f"tcp://{LOOPBACK}:{roster.port}")
-        return roster
+            return replace(rank_layout, address=f"tcp://{LOOPBACK}:{rank_layout.port}")
+        return rank_layout
 
     def close(self) -> None:
         if self._agent:

@@ -1,4 +1,4 @@
-"""What a crew needs to know of the other machines, while it watches its own workers."""
+"""What a worker group needs to know of the other machines, while it watches its own workers."""
 
 # How long to look for the rank that failed first, when one has only lost its connection.
 SECONDHAND_WAIT = 2.0

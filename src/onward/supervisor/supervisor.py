@@ -11,18 +11,17 @@ from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, OnwardError
 from onward.runs.launch import Launch
-from onward.store.keeper import Poisoned
-from onward.supervisor import policy
-from onward.supervisor.cluster.leader import Leader
+from onward.store.snapshots import Poisoned
+from onward.supervisor import failures as policy
+from onward.supervisor.cluster.coordinator import Leader
 from onward.supervisor.cluster.member import Member
-from onward.supervisor.crew import Crew
 from onward.supervisor.diagnosis import blame_memory
-from onward.supervisor.display import Display
-from onward.supervisor.home import Home
+from onward.supervisor.failures import Failure, Outcome
+from onward.supervisor.group import WorkerGroup
 from onward.supervisor.machine import Machine
-from onward.supervisor.outcome import Outcome
-from onward.supervisor.policy import Failure
-from onward.supervisor.roster import meeting_place
+from onward.supervisor.open_run import OpenRun
+from onward.supervisor.output import Display
+from onward.supervisor.ranks import meeting_place
 from onward.supervisor.task import Task
 
 
@@ -47,11 +46,15 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
     settings = Settings.of(launch.given({}))
     place = meeting_place(settings)
     with contextlib.ExitStack() as stack:
-        crew = stack.enter_context(contextlib.closing(Crew(display)))
+        worker_group = stack.enter_context(contextlib.closing(WorkerGroup(display)))
         if place and settings.node_rank:
-            return Member(crew, launch, *place).serve()
-        leader = place and stack.enter_context(contextlib.closing(Leader(crew, settings, *place)))
-        supervisor = Supervisor(crew, Home(launch, crew.workers[0].board, crew.say), leader)
+            return Member(worker_group, launch, *place).serve()
+        leader = place and stack.enter_context(
+            contextlib.closing(Leader(worker_group, settings, *place))
+        )
+        supervisor = Supervisor(
+            worker_group, OpenRun(launch, worker_group.workers[0].status, worker_group.say), leader
+        )
         over = RunOver(FINISHED)
         try:
             job(supervisor)
@@ -66,11 +69,13 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
 
 
 class Supervisor:
-    def __init__(self, crew: Crew, home: Home, leader: Leader | None = None) -> None:
-        self._crew, self.home = crew, home
-        self._machine = Machine(crew)
+    def __init__(
+        self, worker_group: WorkerGroup, open_run: OpenRun, leader: Leader | None = None
+    ) -> None:
+        self._worker_group, self.open_run = worker_group, open_run
+        self._machine = Machine(worker_group)
         self._machines = leader or self._machine
-        self.say = crew.say
+        self.say = worker_group.say
         self._began_at = time.monotonic()
         self._restarts = 0
         self._loss: _Loss | None = None
@@ -91,27 +96,27 @@ class Supervisor:
                 failure = self._diagnose(outcome.failure, task, history)
                 history = self._prepare_restart(failure, history)
         finally:
-            self._crew.end_programs()
+            self._worker_group.end_programs()
             self._machine.close()
 
     def _attempt(self, task: Task, failure: Failure | None, cold: bool) -> Outcome:
         """This goes on through changes of the processes, as those are no failures."""
         program = None
-        while not (code := self._crew.stopper.code(self.home)):
+        while not (code := self._worker_group.stopper.code(self.open_run)):
             program = program or task.program(failure)
             outcome = self._machines.attempt(
-                self.home, program, task.accepted, cold, self._on_began
+                self.open_run, program, task.accepted, cold, self._on_began
             )
             if outcome.done is not None or outcome.stop or outcome.failure:
                 return outcome
-            self.home.replan()
+            self.open_run.replan()
         raise RunOver(code)
 
     def _diagnose(self, failure: Failure, task: Task, history: list[Failure]) -> Failure:
-        journal = self.home.folder.journal
-        if failure.spot:  # What tells this failure from an earlier one, beyond the step.
-            progress = len(journal.lessons), task.progress()
-            failure = replace(failure, spot=(*failure.spot, progress))
+        journal = self.open_run.folder.journal
+        if failure.signature:  # What tells this failure from an earlier one, beyond the step.
+            progress = len(journal.decisions), task.progress()
+            failure = replace(failure, signature=(*failure.signature, progress))
         failure = blame_memory(failure, history, journal)
         journal.write(
             "failure",
@@ -123,14 +128,16 @@ class Supervisor:
         return failure
 
     def _prepare_restart(self, failure: Failure, history: list[Failure]) -> list[Failure]:
-        home = self.home
+        open_run = self.open_run
         if not failure.preempted:
             history = [*history, failure]
-            if not policy.should_restart(history, home.folder.settings.max_restarts):
-                raise RunOver(failure.exit_code or FAILED, failure, policy.tries_in_vain(history))
-        self._crew.record(failure)
-        home.suspect_until = max(home.suspect_until, failure.suspect_until)
-        saved = home.replan().saved
+            if not policy.should_restart(history, open_run.folder.settings.max_restarts):
+                raise RunOver(
+                    failure.exit_code or FAILED, failure, policy.repeats_without_progress(history)
+                )
+        self._worker_group.record(failure)
+        open_run.suspect_until = max(open_run.suspect_until, failure.suspect_until)
+        saved = open_run.replan().saved
         self._restarts += 1
         since = max(saved.time if saved else 0.0, self._working_since)
         self._loss = _Loss(failure, saved.step if saved else 0, since)
@@ -140,7 +147,7 @@ class Supervisor:
         return policy.still_relevant(history, saved.step) if saved and failure.training else history
 
     def _on_began(self) -> None:
-        if not self._loss and (saved := self.home.plan().saved):
+        if not self._loss and (saved := self.open_run.plan().saved):
             self.say(f"going on from step {saved.step}")
         self._tell_loss()
         self._working_since = time.time()
@@ -152,8 +159,8 @@ class Supervisor:
         failure, seconds = loss.failure, time.time() - loss.since
         steps = max(failure.step - loss.resumed_at, 0)
         self._working_since = time.time()
-        self.home.folder.update(restarts=self.home.folder.record.restarts + 1)
-        self.home.folder.journal.write(
+        self.open_run.folder.update(restarts=self.open_run.folder.record.restarts + 1)
+        self.open_run.folder.journal.write(
             "restart", step=loss.resumed_at, steps_lost=steps, seconds_lost=round(seconds, 3)
         )
         where = f" at step {failure.step}" if failure.training else ""
@@ -161,7 +168,7 @@ class Supervisor:
         self.say(f"restart{where}: {self._cause(failure)}; lost {lost}{format_duration(seconds)}")
 
     def _cause(self, failure: Failure) -> str:
-        is_plain = self._crew.roster.size == 1 or not failure.spot
+        is_plain = self._worker_group.rank_layout.size == 1 or not failure.signature
         return failure.cause if is_plain else f"rank {failure.rank}: {failure.cause}"
 
     def conclude(self, over: RunOver) -> tuple[int, str]:
@@ -169,46 +176,48 @@ class Supervisor:
 
         Returns the exit code, and one line for the other machines.
         """
-        home, code, failure = self.home, over.exit_code, over.failure
-        if self._crew.stopper.is_urgent:
+        open_run, code, failure = self.open_run, over.exit_code, over.failure
+        if self._worker_group.stopper.is_urgent:
             self.say(words := "ended at once; the run goes on from its newest checkpoint")
-            home.folder.close("stopped")
+            open_run.folder.close("stopped")
             return code, words
-        home.pulse.write()
+        open_run.status_writer.write()
         trouble = None
         with contextlib.suppress(Poisoned):
-            trouble = home.keeper.drain()
+            trouble = open_run.store.flush()
         if trouble and not failure:
             code, failure = FAILED, Failure(f"The last save failed: {trouble}", 0, ())
-        root, record = shlex.quote(_shortest(home.folder.paths.root)), home.folder.record
+        root, record = shlex.quote(_shortest(open_run.folder.paths.root)), open_run.folder.record
         if failure:
             self._report(failure, over.tries, root)
             words = f"failed: {self._cause(failure)}"
-            home.close("failed", cause=failure.cause)
+            open_run.close("failed", cause=failure.cause)
         elif code == FINISHED:
             steps = f" at step {record.step}" if record.saved_step is not None else ""
             restarts = f", with {counted(self._restarts, 'restart')}" * bool(self._restarts)
             took = format_duration(time.monotonic() - self._began_at)
             self.say(words := f"finished{steps} in {took}{restarts}: {root}")
-            home.close("finished")
+            open_run.close("finished")
         else:
             saved = f" and saved at step {record.saved_step}" * (record.saved_step is not None)
             self.say(words := f"stopped{saved}; go on with: onward resume {root}")
-            stop = self._crew.stopper.stop
-            home.close("stopped", cause=stop.reason if stop else "a signal, or its own exit code")
+            stop = self._worker_group.stopper.stop
+            open_run.close(
+                "stopped", cause=stop.reason if stop else "a signal, or its own exit code"
+            )
         return code, words
 
     def _report(self, failure: Failure, tries: int, root: str) -> None:
         is_explained = failure.exit_code is not None and failure.report
         if failure.report:
-            self._crew.print(failure.report)
+            self._worker_group.print(failure.report)
         if not is_explained:
             where = f" at step {failure.step}" if failure.training else ""
             after = f" after {tries} tries" if tries > 1 else ""
             cause = self._cause(failure)
-            self.say(f"failed{where}{after}: {cause}" if failure.spot else failure.cause)
+            self.say(f"failed{where}{after}: {cause}" if failure.signature else failure.cause)
         if failure.training:
-            saved_step = self.home.folder.record.saved_step
+            saved_step = self.open_run.folder.record.saved_step
             saved = f"step {saved_step} is saved. " * (saved_step is not None)
             self.say(f"{saved}To debug: onward replay {root} --step {failure.step} --pdb")
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onward.protocol.target import calls_start, split_target
-from onward.supervisor.policy import Failure
+from onward.supervisor.failures import Failure
 
 # `-c` puts the working folder on the path, where `python script.py` does not.
 _BOOT = (
-    "import sys; sys.flags.safe_path or sys.path.pop(0); "
-    "import onward.loop.joining.boot as b; b.main()"
+    "import sys; sys.flags.safe_path or sys.path.pop(0); import onward.worker.boot as b; b.main()"
 )
 
 

@@ -1,8 +1,11 @@
 """Notices a worker that has stopped showing signs of life."""
 
 import contextlib
+import ctypes
 import math
+import os
 import re
+import signal
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -10,9 +13,50 @@ from dataclasses import dataclass
 import psutil
 
 from onward.config.units import format_duration
-from onward.protocol.board import Phase
-from onward.supervisor.stacks import childrens_stacks, main_stacks
+from onward.protocol.messages import LAST_STACKS_SIGNAL, STACKS_SIGNAL
+from onward.protocol.status import Phase
 from onward.supervisor.worker import Worker
+
+# Asks a process of a worker's for the stacks of its threads.
+
+_PATIENCE = 1.0  # A child that is no fork of the worker writes nothing.
+
+
+def main_stacks(worker: Worker, is_stopped: bool) -> str:
+    """A stopped worker has to be woken to answer. It then ends, or it would train on."""
+    number = LAST_STACKS_SIGNAL if is_stopped else STACKS_SIGNAL
+    return "".join(_ask(worker, p, f"rank {worker.rank}", number) for p in worker.processes()[:1])
+
+
+def childrens_stacks(worker: Worker) -> str:
+    """Those of loader workers, mostly. The signal ends any child that is not a fork."""
+    return "".join(_ask(worker, p, "its child", STACKS_SIGNAL) for p in worker.processes()[1:])
+
+
+def _ask(worker: Worker, process: psutil.Process, role: str, number: int) -> str:
+    worker.clear_stacks()
+    with contextlib.suppress(ProcessLookupError):
+        _signal_main_thread(process.pid, number)
+        os.kill(process.pid, signal.SIGCONT)  # A stopped process answers first thing.
+    text, deadline = "", time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        time.sleep(0.02)
+        text, before = worker.stacks(), text
+        if text and text == before:
+            break
+    worker.clear_stacks()
+    return f"Process {process.pid}, {role}:\n{text or 'no answer'}\n"
+
+
+def _signal_main_thread(pid: int, number: int) -> None:
+    """Of a stopped process, any thread might take the signal while the main one runs on."""
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(pid, pid, int(number))
+    else:
+        os.kill(pid, number)
+
+
+# Notices a worker that has stopped showing signs of life.
 
 # A phase may take so many times as long as it ever has, and at least the floor.
 _MARGIN = 10
@@ -86,7 +130,7 @@ class Watchdog:
         if (sign := _sign_of_life(workers)) != self._sign:
             for phase in () if self._excused else self._phases:
                 self._longest[phase] = max(self._longest[phase], self._silence)
-            self._sign, self._phases = sign, {Phase(worker.board.phase) for worker in workers}
+            self._sign, self._phases = sign, {Phase(worker.status.phase) for worker in workers}
             self._silence, self._excused, self._cpu = 0.0, False, None
         elif saving and Phase.SAVE in self._phases:
             self._silence = 0.0
@@ -100,15 +144,15 @@ class Watchdog:
         return limit
 
     def _limit_of(self, worker: Worker, timeout: float | None, busy: bool) -> float:
-        board, phase = worker.board, Phase(worker.board.phase)
+        status, phase = worker.status, Phase(worker.status.phase)
         if timeout == math.inf or not (timeout or worker.will_join):
             return math.inf
         if timeout is not None and not (phase == Phase.STARTUP and worker.will_join):
             # A limit that suits a step may be less than Python needs to shut down.
             return max(timeout, _FLOOR) if phase == Phase.DONE else timeout
         # The first turns of an attempt warm up and compile, whatever earlier ones have shown.
-        turns = board.validated_here if phase == Phase.VALIDATION else board.steps_here
-        hangs = self._hangs[board.step]
+        turns = status.validated_here if phase == Phase.VALIDATION else status.steps_here
+        hangs = self._hangs[status.step]
         return learned_limit(phase, self._longest[phase], turns >= _KNOWN_AFTER, busy, hangs)
 
     def _is_busy(self, workers: list[Worker]) -> bool:
@@ -140,15 +184,15 @@ class Watchdog:
         children = children or {worker: childrens_stacks(worker) for worker in workers}
         not_waiting = [worker for worker in workers if not _COLLECTIVE.search(stacks[worker])]
         culprit = [*stopped, *not_waiting, *workers][0]
-        self._hangs[culprit.board.step] += 1
-        cause = f"hang {_WORDS[Phase(culprit.board.phase)]}: no sign of life for {waited}"
+        self._hangs[culprit.status.step] += 1
+        cause = f"hang {_WORDS[Phase(culprit.status.phase)]}: no sign of life for {waited}"
         report = "".join(stacks[worker] + children[worker] for worker in workers)
         return Hang(culprit, cause, report, only_waits=not (stopped or not_waiting))
 
 
 def _sign_of_life(workers: list[Worker]) -> object:
     """A program that has not joined can show life only by its output."""
-    return [(w.board.beat, w.board.phase) if w.pid else w.relay.heard_at for w in workers]
+    return [(w.status.heartbeat, w.status.phase) if w.pid else w.relay.heard_at for w in workers]
 
 
 def _status(worker: Worker) -> str | None:

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import psutil
 
 from onward.errors import UsageError
-from onward.protocol.board import Board, shared_file
-from onward.protocol.messages import VARIABLE, Call, Crash, Join, Plan, RemoteKeeper
+from onward.protocol.messages import VARIABLE, Call, Crash, Join, ResumePoint, StoreClient
+from onward.protocol.status import WorkerStatus, shared_file
 from onward.runs.paths import SCRATCH_VARIABLE
-from onward.store.keeper import Keeper
-from onward.supervisor.guardian import Guardian
-from onward.supervisor.relay import Relay
+from onward.store.snapshots import SnapshotStore
+from onward.supervisor.output import Relay
+from onward.supervisor.reaper import OrphanReaper
 from onward.supervisor.task import Program
 
 # Seconds to wait for a killed fork's end, which a template that someone has stopped never reports.
@@ -37,17 +37,17 @@ class Began(NamedTuple):
     """The worker has loaded its state and is about to train."""
 
 
-# A worker and what it has to tell: a `Hello`, `Join`, `Began` or `Exit`. None just wakes.
+# A worker and what it has to tell: a `StartRequest`, `Join`, `Began` or `Exit`. None just wakes.
 Events = queue.SimpleQueue[tuple["Worker", object] | None]
 
 
 class Worker:
-    def __init__(self, rank: int, events: Events, relay: Relay, guardian: Guardian) -> None:
+    def __init__(self, rank: int, events: Events, relay: Relay, reaper: OrphanReaper) -> None:
         self.rank, self.relay = rank, relay
-        self._events, self._guardian = events, guardian
+        self._events, self._reaper = events, reaper
         self._board_file, self._stack_file = shared_file(mmap.PAGESIZE), shared_file()
         fcntl.fcntl(self._stack_file, fcntl.F_SETFL, os.O_APPEND)
-        self.board = Board.open(self._board_file)
+        self.status = WorkerStatus.open(self._board_file)
         self._process: subprocess.Popen[bytes] | None = None
         self._control: _Line | None = None
         self._line: _Line | None = None  # the current attempt's
@@ -58,7 +58,7 @@ class Worker:
     def _forget_attempt(self) -> None:
         self.pid: int | None = None  # of the process that has joined
         self.crash: Crash | None = None
-        self.board.clear()
+        self.status.clear()
         self.clear_stacks()
 
     @property
@@ -68,7 +68,7 @@ class Worker:
     @property
     def began(self) -> bool:
         """Whether this attempt has loaded its state and come to its training."""
-        return bool(self.board.began)
+        return bool(self.status.began)
 
     @property
     def will_join(self) -> bool:
@@ -82,7 +82,7 @@ class Worker:
         ours, theirs = Pipe()
         descriptors = (theirs.fileno(), self._board_file, self._stack_file)
         variables = {"PYTHONUNBUFFERED": "1", **os.environ, **environment, **program.environment}
-        variables[SCRATCH_VARIABLE] = self._guardian.scratch
+        variables[SCRATCH_VARIABLE] = self._reaper.scratch
         try:
             # In a session of its own it gets no signal from the terminal, but may still read it.
             self._process = process = subprocess.Popen(
@@ -101,7 +101,7 @@ class Worker:
             ) from None
         finally:
             theirs.close()
-        self._guardian.guard(process.pid)
+        self._reaper.guard(process.pid)
         self._control = _Line(ours, self._on_control)
         self._waiter = threading.Thread(target=self._wait_for, args=(process,), daemon=True)
         self._waiter.start()
@@ -124,7 +124,7 @@ class Worker:
         assert self._control
         self._control.send(answer)
 
-    def open_attempt(self, keeper: Keeper) -> None:
+    def open_attempt(self, store: SnapshotStore) -> None:
         """Hand the script the socket of a new attempt. A warm one forks on receiving it."""
         assert self._control and self._process
         if self._line:  # A shell script has run a second Python script.
@@ -132,11 +132,11 @@ class Worker:
         self._forget_attempt()
         self._fork_ended.clear()
         ours, theirs = Pipe()
-        self._line = _Line(ours, lambda message: self._on_attempt(message, ours, keeper))
+        self._line = _Line(ours, lambda message: self._on_attempt(message, ours, store))
         with theirs, contextlib.suppress(OSError):  # If it has died, its exit is on the way.
             send_handle(self._control.connection, theirs.fileno(), self._process.pid)
 
-    def _on_attempt(self, message: object, connection: Connection, keeper: Keeper) -> None:
+    def _on_attempt(self, message: object, connection: Connection, store: SnapshotStore) -> None:
         if isinstance(message, Crash):
             self.crash = message
         elif isinstance(message, Join):
@@ -144,19 +144,19 @@ class Worker:
             self._events.put((self, message))
         elif isinstance(message, Call):
             try:
-                answer = getattr(keeper, message.method)(*message.arguments)
+                answer = getattr(store, message.method)(*message.arguments)
             except Exception as error:
                 answer = error
             if message.method == "began":
                 self._events.put((self, Began()))
-            if message.method not in RemoteKeeper.UNANSWERED:
+            if message.method not in StoreClient.UNANSWERED:
                 with contextlib.suppress(OSError):
                     connection.send(answer)
 
-    def answer_join(self, plan: Plan) -> None:
+    def answer_join(self, plan: ResumePoint) -> None:
         assert self._line and self.pid
         if self.can_fork:
-            self._guardian.guard(self.pid)
+            self._reaper.guard(self.pid)
         self._line.send(plan)
 
     def processes(self) -> list[psutil.Process]:
@@ -195,7 +195,7 @@ class Worker:
             self._close_line()
             if not self._fork_ended.wait(_FORK_PATIENCE):
                 self.end_program()
-            self._guardian.release(self.pid or 0)
+            self._reaper.release(self.pid or 0)
         elif not self.is_warm:
             self.end_program()
         self.relay.settle()
@@ -205,8 +205,8 @@ class Worker:
             self.signal(signal.SIGKILL)
             self._waiter.join()
             self._control.close()
-            self._guardian.release(self._process.pid)
-            self._guardian.release(self.pid or 0)
+            self._reaper.release(self._process.pid)
+            self._reaper.release(self.pid or 0)
         self._close_line()
         self._process, self._control, self.can_fork = None, None, False
 

@@ -12,7 +12,7 @@ from onward.errors import FAILED, FINISHED, STOPPED, OnwardError, UsageError
 from onward.runs.folder import RunFolder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record, read_record
-from onward.supervisor.cluster.notices import Charter, Site
+from onward.supervisor.cluster.messages import Charter, Site
 from onward.supervisor.task import Program
 
 _EXIT_CODES = {"finished": FINISHED, "stopped": STOPPED, "failed": FAILED}

@@ -10,11 +10,11 @@ from typing import TypeVar
 from onward.config.settings import Settings, flag
 from onward.config.tree import changes
 from onward.errors import OnwardError, UsageError
-from onward.protocol.messages import Welcome
+from onward.protocol.messages import RunInfo
 from onward.runs.launch import Launch
 from onward.supervisor.agent import Agent
 from onward.supervisor.cluster import admission
-from onward.supervisor.cluster.notices import (
+from onward.supervisor.cluster.messages import (
     DOOR,
     LEADER,
     Assignment,
@@ -23,14 +23,13 @@ from onward.supervisor.cluster.notices import (
     Orders,
     Report,
 )
-from onward.supervisor.cluster.remote_home import OWN_SETTINGS, RemoteHome
+from onward.supervisor.cluster.remote_run import OWN_SETTINGS, RemoteRun
 from onward.supervisor.cluster.round import PAUSE, Round
-from onward.supervisor.crew import Crew
+from onward.supervisor.failures import Failure, Outcome
+from onward.supervisor.group import WorkerGroup
 from onward.supervisor.network import resolve
-from onward.supervisor.outcome import Outcome
 from onward.supervisor.peers import Peers
-from onward.supervisor.policy import Failure
-from onward.supervisor.roster import Roster, process_count, roster_of
+from onward.supervisor.ranks import RankLayout, process_count, roster_of
 
 T = TypeVar("T")
 
@@ -50,12 +49,12 @@ class _Leave(Exception):
 
 
 class Member(Peers):
-    def __init__(self, crew: Crew, launch: Launch, host: str, port: int) -> None:
-        self._crew, self._launch = crew, launch
+    def __init__(self, worker_group: WorkerGroup, launch: Launch, host: str, port: int) -> None:
+        self._worker_group, self._launch = worker_group, launch
         self._settings = Settings.of(launch.given({}))
         self._number = self._settings.node_rank or 0
         self._address = resolve(host)[1]
-        self._agent = Agent(crew.guardian, host, port, None)
+        self._agent = Agent(worker_group.reaper, host, port, None)
         self._charter: Charter | None = None  # the last one that was checked
         self._generation: str | None = None
         self._say_at: float | None = time.monotonic() + _QUIET_WAIT
@@ -64,13 +63,13 @@ class Member(Peers):
         with contextlib.closing(self._agent):
             while True:
                 self._round: Round[Report, Orders] = Round(self._agent, Report(self._number))
-                self._home, self._is_in = RemoteHome(self._launch, self._round), False
+                self._open_run, self._is_in = RemoteRun(self._launch, self._round), False
                 try:
                     with contextlib.suppress(_RoundOver):
                         self._take_part()
                     self._look_at_disk()
                 except _Leave as leave:
-                    self._crew.say(leave.words)
+                    self._worker_group.say(leave.words)
                     return leave.exit_code
                 finally:
                     self._round.close()
@@ -81,24 +80,26 @@ class Member(Peers):
         round_ = self._round
         round_.listen_to([LEADER])
         try:
-            roster = self._enter()
+            rank_layout = self._enter()
         except UsageError as error:
             self._leave_word(refusal=str(error))
             raise
         round_.speak_as(str(self._number))
         self._is_in = True
-        outcome = self._attempt(self._wait(lambda: self._orders.assignment), roster)
+        outcome = self._attempt(self._wait(lambda: self._orders.assignment), rank_layout)
         round_.post(outcome=round_.notice.outcome or outcome)
         self._say_at = time.monotonic() + _QUIET_WAIT
         if self._is_cut_off and not (self._orders.over or self._orders.hung):
-            self._crew.say("lost contact with machine 0")
+            self._worker_group.say("lost contact with machine 0")
         self._wait(lambda: None)
 
-    def _enter(self) -> Roster:
+    def _enter(self) -> RankLayout:
         # If it has this number among its members, it has yet to notice that this one was gone.
-        self._wait(lambda: self._home.orders and self._number not in self._orders.members)
+        self._wait(lambda: self._open_run.orders and self._number not in self._orders.members)
         self._check(self._orders.charter)
-        card = Card(self._number, process_count(self._crew.settings(self._home)), self._address)
+        card = Card(
+            self._number, process_count(self._worker_group.settings(self._open_run)), self._address
+        )
         self._round.join(card, self._settings.nodes, self._orders.last_call)
         cards = self._wait(lambda: self._round.members)
         return roster_of(cards, self._number, self._agent.host, self._agent.port)
@@ -114,27 +115,27 @@ class Member(Peers):
 
     def _adopt(self, charter: Charter) -> None:
         if not self._charter or self._charter.root != charter.root:
-            self._crew.say(f"run folder {charter.root}")
+            self._worker_group.say(f"run folder {charter.root}")
         self._charter = charter
 
-    def _attempt(self, assignment: Assignment, roster: Roster) -> Outcome:
+    def _attempt(self, assignment: Assignment, rank_layout: RankLayout) -> Outcome:
         cold, self._generation = assignment.generation != self._generation, assignment.generation
         if cold:
             self._tell_differences(assignment.preview)
         here = admission.site_of(self._launch.command)
         program = admission.moved(assignment.program, self._orders.charter.site, here)
         try:
-            outcome = self._crew.attempt(
-                self._home, program, assignment.accepted, roster, cold, self, lambda: None
+            outcome = self._worker_group.attempt(
+                self._open_run, program, assignment.accepted, rank_layout, cold, self, lambda: None
             )
         except OnwardError as error:
             cause = f"On machine {self._number}: {error}"
             return Outcome(failure=Failure(cause, 0, (), exit_code=error.exit_code))
-        if outcome.failure and not outcome.failure.secondhand:
-            self._crew.record(outcome.failure)
+        if outcome.failure and not outcome.failure.caused_by_peer:
+            self._worker_group.record(outcome.failure)
         return outcome
 
-    def _tell_differences(self, theirs: Welcome) -> None:
+    def _tell_differences(self, theirs: RunInfo) -> None:
         keys = [key for key, _, _ in changes(theirs.config, self._launch.config)]
         given = self._launch.given({}).keys() - {"dir", *OWN_SETTINGS}
         keys += [
@@ -145,7 +146,9 @@ class Member(Peers):
         if (own := self._settings.dir) and Path(own).expanduser().resolve() != theirs.dir.resolve():
             keys.append(flag("dir"))
         if keys:
-            self._crew.say(f"machine 0 has other values, which hold for all: {', '.join(keys)}")
+            self._worker_group.say(
+                f"machine 0 has other values, which hold for all: {', '.join(keys)}"
+            )
 
     @property
     def _orders(self) -> Orders:
@@ -153,7 +156,7 @@ class Member(Peers):
 
     @property
     def _is_cut_off(self) -> bool:
-        return self._round.is_lost or bool(self._home.orders and self._round.is_silent(LEADER))
+        return self._round.is_lost or bool(self._open_run.orders and self._round.is_silent(LEADER))
 
     # While the workers run
 
@@ -162,10 +165,10 @@ class Member(Peers):
         self._pass_on_stop()
         self._adopt(orders.charter)  # The script may have chosen another folder.
         if orders.regroup:
-            self._crew.expect_regroup()
-        self._round.post(regroup=orders.regroup, overdue=self._crew.is_overdue)
+            self._worker_group.expect_regroup()
+        self._round.post(regroup=orders.regroup, overdue=self._worker_group.is_overdue)
         if orders.hung and not self._round.notice.outcome:
-            self._round.post(outcome=self._crew.examine())
+            self._round.post(outcome=self._worker_group.examine())
         return orders.over or self._is_cut_off
 
     @property
@@ -174,22 +177,22 @@ class Member(Peers):
         return False
 
     def _pass_on_stop(self) -> None:
-        stopper, orders = self._crew.stopper, self._home.orders
+        stopper, orders = self._worker_group.stopper, self._open_run.orders
         if orders and orders.stop:
-            stopper.begin(self._home, orders.stop)
-        elif stopper.code(self._home):
+            stopper.begin(self._open_run, orders.stop)
+        elif stopper.code(self._open_run):
             self._round.post(stop=stopper.stop)
 
     # While they do not
 
     def _wait(self, condition: Callable[[], T | None]) -> T:
         while True:
-            is_cut_off, orders = self._is_cut_off, self._home.orders
+            is_cut_off, orders = self._is_cut_off, self._open_run.orders
             if orders and orders.exit_code is not None:
                 raise _Leave(orders.exit_code, orders.last_words)
             self._pass_on_stop()
-            stop = self._crew.stopper.stop
-            if stop and (is_cut_off or not self._is_in or self._crew.stopper.is_urgent):
+            stop = self._worker_group.stopper.stop
+            if stop and (is_cut_off or not self._is_in or self._worker_group.stopper.is_urgent):
                 self._leave_word()
                 raise _Leave(stop.code, "stopped")
             if is_cut_off:
@@ -198,10 +201,10 @@ class Member(Peers):
                 return value
             if not self._is_in and self._say_at and time.monotonic() > self._say_at:
                 self._say_at = None
-                self._crew.say(
+                self._worker_group.say(
                     f"waiting to join machine 0 at {self._agent.host}, port {self._agent.port}"
                 )
-            self._crew.heed_ctrl_z()
+            self._worker_group.heed_ctrl_z()
             time.sleep(PAUSE)
 
     def _leave_word(self, **changes: object) -> None:

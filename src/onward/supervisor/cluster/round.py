@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from onward.supervisor.agent import Agent
-from onward.supervisor.cluster.notices import Card, Orders, Report
+from onward.supervisor.cluster.messages import Card, Orders, Report
 
 Own = TypeVar("Own", Orders, Report)
 Theirs = TypeVar("Theirs", Orders, Report)

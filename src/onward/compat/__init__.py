@@ -1,0 +1,1 @@
+"""What only the users of five older tools need. Onward works with this folder deleted."""

@@ -1,0 +1,1 @@
+"""`onward pipeline`, for users of Open3D-ML."""

@@ -1,0 +1,1 @@
+"""RITM's flags, config keys and checkpoints."""

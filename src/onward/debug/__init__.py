@@ -1,0 +1,1 @@
+"""`onward check`, `replay` and `demo`."""

@@ -1,0 +1,170 @@
+"""`onward check`: a short stretch of a script, twice undisturbed and once with kills."""
+
+import enum
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+
+from onward.debug.compare import (
+    Difference,
+    Lost,
+    Trace,
+    first_difference,
+    lost_for_good,
+    suspects,
+    without,
+)
+from onward.debug.orders import Point, Reading, TraceOrders
+from onward.debug.scratch_run import QuietDisplay, rehearse, scratch_folder
+from onward.errors import FINISHED, WRONG_USAGE, OnwardError, UsageError
+from onward.runs.launch import Launch
+from onward.runs.lines import read_entries
+from onward.supervisor.failures import Failure
+from onward.supervisor.output import ProgressReport
+
+# Where `onward check` kills a script: a pure function of the safe points that it came by.
+
+# By then an optimizer has state, and a counter that starts over is out of step with most periods.
+_EARLY_STEP = 3
+
+
+def plan_kills(readings: Sequence[Reading]) -> list[Point]:
+    """The points to go on from. In each loop: an epoch boundary, an early step and a late one."""
+    boundaries, inside = _candidates(readings)
+    chosen: list[Point] = []
+    for loop in sorted({reading.point.loop for reading in readings}):
+        steps = [reading.point.step for reading in readings if reading.point.loop == loop]
+        chosen += [point for point in boundaries if point.loop == loop][:1]
+        for offset in (_EARLY_STEP, 2 * (steps[-1] - steps[0]) // 3 | 1):
+            # A kill comes a safe point after its snapshot, and must not run into the next.
+            free = [
+                point
+                for point in inside
+                if point.loop == loop and all(abs(point.step - c.step) > 1 for c in chosen)
+            ]
+            chosen += sorted(free, key=lambda point: abs(point.step - steps[0] - offset))[:1]
+    return sorted(chosen)
+
+
+def _candidates(readings: Sequence[Reading]) -> tuple[list[Point], list[Point]]:
+    """Where a run might take a snapshot: between two epochs, and between two steps."""
+    boundaries, inside = [], []
+    for before, here, after in zip(readings, readings[1:], readings[2:], strict=False):
+        point = here.point
+        if not here.resumable or not before.point.loop == point.loop == after.point.loop:
+            continue
+        if point.within is None and after.point.within is not None:
+            boundaries.append(point)
+        elif before.point.step < point.step < after.point.step:  # which the end of a pass is not
+            inside.append(point)
+    return boundaries, inside
+
+
+# `onward check`: a short stretch of a script, twice undisturbed and once with kills.
+
+
+class Verdict(enum.StrEnum):
+    RESUMABLE = "resumable"
+    NOT_REPEATABLE = "not repeatable"  # It differs from itself with no kill at all.
+    UNTRACKED_STATE = "untracked state"
+    FAILS_TO_RESUME = "fails to resume"
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    steps: int
+    tracked: list[str]
+    kills: list[Point] = field(default_factory=list)  # where each restart went on from
+    difference: Difference | None = None
+    # Untracked variables: those that the verdict is likely due to, and those that seem harmless.
+    suspects: list[Lost] = field(default_factory=list)
+    harmless: list[Lost] = field(default_factory=list)
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    launch: Launch
+    steps: int
+    ignored: Sequence[str]
+    during: Callable[[str], AbstractContextManager[object]]  # is given each launch's title
+    on_status: Callable[[ProgressReport], None]
+
+    def run(self) -> Finding:
+        first = self._undisturbed("undisturbed")
+        tracked = [name for name, parts in first[-1].tracked.items() if parts]
+        if not tracked:
+            raise UsageError(
+                "The script tracks nothing, so a restart would lose all its training. "
+                "Call run.track(model=model, optimizer=optimizer) before the loop."
+            )
+        if not (kills := plan_kills(first)):
+            raise UsageError(
+                f"The stretch ends at step {first[-1].point.step}, with no safe point on the way "
+                "for a kill. Raise --steps, or let the script train for longer."
+            )
+        finding = Finding(Verdict.RESUMABLE, first[-1].point.step, tracked)
+        second = self._undisturbed("undisturbed again")
+        if difference := first_difference(first, second):
+            return replace(finding, verdict=Verdict.NOT_REPEATABLE, difference=difference)
+        killed, failure = self._trace("with kills", kills)
+        struck = sum(reading.killed for reading in killed)
+        if failure and not struck:
+            raise _failed(failure)
+        finding = replace(finding, kills=kills[:struck])
+        if failure:
+            cause = failure.report or failure.cause
+            return replace(finding, verdict=Verdict.FAILS_TO_RESUME, failure=cause)
+        return judge(finding, first, second, killed)
+
+    def _undisturbed(self, title: str) -> Trace:
+        trace, failure = self._trace(title, [])
+        if failure:
+            raise _failed(failure)
+        if not trace or not trace[-1].point.step:
+            raise UsageError(
+                "The script made no step that Onward could see. It has to call onward.start(), "
+                "and train within run.epochs over a run.loader, or within run.steps."
+            )
+        return trace
+
+    def _trace(self, title: str, kills: list[Point]) -> tuple[Trace, Failure | None]:
+        """Each launch is a process of its own, so that code before `onward.start` counts too."""
+        display = QuietDisplay(self.on_status)
+        with self.during(title), scratch_folder() as scratch:
+            file = scratch / "trace.jsonl"
+            flags = {"dir": scratch / "run", "max_restarts": 1 if kills else 0}
+            orders = TraceOrders(str(file), self.steps, kills)
+            over = rehearse(self.launch.with_flags(flags), orders, display)
+            trace = without([Reading.of(entry) for entry in read_entries(file)], self.ignored)
+        if over.exit_code != FINISHED and not over.failure:
+            raise _Stopped(over.exit_code)
+        if over.failure and not over.failure.report:
+            return trace, replace(over.failure, report=display.last_output())
+        return trace, over.failure
+
+
+def judge(finding: Finding, first: Trace, second: Trace, killed: Trace) -> Finding:
+    """The verdict on a script whose two undisturbed launches agree."""
+    if difference := first_difference(first, killed):
+        if not difference.kills:
+            return replace(finding, verdict=Verdict.NOT_REPEATABLE, difference=difference)
+        blamed = suspects(first, second, killed, difference)
+        verdict = Verdict.UNTRACKED_STATE
+        return replace(finding, verdict=verdict, difference=difference, suspects=blamed)
+    grave, slight = lost_for_good(first, second, killed)
+    verdict = Verdict.UNTRACKED_STATE if grave else Verdict.RESUMABLE
+    return replace(finding, verdict=verdict, suspects=grave, harmless=slight)
+
+
+class _Stopped(OnwardError):
+    def __init__(self, exit_code: int) -> None:
+        super().__init__("The check was stopped before it came to a verdict.")
+        self.exit_code = exit_code
+
+
+def _failed(failure: Failure) -> OnwardError:
+    kind = UsageError if failure.exit_code == WRONG_USAGE else OnwardError
+    where = f" at step {failure.step}" if failure.training else ""
+    return kind(f"The script fails{where} with no kill at all: {failure.cause}\n{failure.report}")

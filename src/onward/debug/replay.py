@@ -1,0 +1,221 @@
+"""`onward replay`: one step of a run again, in a copy of what it takes to get there."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from onward.config.layers import load_saved
+from onward.debug.orders import REPLAYED, ReplayOrders
+from onward.debug.scratch_run import rehearse, scratch_folder
+from onward.errors import FAILED, FINISHED, OnwardError, UsageError, announce
+from onward.jobs.kinds import job_for
+from onward.runs.folder import RunFolder
+from onward.runs.journal import LESSONS, OUT_OF_MEMORY, read_journal
+from onward.runs.launch import Launch
+from onward.runs.lines import Entry, read_entries
+from onward.runs.paths import RunPaths, step_of
+from onward.runs.record import Record, read_record
+from onward.store import starting_copy
+from onward.store.checkpoints import Checkpoints
+from onward.store.manifest import Damaged, verify
+from onward.supervisor.output import Display
+from onward.supervisor.supervisor import RunOver
+
+# What a run's journal means for the replay of one step. Pure functions of its events.
+
+
+def lessons_for(events: Sequence[Entry], step: int) -> list[Entry]:
+    """The decisions that led up to a step.
+
+    Of the step's own, only its splits stay. The others would skip what the user wants to see.
+    """
+    decisions: list[Entry] = []
+    dropped_from = None
+    for entry in events:
+        # A failed run drops its decisions for the next launch. Until then they are still its story.
+        if entry["event"] == "launch" and dropped_from is not None:
+            decisions = [decision for decision in decisions if decision["step"] < dropped_from]
+            dropped_from = None
+        elif not isinstance(entry.get("step"), int):
+            continue
+        elif entry["event"] == "lessons_dropped":
+            dropped_from = entry["step"]
+        elif entry["event"] in LESSONS:
+            decisions.append(entry)
+    return [
+        decision
+        for decision in decisions
+        if decision["step"] < step
+        or (decision["step"] == step and decision["event"] == OUT_OF_MEMORY)
+    ]
+
+
+def raised_at(events: Sequence[Entry], step: int) -> bool:
+    """Whether the run's last failure was an exception of the script's at this step."""
+    failure = next((entry for entry in reversed(events) if entry["event"] == "failure"), {})
+    return failure.get("step") == step and "Traceback (most" in str(failure.get("report"))
+
+
+def changes_after(events: Sequence[Entry], start: int) -> list[str]:
+    """Settings that the run had otherwise, for some of the steps from `start` on."""
+    return [
+        f"{entry.get('key')} changed from {entry.get('old')} to {entry.get('new')} at step {step}"
+        for entry in events
+        if entry["event"] == "changed" and isinstance(step := entry.get("step"), int)
+        if step > start
+    ]
+
+
+# `onward replay`: one step of a run again, in a copy of what it takes to get there.
+
+# A failure is what the user has come to see, and the debugger may be open for any time.
+_SETTINGS = {"max_restarts": 0, "hang_timeout": "off", "time_limit": "3650d"}
+
+
+def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
+    """Returns the exit code. The run's folder is only read, and its lock is not taken."""
+    record, events = read_record(run.record), list(read_journal(run.journal))
+    _check_step(run, record, step)
+    if not os.access(record.command.cwd, os.X_OK):
+        raise UsageError(
+            f"The run was launched from {record.command.cwd}, which cannot be entered. "
+            "Replay it where its script and data are."
+        )
+    script = job_for(record.command).script_of(record.command)
+    tree = load_saved(run.config, script=script).tree
+    raised = record.state == "failed" and raised_at(events, step)
+    orders = ReplayOrders(step, debug_step=debug and not raised, debug_exception=debug)
+    hash_seed = record.fixed.get("hash_seed")
+
+    def prepare(folder: RunFolder) -> None:
+        folder.update(fixed=record.fixed, keywords=record.keywords)
+        # With its `weights` event the copy uses its own starting weights, and not their source.
+        began = [entry for entry in events if entry["event"] == starting_copy.EVENT]
+        for entry in (*began[-1:], *lessons_for(events, step)):
+            folder.journal.write(**entry)
+
+    with scratch_folder() as scratch, contextlib.chdir(record.command.cwd):
+        copy = RunPaths(scratch / run.root.name)
+        start = _copy_run(run, copy, step)
+        source = "the beginning" if start is None else f"the checkpoint of step {start}"
+        announce(f"replaying step {step} from {source}, in a copy of {run.root}")
+        for change in changes_after(events, start or 0):
+            announce(f"{change}; the replay has the newer one, and may differ from the run")
+        launch = Launch(record.command, script, tree).with_flags({**_SETTINGS, "dir": copy.root})
+        environment = {"PYTHONHASHSEED": str(hash_seed)} if hash_seed else {}
+        over = rehearse(launch, orders, display, prepare, environment)
+        return _conclude(over, run, copy, step, raised)
+
+
+def _check_step(run: RunPaths, record: Record, step: int) -> None:
+    # Such a program could not be stopped after a step, and would overwrite its own results.
+    if not record.fixed or record.command.kind in ("splits", "cycle"):
+        raise UsageError(
+            f"{run.root} has no steps of Onward's loop to replay. That takes one script which "
+            "calls onward.start. `onward logs` shows what this run has printed."
+        )
+    last = record.step - (record.state == "finished")
+    # The record of a run that is live, or died without notice, is behind.
+    if step > last and record.state != "running":
+        expected = f"expected a step from 0 to {last}" if last >= 0 else "it has made no step"
+        raise UsageError(
+            f"--step is {step}, but {run.root} {record.state} at step {record.step}; {expected}."
+        )
+
+
+def _copy_run(run: RunPaths, copy: RunPaths, step: int) -> int | None:
+    """Copy the script's own files, which it may read, and one checkpoint. Returns its step.
+
+    Links would be cheaper, but the script could write through them.
+    """
+    ours = {run.record, run.config, run.journal, run.metrics, run.lock, run.holder}
+    ours |= {run.stop_request, run.checkpoints, run.logs, run.tensorboard, run.vis}
+    try:
+        copy.checkpoints.mkdir(parents=True)
+        for path in [*set(run.root.iterdir()) - ours, *Checkpoints(run.checkpoints).named()]:
+            _copy(path, copy.root / path.relative_to(run.root))
+        for path in Checkpoints(run.checkpoints).by_step():
+            saved_at = step_of(path.name) or 0
+            if saved_at <= step and _copy_checkpoint(path, copy.checkpoints / path.name):
+                return saved_at
+    except OSError as error:
+        raise OnwardError(
+            f"Cannot copy {run.root} to {copy.root}: {error.strerror or error}. "
+            "If room is short there, set TMPDIR to another folder."
+        ) from None
+    return None
+
+
+def _copy(source: Path, target: Path) -> None:
+    """A live run may remove a file at any moment, and a socket or a pipe has nothing to copy."""
+    try:
+        if source.is_symlink() and source.is_dir():
+            target.symlink_to(source.readlink() if _stays_inside(source) else source.resolve())
+        elif source.is_dir():
+            target.mkdir()
+            for path in list(source.iterdir()):
+                _copy(path, target / path.name)
+        elif source.is_file():
+            shutil.copyfile(source, target)
+    except FileNotFoundError:
+        pass
+
+
+def _stays_inside(link: Path) -> bool:
+    return not link.readlink().is_absolute() and ".." not in link.readlink().parts
+
+
+def _copy_checkpoint(source: Path, target: Path) -> bool:
+    _copy(source.resolve(), target)
+    try:
+        verify(target)
+    except Damaged as damage:
+        if source.exists():
+            announce(f"checkpoint {source.name} is damaged: {damage}; trying the one before")
+        shutil.rmtree(target, ignore_errors=True)
+        return False
+    return True
+
+
+def _conclude(over: RunOver, run: RunPaths, copy: RunPaths, step: int, raised: bool) -> int:
+    if failure := over.failure:
+        if failure.report:
+            print(failure.report, file=sys.stderr)
+        announce(f"the replay has failed at step {failure.step}: {failure.cause}")
+        return over.exit_code
+    if over.exit_code != FINISHED:
+        return over.exit_code
+    ending = next((e for e in read_journal(copy.journal) if e["event"] == REPLAYED), None)
+    if not ending:
+        announce(f"the script has ended before step {step}")
+        return FAILED
+    if ending["done"]:
+        values = compare_rows(_row(copy.metrics, step), _row(run.metrics, step))
+        announce(f"step {step} is done{', and has not failed this time' * raised}")
+        for line in values:
+            announce(f"  {line}")
+    return int(ending["exit_code"])
+
+
+def _row(metrics: Path, step: int) -> Entry:
+    rows = (row for row in read_entries(metrics) if isinstance(row.get("step"), int))
+    row = next((row for row in rows if row["step"] >= step), {})
+    return row if row.get("step") == step else {}
+
+
+def compare_rows(replayed: Entry, original: Entry) -> Sequence[str]:
+    """A line for each value that the step has logged, beside the run's own."""
+
+    def shown(value: object) -> str:
+        return "non-finite" if value is None else repr(value)
+
+    def remark(name: str) -> str:
+        if name not in original:
+            return ""
+        is_same = original[name] == replayed[name]
+        return ", as in the run" if is_same else f", but {shown(original[name])} in the run"
+
+    return [f"{name} {shown(replayed[name])}{remark(name)}" for name in replayed if name != "step"]

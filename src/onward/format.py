@@ -1,0 +1,196 @@
+"""Every name that is stored in a run folder or hashed into a seed.
+
+The strings here are released: changing one stops old runs from opening, or changes their random
+draws. The Python names around them are free to change. File names are in `runs/paths.py`, and
+`docs/formats.md` describes the files.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+# The version of everything in a run folder, checkpoints included.
+FORMAT: Final = 1
+
+
+class Fields:
+    """The keys under which an object's attributes are stored, as `attribute="key"`, in order."""
+
+    def __init__(self, **keys: str) -> None:
+        self._keys = keys
+        self._attributes = {key: attribute for attribute, key in keys.items()}
+
+    def dump(self, value: object) -> dict[str, Any]:
+        """Return the object's attributes under their stored keys."""
+        return {key: getattr(value, attribute) for attribute, key in self._keys.items()}
+
+    def load(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return stored values under their attribute names. An unknown key is a `KeyError`."""
+        return {self._attributes[key]: value for key, value in stored.items()}
+
+
+class JobKind:
+    """`command.kind` in `run.json`: what `onward resume` launches."""
+
+    SCRIPT: Final = "script"
+    PROGRAM: Final = "program"
+    CYCLE: Final = "cycle"
+    SPLITS: Final = "splits"
+    PIPELINE: Final = "pipeline"
+    INTERACTIVE: Final = "interactive"  # a notebook or the like, with nothing to launch
+
+
+class Event:
+    """`event` in a line of the journal."""
+
+    LAUNCH: Final = "launch"
+    ATTEMPT: Final = "attempt"
+    MACHINES: Final = "machines"
+    FAILURE: Final = "failure"
+    RESTART: Final = "restart"
+    REQUEUE: Final = "requeue"
+    # How a launch ended. These are also the values of `state` in `run.json`.
+    FINISHED: Final = "finished"
+    STOPPED: Final = "stopped"
+    FAILED: Final = "failed"
+
+    CHECKPOINT: Final = "checkpoint"
+    SAVE_FAILED: Final = "save_failed"
+    DAMAGED_CHECKPOINT: Final = "damaged_checkpoint"
+
+    CHANGED: Final = "changed"
+    SOURCE_CHANGED: Final = "source_changed"
+    WEIGHTS: Final = "weights"
+
+    # Decisions: they change the result, so a restart replays each at its step.
+    OUT_OF_MEMORY: Final = "out_of_memory"
+    UNREADABLE_SAMPLE: Final = "unreadable_sample"
+    NONFINITE_UPDATE: Final = "nonfinite_update"
+    SKIPPED_STEP: Final = "poisonous_step"
+    DECISIONS_DROPPED: Final = "lessons_dropped"
+    SPLIT: Final = "split"
+
+    # For programs that write their own checkpoints.
+    HANDED_OVER: Final = "handed_over"
+    PASSED_OVER: Final = "passed_over"
+    TRAINED: Final = "trained"
+    SHARD_FINISHED: Final = "shard_finished"
+
+    REPLAYED: Final = "replayed"  # only in the scratch folder of `onward replay`
+
+
+class Seed:
+    """The names of the seed streams. Their `repr` is hashed, so they must stay plain strings."""
+
+    START: Final = "start"
+    EPOCH: Final = "epoch"
+    STEP: Final = "step"
+    UPDATE: Final = "update"
+    AFTER_UPDATE: Final = "after update"
+    AFTER_PASS: Final = "after"
+    AFTER_LOOP: Final = "after loop"
+    FORWARD: Final = "forward"
+    FORWARD_BETWEEN_STEPS: Final = "forward between steps"
+    ORDER: Final = "order"
+    SAMPLES: Final = "samples"
+    SHARD: Final = "shard"
+    TENSORFLOW: Final = "tensorflow"
+
+
+class Tally:
+    """What the position counts within a step. The forward passes count under their `Seed`."""
+
+    UPDATE: Final = "update"
+    VALIDATED_BATCH: Final = "validated batch"
+    EVALUATED_BATCH: Final = "evaluated batch"
+    VALIDATION_PASS: Final = "pass {loader}"
+
+
+class Label:
+    """Names that are made of other names. They go into seeds, the position and the journal."""
+
+    TRAINING_LOADER: Final = "train"
+    VALIDATION_LOADER: Final = "val"
+    EVALUATED_LOADER: Final = "evaluated {name}"
+    STEPS: Final = "steps"  # `run.steps` inside an epoch, as if it were a loader
+    OCCURRENCE: Final = "{name}#{number}"
+    VALIDATION_PASS: Final = "{loader}@{step}#{number}"
+    EVALUATION: Final = "evaluate {loader}"
+    IN_EPOCH: Final = "epoch {number} "
+    BETWEEN_LOOPS: Final = "loop {number} "
+    TRAINING_LIMIT: Final = "training {loader} {optimizer}"
+    EVALUATION_LIMIT: Final = "evaluation {loader}"
+
+
+class Tree:
+    """The keys of the JSON tree in a state file."""
+
+    OBJECTS: Final = "objects"
+    EXTRAS: Final = "extras"
+    CONSTRUCTORS: Final = "constructors"
+    GENERATORS: Final = "generators"
+    VALUES: Final = "values"
+    PARTS: Final = "parts"
+    RANKS: Final = "ranks"
+    SAME_OBJECTS: Final = "anchored"
+    SHARED: Final = "shared"
+    ALIASES: Final = "aliases"
+    SHARDED: Final = "sharded"
+
+
+class RestorePoint:
+    """The keys under `Tree.SAME_OBJECTS`: where the script may stand when it is restored."""
+
+    LOOP: Final = "loop"
+    PASS: Final = "pass"
+
+
+class Part:
+    """The keys under `Tree.PARTS`: the state of Onward's own objects."""
+
+    POSITION: Final = "position"
+    METRICS: Final = "logbook"
+    LOADERS: Final = "loaders"
+    SKIPS: Final = "skips"
+    LIMITS: Final = "limits"
+    LOSS_SCALES: Final = "loss_scales"
+    EVALUATIONS: Final = "evaluations"
+    TENSORFLOW: Final = "tensorflow"
+
+
+POSITION = Fields(
+    step="step",
+    epoch="epoch",
+    epoch_began_at="epoch_began_at",
+    loop="loop",
+    loop_step="loop_step",
+    loop_epoch="loop_epoch",
+    loop_left="loop_left",
+    within="within",
+    cut="cut",
+    loaders="loaders",
+    steps_in_epoch="turns",
+    tally="tally",
+)
+LOADER_PROGRESS = Fields(passes="passes", batches="batches", open="open")
+CURSOR = Fields(
+    number="number",
+    first_batch="first_batch",
+    batches="batches",
+    samples="samples",
+    exhausted="exhausted",
+)
+MEMORY_LIMIT = Fields(fitted="fitted", failed="failed", calm="calm", patience="patience")
+LOSS_SCALE = Fields(scale="scale", good_updates="good_updates")
+SKIPS = Fields(
+    split_batches="split_batches",
+    steps_left_out="steps_left_out",
+    _nonfinite_count="nonfinite_count",
+    _nonfinite_steps="nonfinite_steps",
+    _samples="samples",
+    _in_a_row="in_a_row",
+)
+EVALUATIONS = Fields(_in_epoch="in_epoch", _between_loops="between_loops")
+
+# Keys within `Tree.EXTRAS`, and the stored fields of data sources.
+
+# `run.json` and `manifest.json`.

@@ -1,1 +1,0 @@
-"""What depends on the framework: state, devices and random generators."""

@@ -1,1 +1,0 @@
-"""Several processes, on PyTorch's own engine."""

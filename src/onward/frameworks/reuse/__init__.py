@@ -1,1 +1,0 @@
-"""Weights and networks from other runs and tools, and for them."""

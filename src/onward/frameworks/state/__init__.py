@@ -1,1 +1,0 @@
-"""The script's objects into a snapshot's file, and back."""

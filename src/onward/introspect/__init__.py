@@ -1,0 +1,1 @@
+"""Reading the script's frames and bytecode."""

@@ -1,1 +1,0 @@
-"""Slurm: submitting a run, and seeing it through a job's time limits and pre-emptions."""

@@ -1,1 +1,0 @@
-"""What watches a run for bad steps, and counts what it leaves out."""

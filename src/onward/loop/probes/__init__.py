@@ -1,1 +1,0 @@
-"""The parts of `onward check` and `onward replay` that work inside the worker."""

@@ -1,1 +1,0 @@
-"""Checkpoints for reuse: `load`, `load_model` and `--weights`."""

@@ -1,1 +1,0 @@
-"""The ready-made loop: `Trainer` and `Actor`, a thin layer over `Run`."""

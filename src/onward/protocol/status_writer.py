@@ -1,0 +1,67 @@
+"""Keeps `run.json` up to date while a run is live, and looks out for `onward stop`."""
+
+import threading
+import time
+
+from onward.errors import STOPPED
+from onward.protocol.status import Phase, WorkerStatus
+from onward.runs.folder import RunFolder
+
+# The division of time is sampled, which costs the training loop nothing.
+_SAMPLE_EVERY = 0.05
+_WRITE_EVERY = 3.0
+_LOOK_EVERY = 0.25
+_LONGEST_SAMPLE = 1.0  # A job that is suspended spends no time.
+
+_ACTIVITIES = {Phase.STEP: "training", Phase.VALIDATION: "validation", Phase.SAVE: "saving"}
+
+
+class StatusWriter:
+    def __init__(self, folder: RunFolder, status: WorkerStatus) -> None:
+        self._folder, self._status = folder, status
+        self._seconds = dict(folder.record.seconds)
+        self._furthest = folder.record.step
+        self._has_begun = False
+        self.stop_requested = False
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._heartbeat, name="onward-pulse", daemon=True)
+        self._thread.start()
+
+    def _heartbeat(self) -> None:
+        sampled_at = written_at = looked_at = time.monotonic()
+        while not self._ended.wait(_SAMPLE_EVERY):
+            now, activity = time.monotonic(), self._activity()
+            spent = min(now - sampled_at, _LONGEST_SAMPLE)
+            self._seconds[activity], sampled_at = self._seconds.get(activity, 0) + spent, now
+            if now >= looked_at + _LOOK_EVERY:
+                looked_at = now
+                if self._folder.take_stop_request():
+                    self.stop_requested = True
+                    self._status.stop = self._status.stop or STOPPED
+            if now >= written_at + _WRITE_EVERY:
+                written_at = now
+                self.write()
+
+    def _activity(self) -> str:
+        status = self._status
+        if status.phase == Phase.STARTUP:
+            return "restarting" if self._has_begun else "starting"
+        self._has_begun = True
+        if status.step < self._furthest and status.in_loop:
+            return "repeated"
+        self._furthest = max(self._furthest, status.step)
+        if status.phase == Phase.STEP and status.waiting:
+            return "data"
+        return _ACTIVITIES.get(Phase(status.phase), "other")
+
+    def write(self) -> None:
+        status = self._status
+        seconds = {activity: round(spent, 2) for activity, spent in self._seconds.copy().items()}
+        place = {"step": status.step, "epoch": status.epoch, "last_step": status.last_step or None}
+        has_place = status.phase != Phase.STARTUP and (status.step or status.in_loop)
+        self._folder.update(seconds=seconds, **(place if has_place else {}))
+
+    def close(self) -> None:
+        self._ended.set()
+        self._thread.join()
+        self.write()

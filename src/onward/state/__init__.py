@@ -1,0 +1,1 @@
+"""Turning the script's objects into a snapshot's file, and back."""

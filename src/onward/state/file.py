@@ -1,0 +1,218 @@
+"""Copying tensors into a snapshot's file, and reading them out of one."""
+
+import ctypes
+import functools
+import json
+import mmap
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward.runs.paths import rank_file
+from onward.store.layout import TREE, Layout, Spec, lay_out, read_header
+from onward.tensors.distributed.sharding import Sharder, rows_of
+
+# Tensors of any other type are stored as their bytes.
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, from Linux 5.14 on
+_CHUNK = 16 << 20
+
+
+class StateFile:
+    """One file of a snapshot, laid out and ready to be copied."""
+
+    def __init__(
+        self,
+        tree: Any,
+        tensors: Mapping[str, torch.Tensor],
+        weights: Sequence[str],
+        last: "StateFile | None" = None,
+    ) -> None:
+        text = json.dumps(tree, separators=(",", ":")).encode()
+        # Spare room keeps the layout, and so all that is cached for it, while the text grows.
+        self.text = text.ljust(1 << (len(text) + 1024).bit_length())
+        self.tensors = {name: _storable(tensor.detach()) for name, tensor in tensors.items()}
+        self._key = (
+            [(n, t.dtype, t.shape) for n, t in self.tensors.items()],
+            len(self.text),
+            weights,
+        )
+        self.layout: Layout
+        if last and last._key == self._key:
+            self.layout = last.layout
+        else:
+            specs = [
+                Spec(name, DTYPE_NAMES[t.dtype], t.element_size(), tuple(t.shape), t.nbytes)
+                for name, t in self.tensors.items()
+            ]
+            size = len(self.text)
+            self.layout = lay_out([*specs, Spec(TREE, "U8", 1, (size,), size)], weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another rank, which must not touch this one's GPU, nor get all that a view is of."""
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors.items()}
+        return {**vars(self), "tensors": tensors}
+
+    def release(self) -> None:
+        """Let go of the tensors, which the script may be about to free."""
+        self.tensors = {}
+
+    def write(self, path: Path) -> None:
+        """Write straight to disk, holding no more than one tensor in host memory."""
+        with path.open("wb") as file:
+            file.write(self.layout.header)
+            for name in self.layout.offsets:
+                if name == TREE:
+                    file.write(self.text)
+                elif self.tensors[name].numel():
+                    file.write(_as_bytes(self.tensors[name].cpu()).numpy().data)
+            file.flush()
+            os.fsync(file.fileno())  # The store may be on another machine, and cannot do it.
+
+
+def _storable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype in DTYPE_NAMES else _as_bytes(tensor)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+class Buffer:
+    """A worker's mapping of one file in the store's memory."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        with path.open("r+b") as file:
+            self.identity = identify(path)
+            self._mapping = mmap.mmap(file.fileno(), 0)
+        self._bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
+        self._device = device
+        self._pinned = False
+        self._layout: Layout | None = None
+        self._views: list[torch.Tensor] = []
+        self._warming: threading.Thread | None = None
+        if len(self._mapping) > _CHUNK:
+            self._warming = threading.Thread(target=self._warm, name="onward-warm", daemon=True)
+            self._warming.start()
+
+    @property
+    def warm(self) -> bool:
+        return not (self._warming and self._warming.is_alive())
+
+    def _warm(self) -> None:
+        """Fault the pages in. A first touch takes many times as long as the copy itself."""
+        madvise = ctypes.CDLL(None).madvise
+        address, size = self._bytes.data_ptr(), len(self._mapping)
+        # In chunks, since the call holds a lock that the training thread needs to allocate.
+        for start in range(0, size, _CHUNK):
+            length = ctypes.c_size_t(min(_CHUNK, size - start))
+            if madvise(ctypes.c_void_p(address + start), length, _POPULATE_WRITE) != 0:
+                self._bytes.numpy()[start : start + _CHUNK : mmap.PAGESIZE] = 0
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            self._pinned = int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) == 0
+
+    def fill(self, image: StateFile) -> None:
+        if self._warming:
+            self._warming.join()
+        layout = image.layout
+        if self._layout is not layout:
+            self._layout = layout
+            self._views = [self._view(layout.offsets[n], t) for n, t in image.tensors.items()]
+        self._mapping[: len(layout.header)] = layout.header
+        self._mapping[layout.offsets[TREE] : layout.offsets[TREE] + len(image.text)] = image.text
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # The script may compute on streams of its own.
+        for view, tensor in zip(self._views, image.tensors.values(), strict=True):
+            view.copy_(tensor, non_blocking=self._pinned)
+        if self._pinned:
+            torch.cuda.synchronize(self._device)
+
+    @torch.inference_mode(False)
+    def _view(self, offset: int, like: torch.Tensor) -> torch.Tensor:
+        return self._bytes[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
+
+    def close(self) -> None:
+        """Unpin. The mapping itself ends with the last reference to it."""
+        if self._warming:
+            self._warming.join()
+        if self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())
+            self._pinned = False
+
+
+def identify(path: Path) -> tuple[int, int]:
+    """Changes when the file behind a path is another, or has another size."""
+    status = os.stat(path)
+    return status.st_ino, status.st_size
+
+
+class StoredStateFile:
+    """One file of a snapshot or a checkpoint, open for reading.
+
+    The safetensors library would copy each tensor before a restore copies it again.
+    """
+
+    def __init__(self, path: Path, files: Mapping[str, Path] | None = None) -> None:
+        """`files` has the other ranks' files, unless they lie beside this one."""
+        self._path, self._files = path, files or {}
+        with path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._entries, start = read_header(memoryview(mapping))
+        self._data = torch.frombuffer(mapping, dtype=torch.uint8)[start:]
+        self.tree = json.loads(self._own(TREE).numpy().tobytes())
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A view of the file, not a copy, unless it has to be put together from shards."""
+        shape = self.tree["sharded"].get(name)
+        return self._rows(name, range(shape[0])) if shape else self._own(name)
+
+    def sharded_reader(self, sharder: Sharder | None) -> Callable[[str], torch.Tensor] | None:
+        """Reads one rank's rows of a sharded tensor, however many ranks have stored it."""
+
+        def read(name: str) -> torch.Tensor:
+            assert sharder
+            shape = self.tree["sharded"][name]
+            rows = rows_of(sharder.rank, sharder.ranks, shape[0])
+            return sharder.wrap(self._rows(name, rows), shape)
+
+        return read if sharder else None
+
+    def _rows(self, name: str, wanted: range) -> torch.Tensor:
+        parts = [self._own(name)[:0]]
+        for rank in range(self.tree["ranks"]):
+            held = rows_of(rank, self.tree["ranks"], self.tree["sharded"][name][0])
+            start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
+            if start < stop:
+                parts.append(self._all[rank]._own(name)[start - held.start : stop - held.start])
+        return torch.cat(parts)
+
+    @functools.cached_property
+    def _all(self) -> list["StoredStateFile"]:
+        names = map(rank_file, range(self.tree["ranks"]))
+        return [StoredStateFile(self._files.get(n) or self._path.with_name(n)) for n in names]
+
+    def _own(self, name: str) -> torch.Tensor:
+        entry = self._entries[name]
+        start, end = entry["data_offsets"]
+        return self._data[start:end].view(_DTYPES[entry["dtype"]]).view(entry["shape"])

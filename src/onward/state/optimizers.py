@@ -1,0 +1,147 @@
+"""Brings learning rates in line with a schedule that the script has changed."""
+
+import bisect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
+
+# Carries a changed learning rate, or the like, into a restored optimizer or scheduler.
+#
+# Loading a state would silently undo such a change. So a snapshot also holds the values that the
+# script declared, and a restore applies whatever the script now declares differently.
+
+Change = tuple[str, Any, Any]
+
+
+def declared(value: object) -> Any:
+    """The plain values that a new optimizer or scheduler starts with; None for other objects."""
+    if isinstance(value, Optimizer):
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in value.param_groups]
+        return _plain({"param_groups": groups})
+    return _plain(value.state_dict()) if isinstance(value, LRScheduler) else None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        items = {key: _plain(item) for key, item in value.items() if key != "param_names"}
+        return items if type(value) is dict else value.copy()
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    return value if isinstance(value, bool | int | float | str) else None
+
+
+def merge(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> Any:
+    """The saved state with the differences between the old and the new declaration."""
+    if old == new:
+        return saved
+    if type(saved) is type(old) is type(new) is dict:
+        return _merge_dict(saved, old, new, path, changes)
+    if (
+        type(saved) is type(old) is type(new)
+        and type(new) in (list, tuple)
+        and len(old) == len(new)
+    ):
+        shared = enumerate(zip(saved, old, new, strict=False))
+        merged = [merge(*values, f"{path}/{index}", changes) for index, values in shared]
+        return type(saved)([*merged, *saved[len(merged) :]])
+    if isinstance(saved, list) and any(isinstance(item, dict) for item in saved):
+        return saved  # Another number of groups is a misfit, which loading reports.
+    if "/_" not in path:
+        changes.append((path, old, new))
+    return _rescaled(saved, old, new)
+
+
+def merge_frozen(
+    saved: list[str], old: list[str], new: list[str], path: str, changes: list[Change]
+) -> set[str]:
+    """Which weights are frozen: as they were saved, but for those that the script has changed."""
+    for key in sorted(set(old) ^ set(new)):
+        changes.append((f"{path}/{key.lstrip('.')}/requires_grad", key in new, key in old))
+    return (set(saved) - (set(old) - set(new))) | (set(new) - set(old))
+
+
+def _merge_dict(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> Any:
+    # Under a scheduler the rate in force follows from the initial one, whatever it was at first.
+    scheduled = all("initial_lr" in group for group in (saved, old, new))
+    merged = dict(saved)
+    for key in saved:
+        if scheduled and key == "lr":
+            merged[key] = _rescaled(saved[key], old["initial_lr"], new["initial_lr"])
+        elif key in old and key in new:
+            merged[key] = merge(saved[key], old[key], new[key], f"{path}/{key}", changes)
+    return merged
+
+
+def _rescaled(saved: Any, old: Any, new: Any) -> Any:
+    """A value that training has moved, such as a decayed rate, changes in proportion."""
+    if old == new:
+        return saved
+    are_numbers = all(isinstance(value, int | float) for value in (old, new))
+    has_moved = isinstance(saved, torch.Tensor) or (isinstance(saved, float) and saved != old)
+    return saved * (new / old) if are_numbers and old and has_moved else new
+
+
+# Parameter groups that a script adds to an optimizer as it trains, as in gradual unfreezing.
+
+Names = list[list[str | None]]
+
+
+def _named(modules: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
+    return {f"{n}/{k}": p for n, module in modules.items() for k, p in module.named_parameters()}
+
+
+def added_groups(optimizer: Optimizer, declared: int, modules: Mapping[str, nn.Module]) -> Names:
+    """The parameters of each group beyond the first `declared`, by their names in the modules."""
+    groups = optimizer.param_groups[declared:]
+    names = {id(parameter): name for name, parameter in _named(modules).items()} if groups else {}
+    return [[names.get(id(parameter)) for parameter in group["params"]] for group in groups]
+
+
+def add_groups(
+    optimizer: Optimizer, total: int, added: Names, modules: Mapping[str, nn.Module]
+) -> None:
+    """Add the groups whose adding the script has not come past again."""
+    missing = total - len(optimizer.param_groups)
+    parameters = _named(modules) if 0 < missing <= len(added) else {}
+    for names in added[-missing:] if parameters else ():
+        if all(name in parameters for name in names):
+            optimizer.add_param_group({"params": [parameters[str(name)] for name in names]})
+
+
+# Brings learning rates in line with a schedule that the script has changed.
+
+# These work their rate out afresh at each step. Most others go on from the rate before, so that a
+# cosine which has reached zero would stay there, however much longer it is made.
+_ABSOLUTE = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
+
+
+def recompute_rates(scheduler: Any) -> None:
+    """Set the rates to what this schedule gives at its present step, where it can tell."""
+    active = scheduler
+    while isinstance(active, lr_scheduler.SequentialLR):
+        active = active._schedulers[bisect.bisect_right(active._milestones, active.last_epoch)]
+    if hasattr(active, "_get_closed_form_lr"):
+        rates = active._get_closed_form_lr()
+    elif isinstance(active, _ABSOLUTE):
+        with warnings.catch_warnings(action="ignore"):  # It expects to be asked by `step`.
+            rates = active.get_lr()
+    else:
+        return
+    for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+        if isinstance(group["lr"], torch.Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+    scheduler._last_lr = active._last_lr = list(rates)

@@ -1,0 +1,242 @@
+"""The objects that a script asked Onward to save and restore."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from onward.errors import CheckpointError, UsageError
+from onward.state import optimizers as hyperparameters
+from onward.state.decode import Decoder
+from onward.state.encode import Encoder, Node
+from onward.state.objects import (
+    Proxy,
+    can_track,
+    is_tensorflows,
+    load_into,
+    misfit,
+    nested_objects,
+    restore_module,
+    settings_of,
+    state_of,
+)
+from onward.state.optimizers import (
+    Change,
+    Names,
+    add_groups,
+    added_groups,
+    merge_frozen,
+    recompute_rates,
+)
+from onward.tensors.distributed.sharding import local_part
+from onward.tensors.gradients import HandWrittenSteps, parameters_of
+from onward.tensors.modules import hidden_state, is_lazy, load_hidden_state, unwrap
+from onward.tensors.seeds import GENERATORS
+from onward.weights.constructors import encode_constructors
+
+
+class Tracked:
+    def __init__(self) -> None:
+        self.objects: dict[str, Any] = {}
+        self.prepared: list[nn.Module] = []
+        self.hand_written = HandWrittenSteps()
+        # Objects, by `id`, that are no part of the state of a plain object that refers to them.
+        self.elsewhere: set[int] = set()
+        self.frozen = False
+        self.generators: list[Any] = []
+        # Plain objects' attributes that the script now sets otherwise, and that a restore undid.
+        self.overruled: list[Change] = []
+        self._nested: dict[str, Any] = {}
+        self._settings: dict[str, dict[str, Any]] = {}
+        self._declared: dict[str, Any] = {}
+        self._unchecked: list[str] = []  # weights that are infinite by design, such as masks
+
+    def add(self, name: str, value: object) -> None:
+        if self.frozen:
+            raise UsageError(
+                f"run.track({name}=...) came after the loop had begun, too late for a resume. "
+                "Build and track it before the first run.epochs or run.steps."
+            )
+        if is_tensorflows(value):
+            raise UsageError(
+                f"run.track({name}=...) was given TensorFlow's {type(value).__name__}, but this "
+                'is a torch run. Write onward.start(framework="tf").'
+            )
+        if not can_track(value):
+            raise UsageError(
+                f"run.track({name}=...) was given a {type(value).__name__}, which cannot be "
+                f"restored in place. Keep it in run.state[{name!r}] instead."
+            )
+        if self.objects.get(name, value) is not value:
+            raise UsageError(f"Another object is tracked as {name!r} already. Choose a new name.")
+        self.objects[name] = value
+        self.elsewhere |= {id(value), id(unwrap(value))}
+        if isinstance(value, Proxy):
+            self.elsewhere.add(id(value.original))
+        self._take_note(name, value)
+
+    def _take_note(self, path: str, value: object) -> None:
+        if isinstance(value, torch.optim.Optimizer):
+            self.hand_written.follow(path, value)
+        elif isinstance(value, GENERATORS):
+            self.generators.append(value)
+
+    def _find_nested(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in self.objects.items():
+            found |= nested_objects(value, name, self.elsewhere)
+        return found
+
+    def named_modules(self) -> dict[str, nn.Module]:
+        return {n: unwrap(v) for n, v in self.objects.items() if isinstance(v, nn.Module)}
+
+    def modules(self) -> list[nn.Module]:
+        """Every module that Onward knows of, tracked or only prepared."""
+        nested = [unwrap(v) for v in self._nested.values() if isinstance(v, nn.Module)]
+        return list(dict.fromkeys([*self.named_modules().values(), *self.prepared, *nested]))
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Every weight that Onward knows of, in an order that is the same on all ranks."""
+        found = [p for o in self.hand_written.optimizers.values() for p in parameters_of(o)]
+        found += [parameter for module in self.modules() for parameter in module.parameters()]
+        return list(dict.fromkeys(found))
+
+    def freeze(self, is_new: bool) -> None:
+        """The loop begins: note what the script declared, before any restore overwrites it."""
+        self.frozen = True
+        self._nested = self._find_nested()
+        for path, value in self._nested.items():
+            self._take_note(path, value)
+        self._declared = {
+            name: value.declared() if isinstance(value, Proxy) else hyperparameters.declared(value)
+            for name, value in self.objects.items()
+        }
+        self._settings = {name: settings_of(value) for name, value in self.objects.items()}
+        for name, module in self.named_modules().items():
+            self._settings[name] = {"frozen": hidden_state(module)["frozen"]}
+        if is_new:
+            self._unchecked = list(self.nonfinite_weights())
+
+    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, module in self.named_modules().items():
+            for key, value in module.state_dict().items():
+                if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_sparse:
+                    yield f"{name}/{key}", local_part(value)
+        for name in self._bare_weights():
+            yield name, self.objects[name].state_dict()
+        yield from self._loose_parameters()
+
+    def _loose_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """What an optimizer trains outside the tracked modules."""
+        in_modules = {id(p) for m in self.named_modules().values() for p in m.parameters()}
+        for name, optimizer in self.hand_written.optimizers.items():
+            for number, parameter in enumerate(parameters_of(optimizer)):
+                if id(parameter) not in in_modules and not is_lazy(parameter):
+                    yield f"parameter {number} of {name}", local_part(parameter).detach()
+
+    def _bare_weights(self) -> list[str]:
+        return [name for name, v in self.objects.items() if isinstance(v, Proxy) and v.is_weight]
+
+    def nonfinite_weights(self) -> Iterator[str]:
+        for name, weight in self._weights():
+            checked = weight.is_floating_point() and weight.itemsize > 1
+            if checked and name not in self._unchecked and not weight.isfinite().all():
+                yield name
+
+    def encode(self, encoder: Encoder) -> tuple[dict[str, Node], list[str]]:
+        """The sections of a snapshot's tree, and the stored tensors that must be finite."""
+        modules = self.named_modules()
+        # Modules go first, so that a tensor which others share is named after its module.
+        objects = {name: encoder.encode(m.state_dict(), name) for name, m in modules.items()}
+        for name in self._bare_weights():
+            objects[name] = encoder.encode(self.objects[name].state_dict(), name)
+        weights = [name for name in encoder.tensors if name not in self._unchecked]
+        for name, value in self.objects.items():
+            if name not in objects:
+                objects[name] = encoder.encode(state_of(value, self.elsewhere), name)
+        for name, parameter in self._loose_parameters():
+            if name not in self._unchecked and (stored := encoder.name_of(parameter)):
+                weights.append(stored)
+        for path, value in self._find_nested().items() if self.frozen else ():
+            if path not in self._nested and not isinstance(value, GENERATORS):
+                raise CheckpointError(
+                    f"{path} cannot be stored: it is a {type(value).__name__} that was made after "
+                    "the loop had begun. Make it beforehand, or keep only its state_dict."
+                )
+        extras = {
+            "classes": {name: type(unwrap(value)).__name__ for name, value in self.objects.items()},
+            "declared": self._declared,
+            "settings": self._settings,
+            "added_groups": self._added_groups(),
+            "hidden": {name: hidden_state(module) for name, module in modules.items()},
+            "gradients": self.hand_written.state_dict(),
+            "unchecked": self._unchecked,
+        }
+        sections = {"objects": objects, "extras": encoder.encode(extras, "__extras__")}
+        return {**sections, "constructors": encode_constructors(modules, encoder)}, weights
+
+    def _added_groups(self) -> dict[str, Names]:
+        return {
+            name: added_groups(
+                value, len(self._declared[name]["param_groups"]), self.named_modules()
+            )
+            for name, value in self.objects.items()
+            if isinstance(value, torch.optim.Optimizer) and self.frozen
+        }
+
+    def restore(self, tree: Node, decoder: Decoder, is_final: bool) -> list[Change]:
+        """Load every object in place. Returns the settings that the script has changed.
+
+        With `is_final`, the script will run nothing more before it goes on from this state.
+        """
+        nodes = tree["objects"]
+        if nodes.keys() != self.objects.keys():
+            raise CheckpointError(
+                f"The checkpoint holds {', '.join(sorted(nodes)) or 'nothing'}, but the script "
+                f"tracks {', '.join(sorted(self.objects)) or 'nothing'}. "
+                "Track the same names as before, or begin a new run."
+            )
+        modules = self.named_modules()
+        for name, module in modules.items():
+            restore_module(module, decoder.follow(nodes[name]), name, decoder)
+        extras = decoder.decode(tree["extras"])
+        changes: list[Change] = []
+        for name, value in self.objects.items():
+            if name in modules:
+                hidden = extras["hidden"][name]
+                frozen = extras["settings"][name]["frozen"], self._settings[name]["frozen"]
+                hidden["frozen"] = merge_frozen(hidden["frozen"], *frozen, name, changes)
+                load_hidden_state(modules[name], hidden)
+                continue
+            state = decoder.decode(nodes[name])
+            if (new := self._declared[name]) is not None:
+                if (saved_class := extras["classes"][name]) != type(value).__name__:
+                    raise misfit(name, f"it is {saved_class} there, {type(value).__name__} here")
+                state = hyperparameters.merge(state, extras["declared"][name], new, name, changes)
+            if is_final and name in extras["added_groups"]:
+                add_groups(value, len(state["param_groups"]), extras["added_groups"][name], modules)
+            load_into(value, state, name, self.elsewhere)
+        if changes:
+            self._follow_changed_schedules({key.partition("/")[0] for key, _, _ in changes})
+        self.overruled = [
+            (f"{name}/{key}", old, self._settings[name][key])
+            for name, settings in extras["settings"].items()
+            for key, old in settings.items()
+            if name not in modules and self._settings[name].get(key, old) != old
+        ]
+        self.hand_written.load_state_dict(extras["gradients"])
+        self._unchecked = extras["unchecked"]
+        return changes
+
+    def _follow_changed_schedules(self, changed: set[str]) -> None:
+        schedulers = [value for value in self.objects.values() if isinstance(value, LRScheduler)]
+        drivers = collections.Counter(id(scheduler.optimizer) for scheduler in schedulers)
+        touched = {id(self.objects.get(name)) for name in changed}
+        for scheduler in schedulers:
+            # Two schedulers on one optimizer each know only their own factor.
+            is_alone = drivers[id(scheduler.optimizer)] == 1
+            if is_alone and touched & {id(scheduler), id(scheduler.optimizer)}:
+                recompute_rates(scheduler)

@@ -1,0 +1,160 @@
+"""Notices memory that grows step by step, and restarts before it runs out."""
+
+import time
+from dataclasses import dataclass
+
+from onward.config.units import format_size
+from onward.errors import OnwardError, announce
+from onward.loop.attempt import Attempt
+from onward.loop.faults import Diverged, Restart
+from onward.loop.skips import Skips
+from onward.loop.snapshots import Saver
+from onward.runs.journal import NONFINITE_UPDATE, POISONOUS_STEP
+from onward.state.tracked import Tracked
+from onward.store.snapshots import Poisoned
+from onward.tensors.memory import Gauge, give_back, holes_in_heap, used_by_children
+
+# Non-finite values: an update that has them is left out, and so is a step that spoils weights.
+#
+# Checking every weight after every step would be slow. The store checks each snapshot instead. If
+# one is spoilt, the run goes back, and only then checks each step up to there.
+
+
+class PoisonWatch:
+    def __init__(self, attempt: Attempt, tracked: Tracked, skips: Skips) -> None:
+        self._attempt, self._tracked, self._skips = attempt, tracked, skips
+        self._skipped_updates = attempt.decisions(NONFINITE_UPDATE)
+
+    def was_skipped(self, update: int) -> bool:
+        """Whether the journal says to leave this update out. If so, it is counted."""
+        for decision in self._skipped_updates.get(self._attempt.position.step, ()):
+            if decision["work"] == update:
+                self._skips.nonfinite(decision["cause"].capitalize())
+                return True
+        return False
+
+    def skip(self, update: int, what: str) -> None:
+        """A loss or gradient is non-finite on all ranks. Spoilt weights would explain that."""
+        attempt = self._attempt
+        for weight in attempt.group.exchange(next(self._tracked.nonfinite_weights(), None)):
+            if weight:
+                raise Poisoned(weight, attempt.position.step + 1)
+        attempt.record_decision(NONFINITE_UPDATE, all_know=True, work=update, cause=what)
+        self._skips.nonfinite(what.capitalize())
+        attempt.say(f"skipped: an update of step {attempt.position.step}, as {what} is non-finite")
+
+    def at_safe_point(self) -> None:
+        attempt = self._attempt
+        if self._tracked.hand_written.stepped:
+            self._skips.steps_left_out = 0
+        if not 0 < attempt.position.step <= attempt.suspect_until:
+            return
+        if not (weight := next(self._tracked.nonfinite_weights(), None)):
+            return
+        step = attempt.position.step - 1
+        if not attempt.settings.max_nonfinite:
+            raise Diverged(f"Step {step} made {weight} non-finite, and --max-nonfinite is 0.", step)
+        if step in attempt.decisions(POISONOUS_STEP):
+            raise OnwardError(
+                f"{weight} is non-finite after step {step} even with that step left out. "
+                "Look at the code that changes weights between steps."
+            )
+        attempt.record_decision(POISONOUS_STEP, step=step, weight=weight)
+        announce(f"skipped: step {step}, which made {weight} non-finite")
+        raise Restart(f"step {step} has to be undone", attempt.suspect_until)
+
+    def count_skipped_step(self) -> None:
+        # What was accumulated for this step may be the very poison, and the step would clear it.
+        self._tracked.hand_written.load_state_dict({})
+        self._skips.steps_left_out += 1
+        self._skips.nonfinite("A weight")
+
+
+# Notices memory that grows step by step, and restarts before it runs out.
+
+_WARM_UP = 2  # steps in which optimizers and caches take their memory
+_RISES = 4  # So many new highs make a trend, where one or two are just a larger batch.
+_SMALLEST_RISE = 1 << 20
+# In seconds. While memory grows it is read at every step, and otherwise ever more rarely.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _READ_CHILDREN_EVERY = 0.0005, 0.05, 1.0
+# Growth as a share of the room that there was: when to restart, and when it explains a failure.
+_RESTART_AT, _BLAME_AT = 0.7, 0.25
+
+
+@dataclass
+class _Trend:
+    first: int
+    highest: int
+    rises: int = 0
+
+
+class LeakWatch:
+    def __init__(self, attempt: Attempt, saver: Saver) -> None:
+        self._attempt, self._saver = attempt, saver
+        self._gauge = Gauge(attempt.device, attempt.settings.memory_cap)
+        self._trends: dict[str, _Trend] = {}
+        self._first_step: int | None = None
+        self._read_at = self._children_read_at = 0.0
+        self._children, self._pause = 0, _SHORTEST_PAUSE
+        self._on = attempt.settings.on_leak != "ignore"
+
+    def at_safe_point(self) -> None:
+        now = time.monotonic()
+        if not self._on or now < self._read_at:
+            return
+        step = self._attempt.position.step
+        if self._first_step is None:
+            self._first_step = step
+        if step - self._first_step < _WARM_UP:
+            return
+        if now >= self._children_read_at:
+            self._children, self._children_read_at = used_by_children(), now + _READ_CHILDREN_EVERY
+        rose = False
+        for kind, used in self._used().items():
+            trend = self._trends.get(kind) or self._trends.setdefault(kind, _Trend(used, used))
+            if used >= trend.highest + _SMALLEST_RISE:
+                trend.highest, trend.rises, rose = used, trend.rises + 1, True
+        self._pause = _SHORTEST_PAUSE if rose else min(2 * self._pause, _LONGEST_PAUSE)
+        self._read_at = now + self._pause
+        if rose and self._growth(_RESTART_AT) and self._saver.can_take():
+            give_back(self._attempt.device)
+            if cause := self._growth(_RESTART_AT):
+                if self._attempt.group.size == 1:  # Other ranks do not know of this.
+                    self._saver.take_waiting()
+                self._act(cause)
+
+    def restart_if_to_blame(self) -> None:
+        """A batch has not fitted. Splitting would change the result, and a restart would not."""
+        if self._on and (cause := self._growth(_BLAME_AT)):
+            self._act(cause)
+
+    def _used(self) -> dict[str, int]:
+        used = self._gauge.used()
+        if "host" in used:
+            used["host"] += self._children
+        return used
+
+    def _growth(self, share: float) -> str | None:
+        for kind, used in self._used().items():
+            trend = self._trends.get(kind)
+            if trend and trend.rises >= _RISES:
+                used -= holes_in_heap() if kind == "capped" else 0
+                grown, free = used - trend.first, max(self._gauge.free(kind, used), 0)
+                if grown > 0 and grown >= share * (grown + free):
+                    return (
+                        f"{'GPU memory' if kind == 'device' else 'memory'} has grown by "
+                        f"{format_size(grown)} since step {self._first_step}, "
+                        f"with {format_size(free)} left"
+                    )
+        return None
+
+    def _act(self, cause: str) -> None:
+        if self._attempt.settings.on_leak == "fail":
+            raise OnwardError(f"Leak: {cause}, and --on-leak is fail. Look for what keeps growing.")
+        if self._attempt.supervised:
+            raise Restart(cause)
+        announce(f"{cause}. Under `onward run`, a restart would now win it back.")
+        self._on = False
+
+    def close(self) -> None:
+        self._gauge.close()

@@ -1,0 +1,285 @@
+"""How the ranks' gradients become one: not at all for one process, else by DDP or FSDP2.
+
+Lane `n` belongs to rank `n % ranks`, and the lanes' gradients are added up in their order.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.errors import UsageError
+from onward.loop.attempt import Attempt
+from onward.protocol.status import Phase
+from onward.step.piece import Piece
+from onward.tensors.distributed.ordered_sum import OrderedSum
+from onward.tensors.distributed.replica import Replica, Traffic, options_for
+from onward.tensors.distributed.sharding import Sharder, is_sharded
+from onward.tensors.modules import is_lazy, unwrap
+from onward.tensors.trees import map_tensors
+
+# By rank: the lane of each of its pieces.
+Lanes = list[list[int]]
+
+STAND_IN = -1  # the lane of a piece that is computed only to keep in step with other ranks
+_BUCKET = 1 << 23  # values in one sum, where the sums are not DDP's
+
+
+class Strategy:
+    """One process: autograd adds each piece's gradient to those before."""
+
+    sharder: Sharder | None = None
+    # Set when a forward pass outside any lane may have left the ranks' buffers different.
+    buffers_differ = False
+    shares_each_pass = False  # whether even a forward pass needs all ranks
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._group = attempt, attempt.group
+
+    def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        options_for(None, options)  # A misspelt one must not wait for a launch on several.
+        return module.to(self._attempt.device)
+
+    def schedule(
+        self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor]
+    ) -> Iterator[Piece]:
+        """The pieces to compute. Afterwards each gradient is the sum over all ranks' pieces."""
+        return iter(pieces)
+
+    def for_evaluation(self, pieces: list[Piece]) -> list[Piece]:
+        return pieces
+
+
+class _Distributed(Strategy):
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._adder = OrderedSum(attempt.device)
+
+    def _sum_afterwards(self, parameters: list[torch.Tensor]) -> None:
+        """Add up gradients with no help from DDP. A rank may lack any of them."""
+        if not parameters:
+            return
+        own = [None if p.grad is None else p.grad.is_sparse for p in parameters]
+        kinds = list(zip(*self._group.exchange(own), strict=True))
+        bucket: list[torch.Tensor] = []
+        values = 0
+        for parameter, kind in zip(parameters, kinds, strict=True):
+            if True in kind:
+                self._sum_sparse(parameter)
+            elif False in kind:
+                if bucket and (values > _BUCKET or parameter.dtype != bucket[0].dtype):
+                    self._sum_dense(bucket)
+                    bucket, values = [], 0
+                bucket.append(parameter)
+                values += parameter.numel()
+        if bucket:
+            self._sum_dense(bucket)
+
+    def _sum_dense(self, parameters: list[torch.Tensor]) -> None:
+        # Adding minus zero changes no bit of any number, not even of zero.
+        gradients = [torch.full_like(p, -0.0) if p.grad is None else p.grad for p in parameters]
+        # A weight outside the prepared modules, such as a temperature, may be on the CPU.
+        rows = [gradient.reshape(-1).to(self._attempt.device) for gradient in gradients]
+        flat = self._adder.start(torch.cat(rows)).wait()
+        parts = flat.split([parameter.numel() for parameter in parameters])
+        for parameter, gradient, part in zip(parameters, gradients, parts, strict=True):
+            parameter.grad = gradient.copy_(part.view(parameter.shape))
+
+    def _sum_sparse(self, parameter: torch.Tensor) -> None:
+        own = None if parameter.grad is None else parameter.grad.cpu()
+        first, *others = (part for part in self._group.exchange(own) if part is not None)
+        parameter.grad = sum(others, first).to(parameter.device)
+
+
+class Replicated(_Distributed):
+    """DDP. The ranks take the lanes in rounds, and rank 0 carries the sum so far into each."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._traffic = Traffic(self._adder, self._unguarded)
+        self._replicas: list[Replica] = []
+        # By the identities of some parameters: the replicas whose weights all got a gradient.
+        self._complete: dict[tuple[int, ...], list[Replica]] = {}
+
+    def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        module.to(self._attempt.device)
+        if made := next((r for r in self._replicas if r.module is unwrap(module)), None):
+            return made
+        if not any(p.requires_grad for p in module.parameters()):
+            return module
+        if options.get("static_graph"):
+            raise UsageError(
+                "run.prepare cannot take static_graph, as DDP does not sum every pass here. Leave "
+                "it out; give torch.utils.checkpoint use_reentrant=False if it was for that."
+            )
+        _refuse_lazy(module)
+        self._replicas.append(Replica(unwrap(module), self._traffic, **options_for("ddp", options)))
+        return self._replicas[-1]
+
+    @contextlib.contextmanager
+    def _unguarded(self) -> Iterator[None]:
+        """All ranks share the step's seed, but each must drop out other units."""
+        attempt = self._attempt
+        self.buffers_differ = True
+        # Between steps, one rank may make passes alone, and all resume with rank 0's counts.
+        kind = "forward" if attempt.status.phase == Phase.STEP else "forward between steps"
+        seeds = attempt.seeds(kind, attempt.position.count(kind), self._group.rank)
+        with attempt.generators.preserved():
+            attempt.generators.seed(seeds + attempt.position.step)
+            yield
+
+    def schedule(
+        self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor]
+    ) -> Iterator[Piece]:
+        ranks = self._group.size
+        parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        busy_ranks = Counter(lane // ranks for own in lanes for lane in set(own))
+        key = tuple(map(id, parameters))
+        is_one_pass = list(busy_ranks.values()) == [ranks] == [sum(map(len, lanes))]
+        if not (is_one_pass and self._complete.get(key) == self._replicas):
+            self._forget_stray_passes()
+        self._traffic.in_lanes = True
+        try:
+            for number in sorted(busy_ranks):
+                if not self._group.is_rank_zero:
+                    for parameter in parameters:
+                        parameter.grad = None
+                # DDP overlaps the sum with the backward pass, but only if every rank makes one.
+                overlapped = self._complete.get(key, []) if busy_ranks[number] == ranks else []
+                if len(busy_ranks) > 1:
+                    overlapped = [r for r in overlapped if not r.find_unused_parameters]
+                for replica in overlapped:
+                    if replica.find_unused_parameters:
+                        replica._reset()  # It remembers what was used in passes that it sat out.
+                own = [piece for piece in pieces if piece.lane // ranks == number]
+                for piece in own:
+                    self._let_sum(overlapped if piece is own[-1] else [])
+                    yield piece
+                if key not in self._complete and busy_ranks[number] == ranks:
+                    self._complete[key] = self._find_complete(parameters)
+                summed = self._summed_by(overlapped)
+                self._sum_afterwards([p for p in parameters if id(p) not in summed])
+        finally:
+            self._traffic.in_lanes = False
+            self._let_sum(self._replicas)
+
+    def _forget_stray_passes(self) -> None:
+        """After a forward pass with no backward, DDP would sum one that it is to leave alone."""
+        own = [replica._is_armed for replica in self._replicas]
+        for replica, *armed in zip(self._replicas, *self._group.exchange(own), strict=False):
+            if any(armed):
+                replica._reset()
+
+    def _let_sum(self, replicas: list[Replica]) -> None:
+        for replica in self._replicas:
+            vars(replica).update(require_backward_grad_sync=replica in replicas, _is_summed=None)
+
+    def _find_complete(self, parameters: list[torch.Tensor]) -> list[Replica]:
+        """DDP waits for ever for a weight that gets no gradient, so it is tried without first."""
+        wanted = {id(p) for p in parameters if p.grad is not None and not p.grad.is_sparse}
+        own = [
+            all(id(p) in wanted for p in replica._reduced)
+            or (replica.find_unused_parameters and any(id(p) in wanted for p in replica._reduced))
+            for replica in self._replicas
+        ]
+        votes = zip(*self._group.exchange(own), strict=True)
+        return [replica for replica, vote in zip(self._replicas, votes, strict=True) if all(vote)]
+
+    def _summed_by(self, replicas: list[Replica]) -> set[int]:
+        summed: set[int] = set()
+        for replica in replicas:
+            if replica._is_summed:
+                # It regroups its buckets once, with a collective that no idle rank must miss.
+                replica.reducer._rebuild_buckets()
+                summed.update(map(id, replica._reduced))
+            elif replica._is_summed is False or _is_waiting(replica):
+                raise UsageError(
+                    f"Some weights of {type(replica.module).__name__} got a gradient in an earlier "
+                    "step, and none in this one. For a model that does that, write "
+                    "run.prepare(model, find_unused_parameters=True)."
+                )
+        return summed
+
+
+def _refuse_lazy(module: nn.Module) -> None:
+    """Each rank would draw other first weights, under its own lane's seed."""
+    if lazy := [name for name, parameter in module.named_parameters() if is_lazy(parameter)]:
+        raise UsageError(
+            f"{lazy[0]} of {type(module).__name__} has no shape yet, which several processes need. "
+            "Call the module once on a sample, before run.prepare."
+        )
+
+
+def _is_waiting(replica: Replica) -> bool:
+    try:
+        replica.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+class Sharded(_Distributed):
+    """FSDP2. Every forward and backward pass is a collective, so all ranks make equally many."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self.sharder = Sharder(attempt.device)
+        self.shares_each_pass = attempt.group.size > 1
+
+    def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        assert self.sharder
+        if not any(map(is_sharded, module.parameters())):
+            _refuse_lazy(module)
+            self.sharder.shard(module, **options_for("fsdp", options))
+            module.register_forward_pre_hook(self._note_forward)
+        return module
+
+    def _note_forward(self, module: nn.Module, inputs: object) -> None:
+        self.buffers_differ |= module.training
+
+    def schedule(
+        self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor]
+    ) -> Iterator[Piece]:
+        sharded = [p for p in parameters if is_sharded(p)]
+        plain = [p for p in parameters if not is_sharded(p) and p.requires_grad]
+        # FSDP2 averages over the ranks where a sum is wanted, so what is there is scaled to match.
+        _scale(sharded, 1 / self._group.size)
+        for parameter in plain if not self._group.is_rank_zero else ():
+            parameter.grad = None
+        yield from self._with_stand_ins(pieces, lanes)
+        _scale(sharded, self._group.size)
+        self._sum_afterwards(plain)
+
+    def for_evaluation(self, pieces: list[Piece]) -> list[Piece]:
+        return self._with_stand_ins(pieces, self._group.exchange([piece.lane for piece in pieces]))
+
+    def _with_stand_ins(self, pieces: list[Piece], lanes: Lanes) -> list[Piece]:
+        """A rank with too few pieces goes through the motions with one that has no weight."""
+        most, fewest = max(map(len, lanes)), min(map(len, lanes))
+        model = min(pieces, key=lambda piece: piece.size, default=None)
+        if most and not fewest:
+            lender = next(rank for rank, own in enumerate(lanes) if own)
+            lent = None
+            if model and self._group.rank == lender:
+                lent = replace(model, data=map_tensors(torch.Tensor.cpu, model.data))
+            model = self._group.exchange(lent)[lender]
+        if not model:
+            return pieces
+        stand_in = replace(model, lane=STAND_IN, weight=0, splittable=False)
+        return pieces + [stand_in] * (most - len(pieces))
+
+
+def _scale(parameters: list[torch.Tensor], factor: float) -> None:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if gradients and factor != 1:
+        torch._foreach_mul_(gradients, factor)
+
+
+def choose_strategy(attempt: Attempt) -> Strategy:
+    if attempt.settings.strategy == "fsdp":
+        return Sharded(attempt)
+    return Replicated(attempt) if attempt.group.size > 1 else Strategy(attempt)

@@ -1,0 +1,273 @@
+"""`run.update`: one batch's gradient, and one guarded optimizer step."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from onward.errors import UsageError
+from onward.loop.attempt import Attempt
+from onward.loop.faults import Restart
+from onward.loop.loader import IssuedBatch
+from onward.runs.journal import OUT_OF_MEMORY
+from onward.state.tracked import Tracked
+from onward.step.guards import PoisonWatch
+from onward.step.lanes import LaneRunner
+from onward.step.piece import Piece, weighed
+from onward.step.result import Result, Totals, unpack
+from onward.step.split import Splitter
+from onward.tensors.gradients import (
+    LossScale,
+    Precision,
+    backward,
+    clip_norm,
+    parameters_of,
+    unscale_and_check,
+)
+from onward.tensors.memory import is_out_of_memory
+
+# The optimizers of one `run.update`: their name, their weights and their learning rates.
+
+
+@dataclass(frozen=True)
+class Optimizers:
+    members: Sequence[Optimizer]
+    names: Sequence[str | None]  # as they are tracked
+    name: str
+    others: Sequence[Optimizer]  # those that the script has besides
+
+    @classmethod
+    def of(cls, members: Sequence[Optimizer], tracked: Tracked) -> "Optimizers":
+        for member in members:
+            _check(member)
+        followed = tracked.hand_written.optimizers
+        known = {**followed, **tracked.objects}.items()
+        names = [next((name for name, value in known if value is m), None) for m in members]
+        others = [other for other in followed.values() if other not in members]
+        return cls(members, names, "+".join(name or "optimizer" for name in names), others)
+
+    def parameters(self) -> list[torch.Tensor]:
+        found = []
+        for member in self.members:
+            found += parameters_of(member)
+        return found
+
+    def bystanders(self) -> list[torch.Tensor]:
+        """Other optimizers' weights with no gradient yet. This loss may give them one too."""
+        return [p for other in self.others for p in parameters_of(other) if p.grad is None]
+
+    def prefix(self, loader: str) -> str:
+        """For the names of metrics."""
+        return f"{loader}/{self.names[0] or 'optimizer'}" if self.others else loader
+
+    def rates(self, prefix: str) -> dict[str, Any]:
+        rates, number = {}, 0
+        for member in self.members:
+            for group in member.param_groups:
+                if "lr" in group:
+                    rates[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
+                number += 1
+        return rates
+
+
+def _check(optimizer: Any) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        raise UsageError(
+            f"run.update was given a {type(optimizer).__name__} first; expected "
+            "run.update(optimizer, loss_fn, batch), or a list of optimizers in that place."
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(
+            f"{type(optimizer).__name__} evaluates the loss by itself, which run.update cannot "
+            "guard. Write optimizer.step(closure) by hand: that resumes exactly too."
+        )
+
+
+# `run.update`: one batch's gradient, and one guarded optimizer step.
+
+Clip = float | Callable[..., object] | None
+
+
+@dataclass(slots=True)
+class Request:
+    """The arguments of one `run.update`."""
+
+    optimizers: Optimizers
+    loss_fn: Callable[..., Any]
+    batch: Any
+    issued: IssuedBatch | None  # if the batch is a loader's, unchanged
+    count: Callable[[Any], Any] | None
+    clip: Clip
+    split: bool
+
+
+class Updater:
+    def __init__(
+        self,
+        attempt: Attempt,
+        tracked: Tracked,
+        lanes: LaneRunner,
+        splitter: Splitter,
+        poison: PoisonWatch,
+        precision: Precision,
+    ) -> None:
+        self._attempt, self._tracked, self._lanes = attempt, tracked, lanes
+        self._splitter, self._poison, self._precision = splitter, poison, precision
+        self._group, self._status = attempt.group, attempt.status
+        self._known: dict[tuple[int, ...], Optimizers] = {}
+        self._scales: dict[str, LossScale] = {}
+        self._pieces: list[Piece] = []
+        self._warned: set[str] = set()
+
+    def optimizers(self, members: Sequence[Optimizer]) -> Optimizers:
+        key = (len(self._tracked.hand_written.optimizers), *map(id, members))
+        if not (found := self._known.get(key)):
+            found = Optimizers.of(tuple(members), self._tracked)
+            if all(found.names):  # Any other may be made anew for each step, and must not pile up.
+                self._known[key] = found
+            else:
+                self._warn_once("run.update's optimizer is not tracked: a resume loses its state")
+        return found
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._attempt.say(f"step {self._attempt.position.step}: {text}")
+
+    def update(self, request: Request) -> Result:
+        number, issued = self._attempt.position.count("update"), request.issued
+        optimizers, name = request.optimizers, request.optimizers.name
+        parameters = optimizers.parameters()
+        bystanders = optimizers.bystanders() if optimizers.others else []
+        scale = None
+        if self._precision.needs_scaling:
+            scale = self._scales.setdefault(name, LossScale())
+        factor = scale.scale if scale else 1.0
+
+        def undo() -> None:
+            _clear(parameters + bystanders)
+            self._lanes.at_start.put_back()
+
+        def compute(pieces: list[Piece]) -> Totals:
+            return self._accumulate(request, pieces, parameters, number, factor)
+
+        _clear(parameters)
+        self._lanes.at_start.take()
+        self._tracked.hand_written.manage(optimizers.members)
+        if issued and request.split:
+            purpose = f"training {issued.loader} {name}"
+            own = self._splitter.run(issued, purpose, number, compute, undo, self._group.size > 1)
+        else:
+            own = compute(self._lanes.whole_pieces(request.batch, issued))
+        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+        finite = unscale_and_check(gradients, factor)
+        if scale and bystanders:
+            unscale_and_check([p.grad for p in bystanders if p.grad is not None], factor)
+        totals = own
+        if self._group.size > 1:
+            terms, verdicts = zip(*self._group.exchange((own.terms(), finite)), strict=True)
+            totals, finite = Totals.of(terms), all(verdicts)
+        loss, count = totals.loss(), totals.count
+        applied = count > 0 and self._is_sound(loss, finite, number, scale, undo)
+        if applied:
+            self._step(request, parameters)
+        else:
+            undo()
+            for optimizer in optimizers.members:
+                vars(optimizer)["_opt_called"] = True  # or a scheduler warns of a missing step
+        if request.count and not count:
+            self._warn_once("count is 0 for a whole batch; such batches make no update")
+        elif count and not gradients:
+            self._warn_once(f"the loss depends on none of the weights that {name} trains")
+        self._pieces = []
+        return Result(loss, totals.metrics(), own.outputs(), applied, count)
+
+    def _accumulate(
+        self,
+        request: Request,
+        pieces: list[Piece],
+        parameters: list[torch.Tensor],
+        number: int,
+        factor: float,
+    ) -> Totals:
+        """Add up the pieces' gradients, each weighted by its share of the loss's terms."""
+        self._pieces = pieces = weighed(pieces, request.count)
+        lanes, total = self._lanes.share_out(pieces)
+        totals = Totals()
+        for piece, data in self._splitter.each(self._lanes.run(pieces, lanes, parameters, number)):
+            arguments = () if data is None and not _takes_argument(request.loss_fn) else (data,)
+            loss, metrics, outputs = unpack(self._precision.call(request.loss_fn, *arguments))
+            share = factor * piece.weight / total
+            self._status.backward = True
+            backward(loss if share == 1 else loss * share)
+            if piece.weight:
+                totals.add((piece.lane, piece.part), piece.weight, loss, metrics, outputs)
+            # They hold memory that the next piece needs.
+            del loss, metrics, outputs, data, arguments
+        return totals
+
+    def _is_sound(
+        self,
+        loss: float,
+        finite: bool,
+        number: int,
+        scale: LossScale | None,
+        undo: Callable[[], None],
+    ) -> bool:
+        if not self._poison.was_skipped(number):
+            if finite and math.isfinite(loss):
+                if scale:
+                    scale.succeeded()
+                return True
+            if scale and math.isfinite(loss) and scale.overflowed():
+                return False  # That is how fp16 finds its scale.
+            undo()
+            self._poison.skip(number, "the gradient" if math.isfinite(loss) else "the loss")
+        return False
+
+    def _step(self, request: Request, parameters: list[torch.Tensor]) -> None:
+        hand_written = self._tracked.hand_written
+        hand_written.in_update = True
+        try:
+            if callable(request.clip):
+                request.clip(parameters) if _takes_argument(request.clip) else request.clip()
+            elif request.clip:  # By custom, 0 turns clipping off.
+                clip_norm(parameters, request.clip)
+            for optimizer in request.optimizers.members:
+                optimizer.step()
+        except Exception as error:
+            divisible = [piece for piece in self._pieces if piece.splittable and piece.samples > 1]
+            if not (is_out_of_memory(error) and divisible):
+                raise
+            self._splitter.show(max(divisible, key=lambda piece: piece.size))
+            self._attempt.record_decision(OUT_OF_MEMORY, **self._status.piece_in_flight())
+            raise Restart("memory ran out in the middle of an optimizer step") from None
+        finally:
+            hand_written.in_update = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: dict(vars(scale)) for name, scale in self._scales.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._scales = {name: LossScale(**scale) for name, scale in state.items()}
+
+
+def _clear(parameters: list[torch.Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
+
+
+def _takes_argument(function: Callable[..., Any]) -> bool:
+    if code := getattr(function, "__code__", None):  # `inspect.signature` is slow for every step.
+        takes_any = bool(code.co_flags & inspect.CO_VARARGS)
+        return takes_any or bool(code.co_argcount > inspect.ismethod(function))
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True

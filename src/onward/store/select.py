@@ -1,0 +1,163 @@
+"""Finds the checkpoint that someone asks for, without changing anything."""
+
+import contextlib
+import operator
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.errors import CheckpointError, UsageError, announce, suggestion
+from onward.runs.find import LATEST, find_run
+from onward.runs.paths import BEST, MANIFEST, STATE_FILE, RunPaths, step_of
+from onward.store.audit import Moved, verify_in_place
+from onward.store.checkpoints import Checkpoints
+from onward.store.foreign import folders as other_tools
+from onward.store.manifest import Damaged, Manifest, read_manifest
+
+Source = str | int | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of a source's checkpoints is wanted. With nothing given, it is the newest."""
+
+    name: str | None = None
+    epoch: int | None = None
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in vars(self).values()) > 1:
+            raise UsageError("Give one of name, epoch and step, not several.")
+        if not isinstance(self.name, str | None):
+            raise UsageError(f"name is {self.name!r}; expected text. For a number, give epoch.")
+        for key, value in (("epoch", self.epoch), ("step", self.step)):
+            if value is not None and (not hasattr(value, "__index__") or operator.index(value) < 0):
+                raise UsageError(f"{key} is {value!r}; expected a whole number from 0 up.")
+
+
+def split_source(source: Source, choice: Choice) -> tuple[str, Choice]:
+    """Take a choice out of a source such as `7:best`, `7:epoch-3` or `7:step-1200`."""
+    if not isinstance(source, str | int | os.PathLike) or source == "":
+        raise UsageError(f"The source is {source!r}; expected a run, a folder or a file's path.")
+    spec = os.path.expanduser(str(source) if isinstance(source, int) else source)
+    place, _, word = spec.rpartition(":")
+    if not place or not word or os.sep in word or os.path.exists(spec):
+        return spec, choice
+    if choice != Choice():
+        raise UsageError(f"{spec!r} says which checkpoint already. Give no name, epoch or step.")
+    if number := re.fullmatch(r"(epoch|step)-([0-9]+)", word):
+        value = int(number[2])
+        return place, Choice(epoch=value) if number[1] == "epoch" else Choice(step=value)
+    return place, Choice(name=word)
+
+
+def locate(spec: str, root: Path | None = None) -> Path:
+    """The file or folder that holds the checkpoints. A path beats a run's number or name."""
+    path = Path(os.path.abspath(spec))
+    if os.path.isfile(path):
+        is_part = path.name in (MANIFEST, STATE_FILE) and is_checkpoint(path.parent)
+        return path.parent if is_part else path
+    if os.path.isdir(path) and (_is_onwards(path) or other_tools.files_in(path)):
+        return path
+    try:
+        return find_run(spec, root)
+    except UsageError:
+        if os.path.isdir(path):
+            raise CheckpointError(f"{path} holds no checkpoint and no file of weights.") from None
+        if path.name.endswith(other_tools.SUFFIXES):
+            hint = suggestion(path.name, [f.name for f in other_tools.files_in(path.parent)])
+            raise UsageError(f"There is no file {path}.{hint}") from None
+        raise
+
+
+def is_checkpoint(path: Path) -> bool:
+    # Other tools write a manifest.json too, and a damaged checkpoint may lack either file.
+    has_manifest = (path / MANIFEST).exists()
+    return (path / STATE_FILE).exists() or (has_manifest and not other_tools.files_in(path))
+
+
+def _is_onwards(path: Path) -> bool:
+    """Whether this is a run, its `checkpoints` folder, or one checkpoint."""
+    checkpoints = _checkpoints_of(path)
+    return is_checkpoint(path) or RunPaths(path).record.exists() or bool(checkpoints.by_step())
+
+
+def holds_other_files(path: Path) -> bool:
+    """Whether the checkpoints here are another tool's, as in the run of an unchanged program."""
+    checkpoints = _checkpoints_of(path)
+    has_own = is_checkpoint(path) or checkpoints.by_step() or checkpoints.named()
+    return not has_own and bool(other_tools.files_in(path))
+
+
+def _checkpoints_of(path: Path) -> Checkpoints:
+    if is_checkpoint(path):
+        return Checkpoints(path.parent)
+    paths = RunPaths(path)
+    is_run = paths.record.exists() or paths.checkpoints.is_dir()
+    return Checkpoints(paths.checkpoints if is_run else path)
+
+
+def choose_checkpoint(
+    source: Source, *, name: str | None = None, epoch: int | None = None, step: int | None = None
+) -> tuple[Path, Manifest]:
+    """A checkpoint of Onward's whose checksums hold. Without a choice it is the newest such one."""
+    spec, choice = split_source(source, Choice(name, epoch, step))
+    place = locate(spec)
+    while True:
+        with contextlib.suppress(Moved):  # The run goes on, so there is a newer one to look at.
+            return _first_sound(_candidates(place, choice))
+
+
+def _candidates(place: Path, choice: Choice) -> list[Path]:
+    checkpoints = _checkpoints_of(place)
+    single = is_checkpoint(place)
+    by_step = [place] if single else checkpoints.by_step()
+    every = by_step if single else [*by_step, *checkpoints.named()]
+    names = [path.name for path in every]
+    if choice.name not in (None, LATEST):
+        found = [path for path in every if path.name == choice.name]
+        wanted = f"named {choice.name!r}.{suggestion(str(choice.name), names)}"
+        wanted += " Only a run with --best keeps one." * (choice.name == BEST)
+    elif choice.step is not None:
+        found = [path for path in every if _is_at(path, choice)]
+        wanted = f"at step {choice.step}."
+    elif choice.epoch is not None:
+        found = [path for path in every if _is_at(path, choice)]
+        wanted = f"at the end of epoch {choice.epoch}."
+        names = names if found else list(map(_with_epoch, every))
+    else:
+        found, wanted = by_step, "yet."
+    if not found:
+        listing = f" There are: {', '.join(names)}." if names else ""
+        raise CheckpointError(f"{place} has no checkpoint {wanted}{listing}")
+    return found
+
+
+def _with_epoch(path: Path) -> str:
+    with contextlib.suppress(Damaged):
+        if (manifest := read_manifest(path)).epoch_ended:
+            return f"{path.name} (epoch {manifest.epoch})"
+    return path.name
+
+
+def _is_at(path: Path, choice: Choice) -> bool:
+    if choice.step is not None and step_of(path.name) == choice.step:
+        return True
+    with contextlib.suppress(Damaged):
+        manifest = read_manifest(path)
+        at_epoch = manifest.epoch == choice.epoch and manifest.epoch_ended
+        return manifest.step == choice.step or at_epoch
+    return False
+
+
+def _first_sound(candidates: list[Path]) -> tuple[Path, Manifest]:
+    for path in candidates[:-1]:
+        try:
+            return path, verify_in_place(path)
+        except Damaged as damage:
+            announce(f"checkpoint {path} is damaged: {damage}; trying the one before")
+    try:
+        return candidates[-1], verify_in_place(candidates[-1])
+    except Damaged as damage:
+        raise CheckpointError(f"Checkpoint {candidates[-1]} is damaged: {damage}.") from None

@@ -1,0 +1,130 @@
+"""The run folder and the store, as a supervisor holds them for its workers."""
+
+import contextlib
+import os
+import random
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from onward.config.settings import Settings
+from onward.errors import UsageError
+from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
+from onward.protocol.status import WorkerStatus
+from onward.protocol.status_writer import StatusWriter
+from onward.runs.folder import RunFolder
+from onward.runs.launch import Launch
+from onward.store.snapshots import SnapshotStore
+
+
+class OpenRun:
+    def __init__(self, launch: Launch, status: WorkerStatus, say: Callable[[str], None]) -> None:
+        self._launch, self._status, self._say = launch, status, say
+        self._hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
+        if self._hash_seed == "random":
+            self._hash_seed = str(random.randrange(1 << 32))
+        self._is_settled = self._is_in_use = False
+        self.suspect_until = 0
+        self.full_size = 0  # the ranks of all machines, with those that are away
+        self.welcomed: RunInfo | None = None
+        self._open(launch.make_folder({}))
+
+    def _open(self, root: Path) -> None:
+        self.folder = RunFolder(root, self._launch, self._say)
+        self.store = SnapshotStore(self.folder)
+        self.status_writer = StatusWriter(self.folder, self._status)
+        self._hash_seed = self.folder.record.fixed.get("hash_seed", self._hash_seed)
+        self._plan: ResumePoint | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.folder.settings
+
+    @property
+    def stop_requested(self) -> bool:
+        return self.status_writer.stop_requested
+
+    @property
+    def latest_metrics(self) -> Mapping[str, object]:
+        return self.folder.metrics.latest
+
+    def log(self, rank: int) -> Path:
+        return self.folder.paths.log(self.folder.journal.attempts, rank)
+
+    def environment(self) -> dict[str, str]:
+        # Asking whether there is a GPU would otherwise start CUDA, and so rule out warm restarts.
+        check = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        return {"PYTHONHASHSEED": self._hash_seed, "PYTORCH_NVML_BASED_CUDA_CHECK": check}
+
+    def begin_attempt(self, warm: bool) -> None:
+        self.folder.journal.write("attempt", warm=warm)
+
+    def plan(self) -> ResumePoint:
+        """What the next attempt goes on from. It stays the same until `replan`."""
+        if not self._plan:
+            decisions = list(self.folder.journal.decisions)
+            self._plan = ResumePoint(self.store.newest(), decisions, self.suspect_until)
+        return self._plan
+
+    def replan(self) -> ResumePoint:
+        self._plan = None
+        return self.plan()
+
+    def settings_with(self, keywords: Mapping[str, object]) -> Settings:
+        """What the settings will be, once the script's own are adopted."""
+        return Settings.of(self._launch.given(keywords))
+
+    def preview(self) -> RunInfo:
+        """What holds until the script calls `start`, if it ever does."""
+        self._is_in_use = True
+        return self.so_far()
+
+    def so_far(self) -> RunInfo:
+        return RunInfo(self.folder.paths.root, self.folder.settings, self._launch.config, threads=0)
+
+    def run_info(self, start_request: StartRequest, ranks: int) -> RunInfo:
+        """Settle the settings, now that the script's own are known."""
+        if self.settings_with({}).nodes != self.settings_with(start_request.keywords).nodes:
+            raise UsageError(
+                "onward.start was given nodes, but machines meet before their script starts. "
+                "Give --nodes, --node-rank, --host and --port as options, or in a config file."
+            )
+        if not self._is_settled:
+            self._is_settled = True
+            self._move_if_asked(start_request)
+            self._say(f"run folder {self.folder.paths.root}")
+        folder, ranks = self.folder, max(ranks, self.full_size)
+        folder.adopt(
+            start_request.keywords, ranks, start_request.threads, hash_seed=self._hash_seed
+        )
+        self.welcomed = replace(self.so_far(), threads=folder.record.fixed["threads"])
+        return self.welcomed
+
+    def _move_if_asked(self, start_request: StartRequest) -> None:
+        """A folder was numbered before the script could say `start(dir=...)`. Give it up."""
+        before, now = self._launch.given({}), self._launch.given(start_request.keywords)
+        if "dir" in before or all(
+            before.get(key) == now.get(key) for key in ("dir", "name", "root")
+        ):
+            return
+        if self._is_in_use:
+            raise UsageError(
+                "onward.start was given dir, name or root, but the function already has its folder "
+                "as config.EXP_PATH. Give them as options, or under `onward:` in a config file."
+            )
+        unused = self.folder.paths
+        output = unused.log(1).read_bytes() if unused.log(1).exists() else b""
+        self.close("stopped")
+        shutil.rmtree(unused.root)
+        with contextlib.suppress(OSError):
+            os.removedirs(unused.root.parent)
+        self._open(self._launch.make_folder(start_request.keywords))
+        self.begin_attempt(warm=False)
+        with contextlib.suppress(OSError):
+            self.folder.paths.log(self.folder.journal.attempts).write_bytes(output)
+
+    def close(self, state: str, **facts: object) -> None:
+        self.store.close()
+        self.status_writer.close()
+        self.folder.close(state, **facts)

@@ -1,0 +1,107 @@
+"""Carries a worker's output to the user and into `logs/`."""
+
+import contextlib
+import os
+import select
+import termios
+import threading
+import time
+import tty
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+# What the supervisor needs from whoever shows a run to the user.
+
+
+@dataclass(frozen=True)
+class ProgressReport:
+    step: int
+    last_step: int | None  # where the current loop will end, if that is known
+    epoch: int
+    metrics: Mapping[str, object]
+
+
+class Display(Protocol):
+    def write(self, descriptor: int, data: bytes) -> None:
+        """Pass output on to standard output (1) or standard error (2). Any thread may call this."""
+
+    def show(self, status: ProgressReport | None) -> str | None:
+        """Called several times a second. Returns a line of progress when one is due for the log."""
+
+
+# Carries a worker's output to the user and into `logs/`.
+
+
+class Relay:
+    """The worker writes to a terminal wherever the supervisor does, so it behaves as if alone."""
+
+    def __init__(self, display: Display) -> None:
+        self._display = display
+        self._lock = threading.RLock()
+        self._log: int | None = None
+        self._targets: dict[int, int] = {}  # by our end: the descriptor that it goes on to
+        self.heard_at = time.monotonic()
+        self.stdout = self._channel(1)
+        # One channel keeps the order of the two streams where they end up together anyway.
+        self.stderr = self.stdout if _is_same_file(1, 2) else self._channel(2)
+        self._closing, self._close = os.pipe()
+        self._thread = threading.Thread(target=self._carry, name="onward-relay", daemon=True)
+        self._thread.start()
+
+    def _channel(self, target: int) -> int:
+        if os.isatty(target):
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)
+            termios.tcsetwinsize(theirs, termios.tcgetwinsize(target))
+        else:
+            ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self._targets[ours] = target
+        return theirs
+
+    def log_to(self, path: Path) -> None:
+        with self._lock:
+            if self._log is not None:
+                os.close(self._log)
+            self._log = None
+            with contextlib.suppress(OSError):  # Training goes on without its log.
+                self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+    def record(self, data: bytes) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._log is not None:
+                os.write(self._log, data)
+
+    def settle(self) -> None:
+        """Pass on what has been written so far, so that our own next line comes after it."""
+        with self._lock:
+            for ours, target in self._targets.items():
+                with contextlib.suppress(OSError):
+                    for _ in range(64):  # A worker that never stops writing must not hold us here.
+                        data = os.read(ours, 1 << 16)
+                        self.heard_at = time.monotonic()
+                        self.record(data)
+                        self._display.write(target, data)
+
+    def _carry(self) -> None:
+        while self._closing not in select.select([*self._targets, self._closing], [], [])[0]:
+            self.settle()
+
+    def close(self) -> None:
+        os.close(self._close)
+        self._thread.join()
+        self.settle()
+        logs = [] if self._log is None else [self._log]
+        self._log = None
+        for descriptor in {*self._targets, self.stdout, self.stderr, self._closing, *logs}:
+            os.close(descriptor)
+        self._targets.clear()
+
+
+def _is_same_file(first: int, second: int) -> bool:
+    try:
+        return os.path.sameopenfile(first, second)
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""What the rest needs from torch: devices, seeds, memory, modules and gradients."""

@@ -1,0 +1,1 @@
+"""Several ranks: their group, and summing their gradients."""

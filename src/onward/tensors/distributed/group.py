@@ -1,0 +1,120 @@
+"""The processes that train together, and how they tell each other small things."""
+
+import datetime
+import pickle
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from onward.errors import UsageError
+
+T = TypeVar("T")
+
+_ENVELOPE = 512  # bytes; nearly every message fits, and so takes a single collective
+_LENGTH = struct.Struct("<Q")
+# A rank may wait for another for as long as that one works. The watchdog judges hangs.
+_SUPERVISED_TIMEOUT = datetime.timedelta(days=7)
+
+
+class Group:
+    """A single process. It has nobody to wait for, and so every call returns at once."""
+
+    rank = 0
+    size = 1
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, message: T) -> list[T]:
+        """Every rank's message, in the order of the ranks. All ranks must call this together."""
+        return [message]
+
+    def broadcast(self, tensors: list[torch.Tensor], source: int) -> None:
+        """Overwrite the tensors with those of one rank."""
+
+    def close(self) -> None:
+        pass
+
+
+class DistributedGroup(Group):
+    def __init__(self, rank: int, size: int, address: str, backend: str, supervised: bool) -> None:
+        """`address` is `file://PATH`, `tcp://HOST:PORT` or `env://`."""
+        self._is_ours = not dist.is_initialized()
+        timeout = _SUPERVISED_TIMEOUT if supervised else None
+        if self._is_ours and size == 1:
+            dist.init_process_group(backend, None, timeout, size, rank, dist.HashStore())  # type: ignore[attr-defined]
+        elif self._is_ours:
+            dist.init_process_group(backend, address, timeout, size, rank)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # Messages stay on the CPU, so that sending one does not wait for the GPU.
+        is_gloo = dist.get_backend() == "gloo"
+        self._control = dist.group.WORLD if is_gloo else dist.new_group(None, timeout, "gloo")
+        self._device = "cuda" if dist.get_backend() == "nccl" else None  # NCCL takes no other.
+        self._envelopes = self._new_envelopes(_ENVELOPE)
+
+    def _new_envelopes(self, size: int) -> tuple[bytearray, bytearray, Any, Any]:
+        own, all_ = bytearray(size), bytearray(size * self.size)
+        views = (torch.frombuffer(data, dtype=torch.uint8) for data in (own, all_))
+        return own, all_, next(views), list(next(views).split(size))
+
+    def exchange(self, message: T) -> list[T]:
+        is_failing = isinstance(sys.exception(), Exception)
+        # Who asks goes along, or a rank that has strayed would have its message misread.
+        data = pickle.dumps((sys._getframe(1).f_code.co_qualname, is_failing, message))
+        data = _LENGTH.pack(len(data)) + data
+        received = self._gather(data, self._envelopes)
+        longest = _LENGTH.size + max(_LENGTH.unpack_from(part)[0] for part in received)
+        if longest > _ENVELOPE:
+            received = self._gather(data, self._new_envelopes(longest))
+        letters = [pickle.loads(part[_LENGTH.size :]) for part in received]
+        askers, failing, messages = zip(*letters, strict=True)
+        if len(set(askers)) > 1:
+            if any(failing):  # It has come here through a `finally`, and a restart may cure that.
+                raise sys.exception() or dist.DistError("Another rank has failed.")
+            raise _parted(askers)
+        return list(messages)
+
+    def _gather(self, data: bytes, envelopes: Any) -> list[memoryview]:
+        own, all_, own_tensor, all_tensors = envelopes
+        size = len(own)
+        own[: min(len(data), size)] = data[:size]
+        dist.all_gather(all_tensors, own_tensor, self._control)
+        return [memoryview(all_)[start : start + size] for start in range(0, len(all_), size)]
+
+    def broadcast(self, tensors: list[torch.Tensor], source: int) -> None:
+        if not tensors:
+            return
+        # As bytes, so that tensors of every type travel in one collective.
+        parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        joined = torch.cat([part.to(self._device or parts[0].device) for part in parts])
+        dist.broadcast(joined, source)
+        if self.rank != source:
+            for tensor, part in zip(tensors, joined.split([len(p) for p in parts]), strict=True):
+                tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+
+    def close(self) -> None:
+        if self._is_ours and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _parted(askers: Sequence[str]) -> UsageError:
+    other = next(rank for rank, asker in enumerate(askers) if asker != askers[0])
+    return UsageError(
+        f"The ranks have taken different ways: rank 0 is in {askers[0]}, and rank {other} in "
+        f"{askers[other]}. All ranks must call run.update and run.evaluate together, under FSDP2 "
+        "also run.save(name), and leave a loop at the same step. Look for an `if` on the rank, "
+        "or on a value that is each rank's own, or for a stream that splits itself by rank."
+    )
+
+
+def choose_backend(name: str, device: torch.device) -> str:
+    if name == "auto":
+        return "nccl" if device.type == "cuda" else "gloo"
+    if name == "nccl" and device.type != "cuda":
+        raise UsageError(f"--backend nccl needs CUDA, but the device is {device}. Use gloo.")
+    return name

@@ -1,0 +1,82 @@
+"""FSDP2: modules whose weights are cut by rows, and the tensors that hold one rank's rows."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.tensors.trees import map_tensors
+
+
+def is_sharded(tensor: object) -> bool:
+    # The module takes long to import, and no tensor can be of its class before that.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    return part
+
+
+def is_cut_by_rows(tensor: Any) -> bool:
+    return len(tensor.placements) == 1 and bool(tensor.placements[0].is_shard(0))
+
+
+def rows_of(rank: int, ranks: int, rows: int) -> range:
+    """As `torch.chunk` cuts them: the last ranks may get few or none."""
+    each = -(-rows // ranks)
+    return range(min(rank * each, rows), min((rank + 1) * each, rows))
+
+
+class Sharder:
+    def __init__(self, device: torch.device) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        self._device = device
+        self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self._mesh = init_device_mesh(device.type, (self.ranks,))
+
+    def shard(self, module: nn.Module, **options: Any) -> None:
+        """Only one block's weights are whole at a time. `blocks=` names them; see `_blocks`."""
+        from torch.distributed.fsdp import fully_shard
+
+        blocks = options.pop("blocks", None)
+        for part in [*(_blocks(module) if blocks is None else blocks), module]:
+            part.register_forward_hook(_without_views)
+            fully_shard(part, mesh=self._mesh, **options)
+
+    def wrap(self, rows: torch.Tensor, shape: list[int]) -> torch.Tensor:
+        """This rank's rows as a part of the whole tensor."""
+        from torch.distributed.tensor import DTensor, Shard
+
+        whole = torch.empty(shape, device="meta")
+        rows = rows.to(self._device)
+        return DTensor.from_local(
+            rows, self._mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
+        )
+
+
+def _without_views(module: nn.Module, inputs: object, outputs: Any) -> Any:
+    """FSDP2 hooks a block's outputs, and a view loses its hook to a `ReLU(inplace=True)`."""
+    return map_tensors(lambda t: t.clone() if t.requires_grad and t._is_view() else t, outputs)
+
+
+def _blocks(root: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists and sequences, unless they share weights."""
+    uses = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            own = Counter(id(p) for _, p in child.named_parameters(remove_duplicate=False))
+            is_member = isinstance(module, nn.ModuleList | nn.Sequential)
+            can_run = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            if is_member and can_run and own and all(uses[key] == n for key, n in own.items()):
+                yield child
+            else:
+                yield from within(child)
+
+    return within(root)

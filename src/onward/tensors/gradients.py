@@ -1,0 +1,224 @@
+"""Gradients: whether they are finite, and whether they still wait for an optimizer step."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from onward.errors import UsageError
+from onward.tensors.distributed.sharding import is_sharded, local_part
+from onward.tensors.trees import map_tensors
+
+# `--precision`: forward passes in a narrow type, while weights and updates stay in fp32.
+
+T = TypeVar("T")
+
+_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._dtype = _TYPES.get(name)
+        self._device = device.type
+        self.needs_scaling = name == "fp16"
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        if self._dtype is None:
+            return function(*arguments)
+        with torch.autocast(self._device, self._dtype):
+            return function(*arguments)
+
+    def apply_to(self, module: torch.nn.Module) -> None:
+        """Make the module's forward pass narrow also where the script calls it by hand."""
+        if self._dtype is not None:
+            narrowing = _Narrowing(self._device, self._dtype)
+            module.register_forward_pre_hook(narrowing.enter, prepend=True)
+            module.register_forward_hook(narrowing.leave, always_call=True)
+
+
+class _Narrowing:
+    def __init__(self, device: str, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._entered: list[torch.autocast | None] = []
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter(self, module: torch.nn.Module, inputs: object) -> None:
+        context = None
+        if not torch.is_autocast_enabled(self._device):
+            context = torch.autocast(self._device, self._dtype)
+            context.__enter__()
+        self._entered.append(context)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def leave(self, module: torch.nn.Module, inputs: object, outputs: object) -> object:
+        if not (context := self._entered.pop()):
+            return outputs
+        context.__exit__(None, None, None)
+        # The script's loss is outside the autocast, and expects the type that it always had.
+        return map_tensors(lambda t: t.float() if t.dtype == self._dtype else t, outputs)
+
+
+class LossScale:
+    """Keeps fp16 gradients in range. The rule is that of `torch.amp.GradScaler`.
+
+    That class cannot abandon a half-done update, which a retry after running out of memory must.
+    """
+
+    GROWTH_INTERVAL = 2000
+
+    def __init__(self, scale: float = 2.0**16, good_updates: int = 0) -> None:
+        self.scale = scale
+        self.good_updates = good_updates
+
+    def succeeded(self) -> None:
+        self.good_updates += 1
+        if self.good_updates == self.GROWTH_INTERVAL:
+            self.scale, self.good_updates = min(2 * self.scale, 2.0**64), 0
+
+    def overflowed(self) -> bool:
+        """Lower the scale. False if it is so low that the gradient itself must be at fault."""
+        self.good_updates = 0
+        if self.scale <= 1:
+            return False
+        self.scale /= 2
+        return True
+
+
+# Gradients: whether they are finite, and whether they still wait for an optimizer step.
+
+_APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
+_FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
+_KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
+# What `Tensor.backward` calls, after sorting out its arguments for 4% of a step of 1 ms.
+_run_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def backward(loss: Any) -> None:
+    if not getattr(loss, "requires_grad", False):
+        raise UsageError(
+            "The loss has no gradient. Return the tensor that the model's output leads to, "
+            "without .item() or .detach(), and call run.update outside torch.no_grad()."
+        )
+    if _run_engine and not torch.overrides.has_torch_function_unary(loss):
+        start = (torch.ones_like(loss),)
+        _run_engine((loss,), start, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    else:
+        loss.backward()
+
+
+@functools.lru_cache(maxsize=16)
+def _flag_and_inverse(scale: float, device: torch.device) -> tuple[torch.Tensor, ...]:
+    return torch.tensor([0, 1 / scale], dtype=torch.float32, device=device).unbind()
+
+
+def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
+    """Divide the gradients by the loss scale, and tell whether all are finite."""
+    if not gradients:
+        return True
+    (kind, dtype, layout, device), *other_kinds = set(map(_KIND, gradients))
+    if dtype in _FUSED_TYPES and not other_kinds:
+        is_plain = kind is torch.Tensor and layout is torch.strided
+        values = gradients if is_plain else list(map(_values, gradients))
+        # The kernel behind `GradScaler`: one call and one pass for all tensors.
+        found, inverse = _flag_and_inverse(scale, device)
+        torch._amp_foreach_non_finite_check_and_unscale_(values, found, inverse)
+        if is_spoilt := found.item():
+            found.zero_()
+        return not is_spoilt
+    values = list(map(_values, gradients))
+    if scale != 1:
+        torch._foreach_div_(values, scale)
+    return bool(torch.stack([v.isfinite().all().to(values[0].device) for v in values]).all())
+
+
+def clip_norm(parameters: list[torch.Tensor], limit: float) -> None:
+    with_gradients = [parameter for parameter in parameters if parameter.grad is not None]
+    sharded = [parameter for parameter in with_gradients if is_sharded(parameter)]
+    if len(sharded) in (0, len(with_gradients)):
+        torch.nn.utils.clip_grad_norm_(with_gradients, limit)
+        return
+    # Torch cannot take the norm of sharded and whole tensors together.
+    kinds: Any = [sharded, [parameter for parameter in with_gradients if not is_sharded(parameter)]]
+    norms: Any = [torch.nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds]
+    total = torch.hypot(norms[0].full_tensor(), norms[1])
+    for kind in kinds:
+        torch.nn.utils.clip_grads_with_norm_(kind, limit, total)
+
+
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient._values() if gradient.is_sparse else local_part(gradient)
+
+
+class HandWrittenSteps:
+    """Follows the optimizers that the script steps itself, since their gradients may be state."""
+
+    def __init__(self) -> None:
+        self.optimizers: dict[str, Optimizer] = {}
+        # `run.update` clears an optimizer's gradients before use, so those are never state.
+        self._managed: set[int] = set()
+        self.in_update = False
+        self.stepped = False  # whether any optimizer has stepped since this step began
+        self.ever_by_hand = False
+
+    def follow(self, name: str, optimizer: Optimizer) -> None:
+        if hasattr(optimizer, "_optimizer_step_post_hooks"):  # Some wrappers skip `__init__`.
+            self.optimizers[name] = optimizer
+            optimizer.register_step_post_hook(self._after_step)
+
+    def manage(self, optimizers: Iterable[Optimizer]) -> None:
+        self._managed.update(map(id, optimizers))
+        self.stepped = True
+
+    def forget(self) -> None:
+        self._managed.clear()
+
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self.in_update:
+            return
+        self.stepped = self.ever_by_hand = True
+        self._managed.discard(id(optimizer))
+        for parameter in parameters_of(optimizer):
+            if (gradient := parameter.grad) is not None:
+                setattr(gradient, _APPLIED, gradient._version)
+
+    def _gradients(self) -> Iterator[tuple[str, int, torch.Tensor]]:
+        for name, optimizer in self.optimizers.items():
+            if id(optimizer) not in self._managed:
+                for number, parameter in enumerate(parameters_of(optimizer)):
+                    if parameter.grad is not None:
+                        yield name, number, parameter.grad
+
+    def waiting(self) -> bool:
+        """Whether gradients are being accumulated, which rules out a safe point."""
+        return not self.stepped and any(_is_unapplied(g) for _, _, g in self._gradients())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Gradients that a later step may add to. None stands for one that is spent or zero."""
+        state: dict[str, Any] = {name: {} for name in self.optimizers}
+        for name, number, gradient in self._gradients():
+            state[name][number] = gradient if _is_unapplied(gradient) else None
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, optimizer in self.optimizers.items():
+            for number, parameter in enumerate(parameters_of(optimizer)):
+                if number not in state.get(name, ()):
+                    parameter.grad = None
+                elif (gradient := state[name][number]) is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                else:
+                    parameter.grad = gradient.to(parameter.device)
+
+
+def _is_unapplied(gradient: torch.Tensor) -> bool:
+    if getattr(gradient, _APPLIED, None) == gradient._version:
+        return False
+    # Every rank must judge a sharded one alike, whatever its own rows hold.
+    return is_sharded(gradient) or bool(_values(gradient).any())

@@ -1,0 +1,191 @@
+"""Torch modules: their state beyond `state_dict`, and guarding their buffers and modes."""
+
+import contextlib
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.errors import CheckpointError
+from onward.tensors.trees import map_tensors
+
+_MOST_LISTED = 10
+
+
+def is_lazy(value: object) -> bool:
+    """Whether this is a weight of a lazy layer that has not run yet, and so has no values."""
+    return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)
+
+
+def unwrap(module: Any) -> Any:
+    """The script's own module, so that no key carries a wrapper's prefix."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif dynamo and isinstance(module, dynamo.OptimizedModule):
+            module = module._orig_mod
+        else:
+            return module
+
+
+def load_module(module: nn.Module, state: Mapping[str, Any], path: str) -> None:
+    try:
+        missing, unexpected = module.load_state_dict(state, strict=False)
+        present = module.state_dict(keep_vars=True)
+        if not unexpected and all(is_lazy(present.get(key)) for key in missing):
+            return
+        problem = ""
+    except RuntimeError as error:
+        problem = f"\n  {error}"
+    found = differences(state, module.state_dict(keep_vars=True))
+    listed = "".join(f"\n  {line}" for line in found[:_MOST_LISTED]) or problem
+    if len(found) > _MOST_LISTED:
+        listed += f"\n  and {len(found) - _MOST_LISTED} more"
+    raise CheckpointError(
+        f"{path} does not fit the checkpoint:{listed}\n"
+        "Undo the change to the model or its config, or begin a new run."
+    )
+
+
+def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
+    def shape(state: Mapping[str, Any], key: str) -> object:
+        return tuple(getattr(state[key], "shape", ())) if key in state else "absent"
+
+    keys = [key for key in {**present, **saved} if not is_lazy(present.get(key))]
+    shapes = [(key, shape(saved, key), shape(present, key)) for key in keys]
+    return [f"{key}: {a} in the checkpoint, {b} in the model" for key, a, b in shapes if a != b]
+
+
+def hidden_state(module: nn.Module) -> dict[str, Any]:
+    """What changes results but is not in `state_dict`: modes, frozen weights, private buffers."""
+    evaluating, frozen, buffers = [], [], {}
+    for name, part in module.named_modules():
+        if not part.training:
+            evaluating.append(name)
+        frozen += [f"{name}.{k}" for k, p in part._parameters.items() if _is_frozen(p)]
+        for key in sorted(part._non_persistent_buffers_set):
+            buffers[f"{name}.{key}"] = part._buffers.get(key)
+    return {"evaluating": evaluating, "frozen": frozen, "buffers": buffers}
+
+
+def _is_frozen(parameter: nn.Parameter | None) -> bool:
+    return parameter is not None and not parameter.requires_grad
+
+
+def load_hidden_state(module: nn.Module, state: Mapping[str, Any]) -> None:
+    evaluating, frozen = set(state["evaluating"]), set(state["frozen"])
+    for name, part in module.named_modules():
+        part.training = name not in evaluating
+        for key, parameter in part._parameters.items():
+            if parameter is not None and not is_lazy(parameter):
+                parameter.requires_grad_(f"{name}.{key}" not in frozen)
+        for key in part._non_persistent_buffers_set:
+            present = part._buffers.get(key)
+            saved = state["buffers"].get(f"{name}.{key}", present)
+            if present is None or saved is None:
+                part._buffers[key] = saved
+            elif present.shape == saved.shape:
+                present.detach().copy_(saved)
+            else:
+                part._buffers[key] = saved.to(present.device)
+
+
+@contextlib.contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Switch to evaluation, then give each submodule its own mode back."""
+    modules = list(modules)
+    modes = [(part, part.training) for module in modules for part in module.modules()]
+    try:
+        for module in modules:
+            module.eval()
+        yield
+    finally:
+        for module in modules:
+            module.train()  # Some modules, such as merged adapters, act on this call.
+        for part, training in modes:
+            part.training = training
+
+
+@contextlib.contextmanager
+def lone_sample_norms(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Let batch norm use its running statistics where one sample gives it one value a channel."""
+    switched = []
+
+    def switch(norm: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if norm.training and inputs[0].dim() > 1 and inputs[0].numel() == inputs[0].shape[1]:
+            norm.training = False
+            switched.append(norm)
+
+    parts = {part for module in modules for part in module.modules()}
+    norms = [part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)]
+    norms = [norm for norm in norms if not isinstance(norm, nn.SyncBatchNorm)]
+    hooks = [norm.register_forward_pre_hook(switch) for norm in norms]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for norm in switched:
+            norm.training = True
+
+
+@contextlib.contextmanager
+def silenced(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Backward passes through the modules' outputs run as usual, but add zero to each gradient."""
+
+    def mute(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach() + 0 * tensor if tensor.requires_grad else tensor
+
+    hooks = [m.register_forward_hook(lambda _, __, out: map_tensors(mute, out)) for m in modules]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+class BufferCopy:
+    """The modules' buffers as they were at one moment, in memory that is used again."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        parts = dict.fromkeys(part for module in modules for part in module.modules())
+        self._places = [(part._buffers, key) for part in parts for key in part._buffers]
+        self._held: list[torch.Tensor | None] = []
+        self._buffers: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+        self._reusable = False
+
+    def present(self) -> list[torch.Tensor]:
+        held = (owner[key] for owner, key in self._places)
+        return [buffer for buffer in held if buffer is not None and not is_lazy(buffer)]
+
+    def take(self) -> None:
+        if not self._places:
+            return
+        held = [owner[key] for owner, key in self._places]
+        if self._reusable and all(map(operator.is_, held, self._held)):
+            try:
+                torch._foreach_copy_(self._copies, self._buffers)
+                return
+            except RuntimeError:  # A buffer has been resized in place.
+                pass
+        self._held = held
+        self._buffers = self.present()
+        self._copies = [buffer.detach().clone() for buffer in self._buffers]
+        self._reusable = bool(self._buffers) and not any(
+            buffer is not None and (is_lazy(buffer) or buffer.requires_grad) for buffer in held
+        )
+
+    def put_back(self) -> None:
+        for (owner, key), buffer in zip(self._places, self._held, strict=True):
+            owner[key] = buffer
+        for buffer, copy in zip(self._buffers, self._copies, strict=True):
+            # Through `data`, as autograd may still hold the buffer for a backward pass.
+            if buffer.shape == copy.shape:
+                buffer.data.copy_(copy)
+            else:
+                buffer.data = copy.clone()

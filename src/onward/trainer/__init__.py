@@ -1,0 +1,1 @@
+"""`onward.Trainer`: a ready-made loop on top of `Run`."""

@@ -1,0 +1,287 @@
+"""`onward.Trainer`: a ready-made epoch loop over `Run`."""
+
+import copy
+import os
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from onward.errors import OnwardError, UsageError, announce, describe
+from onward.loop.loader import Loader
+from onward.runs.paths import BEST
+from onward.step.result import Result
+from onward.step.update import Clip
+from onward.trainer.actor import modules_of
+from onward.trainer.arguments import check_parts, option, run_for, take_over
+from onward.trainer.checkpoints import reload
+from onward.trainer.statistics import Interval, Monitor, Statistics, is_kept, stages_of, whole
+from onward.worker.load import load
+from onward.worker.run import Run
+
+# `fail_safe`: with no supervisor, a crash is retried in the same process.
+
+ATTEMPTS = 10  # in a row that finish no further epoch
+
+
+def retry(run: Run, train: Callable[[], None]) -> None:
+    """Call `train` until it returns. Entering its loop again goes back to the newest snapshot."""
+    engine = run._engine
+    if engine.attempt.supervised:  # A new process cures more than this can.
+        return train()
+    engine.loops.snapshot_first = True
+    failures, furthest = 0, 0
+    while True:
+        try:
+            return train()
+        except Exception as error:
+            failures = 1 if engine.attempt.status.epoch > furthest else failures + 1
+            furthest = max(furthest, engine.attempt.status.epoch)
+            # Ctrl-C also reaches loader workers and other children, and may come back as an error.
+            is_stopping = engine.attempt.status.stop or _follows_interrupt(error)
+            if is_stopping or isinstance(error, OnwardError) or not engine.loops.torn:
+                raise
+            if failures == ATTEMPTS:
+                announce(f"giving up after {ATTEMPTS} attempts")
+                raise
+            traceback.print_exc()
+            cause = describe(error)
+            engine.attempt.store.log_event("failure", {"step": run.step, "cause": cause})
+            announce(f"retry at step {run.step}: {cause}; attempt {failures + 1} of {ATTEMPTS}")
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
+# `onward.Trainer`: a ready-made epoch loop over `Run`.
+
+
+class Trainer:
+    """Each epoch: every loader that is due, one scheduler step, and the end-of-epoch decisions."""
+
+    def __init__(
+        self,
+        actor: Any,
+        loaders: Iterable[Any] | Mapping[str, Any],
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any = None,
+        settings: Any = None,
+        *,
+        clip: Clip = None,
+        count: Callable[[Any], Any] | None = None,
+        monitor: str | None = None,
+        early_stop: int | None = None,
+        checkpoint_interval: Interval = None,
+        print_interval: int | None = None,
+        print_stats: Collection[str] | None = None,
+        freeze_backbone_bn_layers: bool = False,
+    ) -> None:
+        check_parts(actor, scheduler, freeze_backbone_bn_layers)
+        self._stages = stages_of(checkpoint_interval)
+        self._patience = None if early_stop is None else whole("early_stop", early_stop, 0)
+        self.run = run_for(settings)
+        self.device = self.run.device
+        self.settings = settings = self.run.config if settings is None else settings
+        self.actor, self.optimizer, self.scheduler = actor, optimizer, scheduler
+        self.loaders = take_over(self.run, loaders)
+        self.stats = Statistics({loader.name: {} for loader in self.loaders})
+        self._clip, self._count = option(clip, settings, "grad_clip_max_norm"), count
+        self._print_stats = option(print_stats, settings, "print_stats")
+        print_interval = option(print_interval, settings, "print_interval", 10)
+        self._print_interval = whole("print_interval", print_interval, 0)
+        self._freezes_backbone = freeze_backbone_bn_layers
+        self._monitor = self._choose_monitor(monitor)
+        # The finished epochs, and how many those were when each call of `train` began.
+        self._progress: dict[str, Any] = {"epoch": 0, "starts": []}
+        self._calls = 0
+        self._in_epoch = self._is_restored = False
+        self._track()
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, counted from 1; between epochs, how many are finished."""
+        return int(self._progress["epoch"]) + self._in_epoch
+
+    def train(self, max_epochs: int, load_latest: bool = False, fail_safe: bool = True) -> None:
+        """Train until `max_epochs` are finished. A run always goes on from where it stands."""
+        max_epochs = whole("max_epochs", max_epochs, 0)
+        self._restore()
+        attempt = self.run._engine.attempt
+        if load_latest and not (self.run.step or attempt.supervised or attempt.settings.dir):
+            announce("this is a new run. To go on with one, use onward resume or start(dir=...)")
+        starts = self._progress["starts"]
+        if len(starts) == self._calls:
+            starts.append(self.epoch)
+        epochs = max(max_epochs - starts[self._calls], 0)
+        if fail_safe:
+            retry(self.run, lambda: self._train(epochs))
+        else:
+            self._train(epochs)
+        self._calls += 1
+
+    def _train(self, epochs: int) -> None:
+        for _ in self.run.epochs(epochs):
+            # Here and not below, since only now does the run count the last epoch as finished.
+            self._keep_checkpoints()
+            self._in_epoch = True
+            try:
+                self.train_epoch()
+            finally:
+                self._in_epoch = False
+            self._end_epoch()
+            if self._is_out_of_patience():
+                break
+        self._keep_checkpoints()
+
+    def train_epoch(self) -> None:
+        """One pass over each loader that is due. Override it for any other kind of epoch."""
+        for loader in self.loaders:
+            if self.epoch % getattr(loader, "epoch_interval", 1) == 0:
+                self.cycle_dataset(loader)
+
+    def cycle_dataset(self, loader: Loader) -> None:
+        """One pass of training or of validation."""
+        self.actor.train(loader.training)
+        if self._freezes_backbone:
+            for module in self.actor.net.feature_extractor.modules():
+                if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        began, terms = time.perf_counter(), 0.0
+        if not loader.training:
+            terms += self._record(loader, self.run.evaluate(self._act, loader, count=self._count))
+        else:
+            for batch in loader:
+                result = self.run.update(
+                    self.optimizer, self._act, batch, count=self._count, clip=self._clip
+                )
+                terms += self._record(loader, result) if result.applied else 0
+                if self._print_interval and (loader.position + 1) % self._print_interval == 0:
+                    self._print(loader, f", batch {loader.position + 1}", terms, began)
+        self._print(loader, "", terms, began)
+
+    def load_checkpoint(
+        self,
+        checkpoint: str | os.PathLike[str] | int | None = None,
+        fields: Collection[str] | None = None,
+        ignore_fields: Collection[str] = (),
+        **choice: Any,
+    ) -> bool:
+        """Load a run, a checkpoint or a file; by default this run's newest, or else its epoch.
+
+        `choice` is `name`, `epoch` or `step`, as for `onward.load`. Returns whether there was
+        anything to load.
+        """
+        self._restore()
+        if checkpoint is None and not choice and not self.run.step:
+            return False
+        if isinstance(checkpoint, int):
+            checkpoint, choice = None, {"epoch": checkpoint}
+        source = self.run.dir if checkpoint is None else checkpoint
+        epoch = reload(self._parts, load(source, **choice), fields, ignore_fields)
+        if epoch is not None:
+            self._progress["epoch"] = epoch
+        return True
+
+    def _track(self) -> None:
+        self.actor.net = self.run.prepare(self.actor.net)
+        self.actor.to(self.device)
+        # A loss may have weights of its own, and a teacher has running means.
+        modules = {name: m for name, m in modules_of(self.actor).items() if m.state_dict()}
+        self._parts = {**modules, "net": self.actor.net, "optimizer": self.optimizer}
+        self._parts |= {"scheduler": self.scheduler} if self.scheduler is not None else {}
+        self._parts |= {"stats": self.stats}
+        self.run.track(**self._parts, trainer=self._progress)
+
+    def _restore(self) -> None:
+        """Entering a loop restores the run, and `train` needs that to know how long its loop is."""
+        if not self._is_restored:
+            self._is_restored = True
+            list(self.run.epochs(0))
+
+    def _choose_monitor(self, text: str | None) -> Monitor | None:
+        is_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
+        if text == "off" and not is_plateau:
+            return None
+        names = [loader.name for loader in sorted(self.loaders, key=lambda x: not x.training)]
+        if text in (None, "off"):
+            if not is_plateau and self._patience is None:
+                return None
+            watched = [loader.name for loader in self.loaders if not loader.training] or names
+            text = f"{next(iter(watched), '')}/loss:min"
+        monitor = Monitor.parse(str(text), names)
+        if is_plateau and (self.scheduler.mode == "min") != monitor.goal.lower_is_better:
+            raise UsageError(
+                f"The scheduler has mode={self.scheduler.mode!r}, but monitor is {text!r}. "
+                "Give both the same direction."
+            )
+        return monitor
+
+    def _act(self, batch: Any) -> Any:
+        """A batch is added to here, in a copy, so that the run can still cut it into pieces."""
+        if isinstance(batch, MutableMapping):
+            batch = copy.copy(batch)
+            batch.setdefault("epoch", self.epoch)
+            batch.setdefault("settings", self.settings)
+        return self.actor(batch)
+
+    def _record(self, loader: Loader, result: Result) -> float:
+        if result.count:
+            self.stats.add(loader.name, {"loss": result.loss, **result.metrics}, result.count)
+        return result.count
+
+    def _print(self, loader: Loader, place: str, terms: float, began: float) -> None:
+        if terms and self._print_interval and self.run.rank == 0:
+            means, wanted = self.stats.means(loader.name), self._print_stats
+            shown = [f"{n}: {v:.5f}" for n, v in means.items() if wanted is None or n in wanted]
+            speed = f"{terms / (time.perf_counter() - began):.1f}"
+            speed += " terms/s" if self._count else " samples/s"
+            print(f"[{loader.name}: epoch {self.epoch}{place}]", ", ".join([speed, *shown]))
+
+    def _end_epoch(self) -> None:
+        self._progress["epoch"] += 1
+        groups = enumerate(self.optimizer.param_groups)
+        rates = {f"LearningRate/group{number}": float(group["lr"]) for number, group in groups}
+        training = {loader.name for loader in self.loaders if loader.training}
+        logged: dict[str, object] = {"epoch": self.epoch}
+        for name in self.stats:
+            if name in training and self.stats.means(name):
+                self.stats.add(name, rates)
+            # A training loader's own name is taken by the values of its steps.
+            prefix = name + "_epoch" * (name in training)
+            logged |= {f"{prefix}/{key}": mean for key, mean in self.stats.means(name).items()}
+        if self.epoch == 1 and (description := option(None, self.settings, "description")):
+            logged["info/description"] = str(description)
+        self.run.log(**logged)
+        self.stats.end_epoch(self.epoch)
+        if not isinstance(self.scheduler, ReduceLROnPlateau | None):
+            self.scheduler.step()
+        elif self.scheduler and (history := self._watched()):
+            self.scheduler.step(history[-1])
+
+    def _watched(self) -> list[float]:
+        """The monitored statistic's history, if the last epoch has added to it."""
+        average = self._monitor and self._monitor.measured(self.stats, self.epoch)
+        return average.history if average else []
+
+    def _is_out_of_patience(self) -> bool:
+        since = self._monitor.since_best(self._watched()) if self._monitor else 0
+        if self._patience is None or since <= self._patience:
+            return False
+        announce(f"stopping early after epoch {self.epoch}: {self._monitor} no longer improves")
+        return True
+
+    def _keep_checkpoints(self) -> None:
+        if self.epoch == self._progress["starts"][self._calls]:
+            return
+        if is_kept(self._stages, self.epoch):
+            self.run.save(f"epoch-{self.epoch:04d}")
+        history = self._watched()
+        is_best = self._monitor and history and self._monitor.since_best(history) == 0
+        if is_best and not self.run._engine.attempt.settings.best:  # --best has the last word.
+            self.run.save(BEST)

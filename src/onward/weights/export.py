@@ -1,0 +1,66 @@
+"""Writes a module's weights as a plain file that needs no Onward to read."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+from onward.errors import OnwardError, UsageError
+from onward.runs import durable
+from onward.weights.fit import Weights
+from onward.weights.keras_files import SUFFIX, write_keras_file
+
+
+def export(weights: Weights, path: Path) -> None:
+    """The file appears whole or not at all. Its name says which format."""
+    write = writer_for(path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.touch()
+            mode = draft.stat().st_mode  # safetensors would leave the file to its owner alone
+            write(weights, draft)
+            draft.chmod(mode)
+            durable.sync(draft)
+            durable.rename(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise OnwardError(f"Cannot write {path}: {reason}. Make room, or choose another.") from None
+
+
+def writer_for(path: Path) -> Callable[[Weights, Path], None]:
+    if path.name.endswith(SUFFIX):
+        return write_keras_file
+    if path.suffix not in (".safetensors", ".pt", ".pth"):
+        raise UsageError(
+            f"Cannot export to {path}. End the name in .safetensors, .pt or .pth, "
+            f"or for Keras in {SUFFIX}."
+        )
+    return _write_safetensors if path.suffix == ".safetensors" else _write_torch
+
+
+def _write_torch(weights: Weights, path: Path) -> None:
+    """Tied weights stay tied, and are stored once."""
+    with path.open("wb") as file:  # Given a path, torch would put the draft's name into the file.
+        torch.save(weights, file)
+
+
+def _write_safetensors(weights: Weights, path: Path) -> None:
+    """The format has no sharing. Each name gets a copy, so that a strict load finds them all."""
+    tensors, storages = {}, set()
+    for key, value in weights.items():
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            raise UsageError(f"{key} is no dense tensor, so safetensors cannot hold it. Use .pt.")
+        storage = value.untyped_storage().data_ptr()
+        tensors[key] = (value.clone() if storage in storages else value).detach().contiguous()
+        storages.add(storage)
+    try:
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    except KeyError as dtype:
+        raise UsageError(f"safetensors cannot hold tensors of type {dtype}. Use .pt.") from None

@@ -1,0 +1,141 @@
+"""How weights from elsewhere fit a module, and putting them in."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.errors import CheckpointError
+from onward.tensors.modules import is_lazy, unwrap
+from onward.weights.pickles import StandIn
+
+Weights = Mapping[str, Any]
+
+_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_MOST_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Tensors by their names in the module, apart from the extra ones, which have none."""
+
+    loaded: Mapping[str, str]  # to the name in the source
+    missing: Sequence[str]
+    extra: Sequence[str]
+    misshapen: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # in the source, in the module
+
+    @property
+    def usable(self) -> bool:
+        """Missing tensors keep their initial values. Extra or misshapen ones mean a mistake."""
+        return bool(self.loaded) and not self.extra and not self.misshapen
+
+    def __str__(self) -> str:
+        shapes = [
+            f"{key}: {there} in the source, {here} in the model"
+            for key, (there, here) in self.misshapen.items()
+        ]
+        groups = {"missing": self.missing, "extra": self.extra, "misshapen": shapes}
+        counts = ", ".join(f"{len(items)} {kind}" for kind, items in groups.items())
+        lines = [f"{len(self.loaded)} tensors fit, {counts}"]
+        for kind, items in groups.items():
+            lines += [f"  {kind} {item}" for item in items[:_MOST_LISTED]]
+            if len(items) > _MOST_LISTED:
+                lines.append(f"  and {len(items) - _MOST_LISTED} more {kind}")
+        return "\n".join(lines)
+
+
+def is_weights(value: object) -> bool:
+    """Whether a value of another tool's file looks like a module's `state_dict`."""
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        return False
+    entries = [item for key, item in value.items() if not key.endswith("_extra_state")]
+    return bool(entries) and all(isinstance(item, torch.Tensor) for item in entries)
+
+
+def plain_weights(value: Any) -> Any:
+    """A `state_dict` without its wrappers' prefixes, also of a module that was pickled whole.
+
+    Any other value is returned as it is.
+    """
+    if isinstance(value, StandIn) and "_parameters" in value and "_modules" in value:
+        value = collections.OrderedDict(_pickled_tensors(value, ""))
+    while is_weights(value) and (prefix := _common_wrapper(value)):
+        versions = getattr(value, "_metadata", None) or {}
+        value = collections.OrderedDict((k.removeprefix(prefix), v) for k, v in value.items())
+        vars(value)["_metadata"] = {
+            key[len(prefix) :]: item
+            for key, item in versions.items()
+            if f"{key}.".startswith(prefix)
+        }
+    return value
+
+
+def _common_wrapper(weights: Weights) -> str | None:
+    prefixes = (f"{name}." for name in _WRAPPERS)
+    return next((p for p in prefixes if all(key.startswith(p) for key in weights)), None)
+
+
+def _pickled_tensors(module: StandIn, prefix: str) -> list[tuple[str, Any]]:
+    own = {**module["_parameters"], **module["_buffers"]}
+    private = module.get("_non_persistent_buffers_set", ())
+    found = [(prefix + k, v.detach()) for k, v in own.items() if v is not None and k not in private]
+    for name, child in module["_modules"].items():
+        found += [] if child is None else _pickled_tensors(child, f"{prefix}{name}.")
+    return found
+
+
+def _bare(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def compare(module: nn.Module, weights: Weights) -> Fit:
+    """Names are matched as they are, and else without the wrappers on either side."""
+    live = unwrap(module).state_dict(keep_vars=True)
+    names = {key: key for key in live if key in weights}
+    spare = {_bare(key): key for key in weights if key not in live}
+    for key in live:
+        if key not in names and _bare(key) in spare:
+            names[key] = spare.pop(_bare(key))
+    shapes = {
+        key: (tuple(getattr(weights[name], "shape", ())), tuple(live[key].shape))
+        for key, name in names.items()
+        if isinstance(live[key], torch.Tensor)
+        and not is_lazy(live[key])
+        and not key.endswith("_extra_state")
+    }
+    misshapen = {key: pair for key, pair in shapes.items() if pair[0] != pair[1]}
+    # A file may hold a tied weight under only one of its names.
+    filled, used = {id(live[key]) for key in names}, set(names.values())
+    return Fit(
+        loaded={key: name for key, name in names.items() if key not in misshapen},
+        missing=[key for key in live if id(live[key]) not in filled],
+        extra=[key for key in weights if key not in used],
+        misshapen=misshapen,
+    )
+
+
+def put_weights(module: nn.Module, weights: Weights, origin: str) -> Fit:
+    """Copy the weights in. If some are extra or misshapen, raise and change nothing."""
+    fit = compare(module, weights)
+    module = unwrap(module)
+    if not fit.usable:
+        raise misfit(fit, origin, type(module).__name__)
+    state = collections.OrderedDict((key, weights[name]) for key, name in fit.loaded.items())
+    # The names are the module's present ones, so no layer should convert from an older version.
+    vars(state)["_metadata"] = getattr(module.state_dict(), "_metadata", None)
+    try:
+        module.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        raise CheckpointError(f"The weights of {origin} cannot be loaded: {error}") from None
+    return fit
+
+
+def misfit(fit: Fit, origin: str, target: str) -> CheckpointError:
+    return CheckpointError(
+        f"The weights of {origin} do not fit {target}: {fit}\n"
+        "Build the model as the source's was built, or pick the tensors that you want from "
+        "onward.load and pass them to load_state_dict."
+    )

@@ -1,0 +1,169 @@
+"""Reads a source of state: a checkpoint of Onward's, or a file of another tool's."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from onward.errors import CheckpointError, UsageError, announce, suggestion
+from onward.runs.find import LATEST
+from onward.runs.paths import STATE_FILE
+from onward.state.decode import Decoder
+from onward.state.encode import Encoder
+from onward.state.file import StateFile, StoredStateFile
+from onward.store.audit import identity
+from onward.store.foreign import folders as other_tools
+from onward.store.manifest import read_manifest
+from onward.store.select import Choice, choose_checkpoint, holds_other_files
+from onward.weights.constructors import from_pytracking, from_ritm
+from onward.weights.fit import Weights, is_weights, plain_weights
+from onward.weights.keras_files import SUFFIX, read_keras_file
+from onward.weights.torch_files import read_file
+
+# Given the fields that a source has and those of them that are modules, picks the ones to read.
+Select = Callable[[list[str], list[str]], Iterable[str]]
+
+# Where Onward's examples and the other tools keep the network.
+_USUAL_FIELDS = ("model", "net", "state_dict", "model_state_dict")
+# Stands for the network in a file that holds nothing else, and so gives it no name.
+WHOLE_FILE = ""
+
+
+class Loaded(dict[str, Any]):
+    """The state of each tracked object by its name, or the keys of another tool's file."""
+
+    state: dict[Any, Any]  # `run.state`
+    step: int  # 0 where another tool's file does not say, and so is `epoch`
+    epoch: int
+    path: Path
+    _modules: list[str]  # the fields that are a module's weights
+    _constructors: dict[str, dict[str, Any] | None]  # by field
+
+
+def read_source(place: Path, choice: Choice, select: Select) -> Loaded:
+    """`place` is what `locate` has found."""
+    if place.is_file():
+        if choice not in (Choice(), Choice(LATEST)):
+            raise UsageError(f"{place} is one file. To choose a checkpoint, give its folder.")
+        return _read_foreign(place, select)
+    if not holds_other_files(place):
+        return _read_own(place, choice, select)
+    if choice.step is not None:
+        raise UsageError(f"The files in {place} are not named by step. Give an epoch or a name.")
+    *others, last = other_tools.choose_files(place, choice.name, choice.epoch)
+    for path in others:
+        try:
+            return _read_foreign(path, select)
+        except CheckpointError as damage:
+            announce(f"{damage} Trying the one before.")
+    return _read_foreign(last, select)
+
+
+def _read_own(place: Path, choice: Choice, select: Select) -> Loaded:
+    """A run that goes on may prune or replace the checkpoint at any moment. Then choose again."""
+    while True:
+        folder, manifest = choose_checkpoint(place, **vars(choice))
+        before = identity(folder)
+        try:
+            loaded = read_checkpoint(folder, select)
+            if identity(folder) == before and read_manifest(folder) == manifest:
+                return loaded
+        except (FileNotFoundError, CheckpointError):
+            if before is not None and identity(folder) == before:
+                raise
+
+
+def read_checkpoint(folder: Path, select: Select) -> Loaded:
+    """One of Onward's own checkpoints, whose checksums the caller has checked."""
+    manifest = read_manifest(folder)
+    image = StoredStateFile(folder / STATE_FILE)
+    tree = image.tree
+    decoder = Decoder(tree, image.tensor, None)
+    modules = list(decoder.decode(tree["extras"])["hidden"])
+    fields = select(list(tree["objects"]), modules)
+    loaded = Loaded({field: decoder.decode(tree["objects"][field]) for field in fields})
+    loaded.state = decoder.decode(tree["values"])
+    loaded.step, loaded.epoch, loaded.path = manifest.step, manifest.epoch, folder
+    loaded._modules = [field for field in modules if field in loaded]
+    records = tree["constructors"]
+    loaded._constructors = {field: decoder.decode(records[field]) for field in records}
+    return loaded
+
+
+def write_weights(fields: Mapping[str, Weights], path: Path) -> None:
+    """A state file that holds only modules' weights, as `read_checkpoint` reads it."""
+    encoder = Encoder()
+    tree = encoder.tree(
+        objects={field: encoder.encode(dict(item), field) for field, item in fields.items()},
+        extras=encoder.encode({"hidden": dict.fromkeys(fields)}, "__extras__"),
+        values=encoder.encode({}, "run.state"),
+        constructors={},
+    )
+    StateFile(tree, encoder.tensors, []).write(path)
+
+
+def _read_foreign(path: Path, select: Select) -> Loaded:
+    content = read_keras_file(path) if path.name.endswith(SUFFIX) else read_file(path)
+    try:
+        content = plain_weights(content)
+        if not isinstance(content, Mapping):
+            raise CheckpointError(
+                f"{path} holds a {type(content).__name__}; expected a checkpoint or a state_dict."
+            )
+        values = {key: plain_weights(value) for key, value in content.items()}
+    except (AttributeError, KeyError, TypeError, RecursionError):
+        raise CheckpointError(f"{path} is damaged: a module in it is not whole.") from None
+    modules = [key for key, value in values.items() if isinstance(key, str) and is_weights(value)]
+    is_plain = is_weights(values)
+    fields = select(list(values), list(values) if is_plain else modules)
+    loaded = Loaded({field: values[field] for field in fields})
+    loaded.state, loaded.path = {}, path
+    loaded.step = _count(values.get("n_total_iter"), values.get("global_step"), values.get("step"))
+    loaded.epoch = _count(values.get("epoch"), other_tools.epoch_of(path))
+    loaded._modules = [WHOLE_FILE] if is_plain else [key for key in modules if key in loaded]
+    loaded._constructors = {
+        "net": from_pytracking(values.get("constructor")),
+        "state_dict": from_ritm(values.get("config")),
+    }
+    return loaded
+
+
+def _count(*candidates: Any) -> int:
+    for candidate in candidates:
+        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            return int(candidate)
+    return 0
+
+
+def only_modules(fields: list[str], modules: list[str]) -> list[str]:
+    return modules
+
+
+def weights_of(loaded: Loaded) -> dict[str, Weights]:
+    """Each module's weights by its field, the main network first."""
+    if not loaded._modules:
+        raise CheckpointError(f"{loaded.path} holds no module's weights.")
+    fields = sorted(loaded._modules, key=lambda field: field not in _USUAL_FIELDS)
+    return {field: loaded[field] if field in loaded else dict(loaded) for field in fields}
+
+
+def main_field(loaded: Loaded, asked: str | None) -> str:
+    """The field that was asked for, or else the only module, or the one with a usual name."""
+    fields = list(weights_of(loaded))
+    if asked in fields:
+        return asked
+    if asked is not None:
+        there = "only plain weights" if fields == [WHOLE_FILE] else ", ".join(fields)
+        hint = suggestion(asked, fields)
+        raise UsageError(f"{loaded.path} has no module {asked!r}.{hint} It holds {there}.")
+    if len(fields) > 1 and sum(field in _USUAL_FIELDS for field in fields) != 1:
+        raise UsageError(
+            f"{loaded.path} holds several modules: {', '.join(fields)}. "
+            "Name one of them as the field."
+        )
+    return fields[0]
+
+
+def origin(path: Path | str, field: str) -> str:
+    """Names a module's weights in a message."""
+    return str(path) if field == WHOLE_FILE else f"{field!r} in {path}"

@@ -1,0 +1,1 @@
+"""The training process: `start`, `Run`, and its connection to the supervisor."""

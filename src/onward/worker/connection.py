@@ -1,0 +1,118 @@
+"""A worker's side of its link to the supervisor. It does not import torch."""
+
+import contextlib
+import faulthandler
+import functools
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from onward.config.tree import Config
+from onward.errors import FAILED, INTERRUPTED
+from onward.protocol.messages import LAST_STACKS_SIGNAL, STACKS_SIGNAL, STOP_SIGNALS, VARIABLE
+from onward.protocol.status import WorkerStatus
+from onward.worker.crash import explain
+
+if TYPE_CHECKING:
+    from onward.worker.engine import Engine
+
+
+class SupervisorConnection:
+    def __init__(self, connection: int, status: int, stacks: int) -> None:
+        for descriptor in (connection, status, stacks):
+            os.set_inheritable(descriptor, False)
+        self.connection = Connection(connection)
+        self.status = WorkerStatus.open(status)
+        self.booted = False  # whether `boot` runs the script, and so sees how it ends
+        self.config: Config | None = None  # what `boot` gave to the script's function
+        self.engine: Engine | None = None
+        self._pid = os.getpid()
+        for stream in (sys.stdout, sys.stderr):  # Whole lines, so that ranks do not mix theirs.
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(write_through=False, line_buffering=True)
+        faulthandler.enable(stacks)
+        faulthandler.register(STACKS_SIGNAL, stacks)
+        faulthandler.register(LAST_STACKS_SIGNAL, stacks, chain=True)
+
+    def move_to(self, connection: Connection) -> None:
+        self.connection, self._pid = connection, os.getpid()
+
+    def ask(self, message: object) -> Any:
+        self.connection.send(message)
+        answer = self.connection.recv()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def handle_stop_signals(self) -> None:
+        def ask_to_stop(number: int, frame: object) -> None:
+            self.status.stop = self.status.stop or STOP_SIGNALS[signal.Signals(number)]
+
+        for number in STOP_SIGNALS:
+            signal.signal(number, ask_to_stop)
+
+    def run(self, script: Callable[[], object]) -> None:
+        """Call the script, then make the last save or report why not."""
+        try:
+            try:
+                script()
+            except SystemExit as exit:
+                self.finish(exit.code, by_exit=True)
+                raise
+            self.finish(0, by_exit=False)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            if os.getpid() != self._pid:  # a process that the script forked itself
+                raise
+            self.crash(error)
+
+    def finish(self, code: object, by_exit: bool) -> None:
+        engine = self.engine
+        if engine and os.getpid() == self._pid:
+            if not code or engine.saver.stopped_with:
+                engine.finish(also_torn=by_exit)
+            engine.close()
+            if engine.saver.stopped_with:  # even if the script has caught the exit
+                raise SystemExit(engine.saver.stopped_with)
+
+    def finish_at_exit(self) -> None:
+        """For a script that `run` did not call, whose exit code is unknown here."""
+        try:
+            if self.engine and os.getpid() == self._pid:
+                self.engine.finish(also_torn=False)
+        except Exception as error:
+            self.crash(error)
+
+    def crash(self, error: BaseException) -> NoReturn:
+        """Tell the supervisor, and exit at once: exit handlers would remove what attempts share."""
+        engine = self.engine
+        for listener in engine.on_crash if engine else ():
+            listener(error)
+        catching_up = bool(engine and engine.attempt.catching_up_to)
+        crash = explain(error, bool(engine and engine.tracked.frozen), catching_up)
+        with contextlib.suppress(OSError, ValueError):
+            if engine and crash.exit_code:
+                engine.report_skips()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            if not isinstance(error, KeyboardInterrupt):
+                self.connection.send(crash)
+        code = INTERRUPTED if isinstance(error, KeyboardInterrupt) else crash.exit_code or FAILED
+        # A script that has not joined shares nothing, and its exit handlers may have work to do.
+        (os._exit if engine else sys.exit)(code)
+
+
+@functools.cache
+def link() -> SupervisorConnection | None:
+    """The link that this process was launched with, if any. Its own children get none."""
+    descriptors = os.environ.pop(VARIABLE, None)
+    try:
+        return SupervisorConnection(*map(int, descriptors.split(","))) if descriptors else None
+    except OSError:  # A program in between has closed the descriptors.
+        return None

@@ -1,0 +1,103 @@
+"""Puts an exception that ends a worker into words for the user."""
+
+import traceback
+
+from onward.errors import FAILED, OnwardError, describe, script_frames
+from onward.loop.faults import Diverged, Restart
+from onward.protocol.messages import Crash
+from onward.store.snapshots import Poisoned
+
+_HAND_WRITTEN = """\
+Onward can split a batch that does not fit, if it runs the backward pass itself. Change
+
+    optimizer.zero_grad()
+    loss = loss_fn(batch)
+    loss.backward()
+    optimizer.step()
+
+to
+
+    run.update(optimizer, loss_fn, batch)"""
+
+_UNSPLIT = """\
+Onward could not cure this by splitting the batch. It splits a batch only as run.loader made it:
+move any change to the batch into loss_fn, and leave split=True. If the optimizer's step itself
+does not fit, the model is too large for this memory."""
+
+_TENSORFLOW = """\
+TensorFlow ran out of memory, and Onward cannot split a hand-written step. Lower batch_size, and
+give the Keras optimizer gradient_accumulation_steps to keep the size of an update."""
+
+_CATCHING_UP = """\
+The script was on its way back to the saved position, where finished passes yield nothing and
+their variables stay unset. Keep what the code after a pass needs in run.state."""
+
+
+def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
+    if isinstance(error, Poisoned):
+        advice = "They were not saved. Under `onward run`, the step that did it is left out."
+        report = f"onward: {error}. {advice}"
+        return Crash(str(error), report, planned=True, suspect_until=error.step)
+    if isinstance(error, OnwardError):
+        frames = script_frames(error)
+        place = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        report = f"onward: {error}{place}"
+        if isinstance(error, Restart):
+            return Crash(error.cause, report, planned=True, suspect_until=error.suspect_until)
+        step = error.step if isinstance(error, Diverged) else None
+        return Crash(str(error).partition("\n")[0], report, error.exit_code, step=step)
+    report = _traceback(error)
+    if training and (death := _death_behind(error)):
+        error = death
+    if hint := _hint(error, training, catching_up):
+        report += f"\nonward: {hint}"
+    # Leaving the debugger with `q` is the user's wish.
+    exit_code = FAILED if type(error).__name__ == "BdbQuit" else None
+    lines = [frame.lineno for frame in script_frames(error)[:1]]
+    kind = f"{type(error).__name__} {lines}"
+    return Crash(
+        describe(error), report, exit_code, caused_by_peer=_is_secondhand(error), kind=kind
+    )
+
+
+def _death_behind(error: BaseException) -> BaseException | None:
+    """A loader worker's death is raised at any line, and the clean-up there may fail over it."""
+    from onward.data.workers import is_death_of_worker
+
+    link: BaseException | None = error
+    while link is not None and not is_death_of_worker(link):
+        link = link.__context__
+    return link
+
+
+def _is_secondhand(error: BaseException) -> bool:
+    """Whether this is what a rank sees when another one has died."""
+    words = ("gloo", "Connection closed by peer", "Connection reset by peer", "NCCL")
+    is_torchs = type(error).__module__ == "torch.distributed"
+    return is_torchs or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
+def _traceback(error: BaseException) -> str:
+    """As Python would print it, without Onward's frames unless the fault lies in one of them."""
+    summary = traceback.TracebackException.from_exception(error)
+    frames = script_frames(error)
+    is_ours = summary.stack and (not frames or summary.stack[-1] != frames[-1])
+    if not is_ours or isinstance(error, SyntaxError):
+        summary.stack = traceback.StackSummary.from_list(frames)
+    return "".join(summary.format()).rstrip()
+
+
+def _hint(error: BaseException, training: bool, catching_up: bool) -> str | None:
+    if catching_up and isinstance(error, NameError | ZeroDivisionError | StopIteration):
+        return _CATCHING_UP
+    if not training:
+        return None
+    from onward.step.update import Updater
+    from onward.tensors.memory import TENSORFLOW_ERROR, is_out_of_memory
+
+    if type(error).__name__ == TENSORFLOW_ERROR:
+        return _TENSORFLOW
+    if not is_out_of_memory(error):
+        return None
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return _UNSPLIT if Updater.update.__code__ in codes else _HAND_WRITTEN

@@ -1,0 +1,123 @@
+from dataclasses import replace
+
+from onward.debug.check import Finding, Verdict, judge, plan_kills
+from onward.debug.compare import first_difference, without
+from onward.debug.orders import Point, Reading, Variable
+from onward.report.check import details
+
+
+def epochs(count, length):
+    """The safe points of `for epoch in run.epochs(count): for batch in train`."""
+    points = []
+    for epoch in range(count):
+        points.append(Point(epoch * length, 0, epoch, None))
+        points += [Point(epoch * length + turn, 0, epoch, "train#0") for turn in range(length + 1)]
+    return [*points, Point(count * length, 0, count, None)]
+
+
+def trace(points, weight=str, kills=lambda step: 0, **variables):
+    """Each function takes the step. A variable is a kind and such a function."""
+    return [
+        Reading(
+            point,
+            kills(point.step),
+            True,
+            {"model": {"model/weight": f"#{weight(point.step)}"}},
+            {name: Variable(k, "Thing", str(f(point.step))) for name, (k, f) in variables.items()},
+        )
+        for point in points
+    ]
+
+
+def verdict_on(first, killed, second=None):
+    finding = Finding(Verdict.RESUMABLE, 10, ["model"], [Point(3, 0, 0, "train#0")])
+    return judge(finding, first, second or first, killed)
+
+
+def from_step_3(step):
+    return int(step >= 3)
+
+
+def starts_over(step):
+    return step - 3 if step >= 3 else step
+
+
+POINTS = epochs(1, 10)
+
+
+def test_kills_cover_the_middle_of_an_epoch_and_a_boundary():
+    assert plan_kills(trace(epochs(3, 10))) == [
+        Point(3, 0, 0, "train#0"),
+        Point(10, 0, 1, None),
+        Point(21, 0, 2, "train#0"),
+    ]
+
+
+def test_no_kill_goes_on_from_the_end_of_a_pass():
+    assert plan_kills(trace(epochs(4, 1))) == [Point(1, 0, 1, None)]
+
+
+def test_no_kill_goes_on_from_waiting_gradients():
+    readings = [replace(r, resumable=r.point.step % 4 == 0) for r in trace(POINTS)]
+    assert [point.step for point in plan_kills(readings)] == [4, 8]
+
+
+def test_a_single_step_leaves_no_room_for_a_kill():
+    assert plan_kills(trace(epochs(1, 1))) == []
+
+
+def test_a_script_that_ends_elsewhere_differs_in_its_position():
+    assert first_difference(trace(POINTS), trace(POINTS[:5])).path == "position"
+    assert first_difference(trace(POINTS[:5]), trace(POINTS)).point == POINTS[5]
+
+
+def test_a_difference_before_any_kill_is_no_fault_of_tracking():
+    killed = trace(POINTS, weight=lambda step: -step, kills=from_step_3)
+    assert verdict_on(trace(POINTS), killed).verdict == Verdict.NOT_REPEATABLE
+
+
+def test_what_the_differing_step_computed_is_no_suspect_and_nor_is_a_timing():
+    def weight(step):
+        return step + (step > 5)
+
+    def launch(number, weight, count, **more):
+        clock = ("value", lambda step: number)
+        return trace(
+            POINTS, weight, loss=("value", weight), n=("counter", count), now=clock, **more
+        )
+
+    killed = launch(3, weight, starts_over, kills=from_step_3)
+    finding = verdict_on(launch(1, str, str), killed, launch(2, str, str))
+
+    assert finding.verdict == Verdict.UNTRACKED_STATE
+    assert [suspect.name for suspect in finding.suspects] == ["n"]
+    assert "First difference: model/weight, after step 5." in details(finding)
+
+
+def test_an_average_of_the_weights_is_state_though_nothing_tracked_depends_on_it():
+    first = trace(POINTS, ema=("stateful", str), total=("value", str))
+    killed = trace(
+        POINTS, kills=from_step_3, ema=("stateful", starts_over), total=("value", starts_over)
+    )
+
+    finding = verdict_on(first, killed)
+
+    assert finding.verdict == Verdict.UNTRACKED_STATE
+    assert [lost.name for lost in finding.suspects] == ["ema"]
+    assert [lost.name for lost in finding.harmless] == ["total"]
+
+
+def test_a_copy_that_waits_to_be_overwritten_is_no_state():
+    first = trace(POINTS, copy=("stateful", lambda step: "filled"))
+    killed = trace(POINTS, kills=from_step_3, copy=("stateful", lambda step: "fresh"))
+
+    finding = verdict_on(first, killed)
+
+    assert finding.verdict == Verdict.RESUMABLE
+    assert any("No epoch ended" in line for line in details(finding))
+
+
+def test_ignoring_goes_by_whole_names():
+    one, other = trace(POINTS), trace(POINTS, weight=lambda step: -step)
+    assert first_difference(without(one, ["mod"]), without(other, ["mod"]))
+    assert not first_difference(without(one, ["model"]), without(other, ["model"]))
