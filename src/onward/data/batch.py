@@ -5,7 +5,7 @@ from collections.abc import Container, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from torch.utils.data._utils.pin_memory import pin_memory
+from onward.tensors.torch_private import pin_batch
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Batch:
     def pin_memory(self) -> Self:
         """`DataLoader` calls this."""
         for lane in self.lanes:
-            lane.data = pin_memory(lane.data)
+            lane.data = pin_batch(lane.data)
         return self
 
 

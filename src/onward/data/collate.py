@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy
 import torch
 from torch.utils import data
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from onward.data.batch import Batch, Lane, PassSpec, TooLarge, cut_into_lanes
 from onward.errors import OnwardError
 from onward.tensors.memory import is_out_of_memory
 from onward.tensors.seeds import HOST
+from onward.tensors.torch_private import COLLATE_FUNCTIONS, collate_tensors
 from onward.tensors.trees import byte_size, is_stacked
 
 # Samples into collated data, and how large that is.
@@ -60,7 +60,7 @@ class Collation:
 def _default_collate(samples: Any) -> Any:
     """The result of torch's, but quicker for the usual sample: a tuple with tensors in it."""
     is_usual = type(samples[0]) is tuple and len(set(map(len, samples))) == 1
-    is_unchanged = default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn
+    is_unchanged = COLLATE_FUNCTIONS.get(torch.Tensor) is collate_tensors
     # In a loader worker, torch's stacks straight into shared memory.
     if not (is_usual and is_unchanged) or data.get_worker_info():
         return data.default_collate(samples)

@@ -16,6 +16,7 @@ from onward.data.collate import KNOWN_UNREADABLE, Collation, can_gather, gather
 from onward.data.order import Order
 from onward.data.workers import Workers, is_death_of_worker
 from onward.errors import describe
+from onward.tensors import torch_private
 from onward.tensors.openmp import on_one_thread
 from onward.tensors.seeds import HOST, reseed
 
@@ -90,8 +91,8 @@ class Fetcher:
         if self._searched_in != os.getpid():
             self._generators, self._searched_in = own_generators(self.dataset), os.getpid()
         HOST.seed(lane.seed)
-        if worker := get_worker_info():  # Some data sets seed themselves from it.
-            object.__setattr__(worker, "seed", lane.seed)
+        if get_worker_info():  # Some data sets seed themselves from it.
+            torch_private.patch_worker_info("seed", lane.seed)
         for number, generator in enumerate(self._generators):
             reseed(generator, lane.seed + 0x4000_0000 + (number << 24))
 

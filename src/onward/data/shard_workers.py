@@ -27,7 +27,6 @@ from typing import Any, Protocol
 import numpy
 import psutil
 import torch
-from torch._utils import ExceptionWrapper
 
 from onward.data.batch import Batch, Lane
 from onward.data.collate import Kept
@@ -35,6 +34,7 @@ from onward.data.shard import Part, Plan, Shard
 from onward.data.workers import end_with_parent, stop_signals_held
 from onward.errors import OnwardError
 from onward.tensors.seeds import HOST
+from onward.tensors.torch_private import ExceptionWrapper
 
 # Waits for a shard, and tells a load that is slow from one that is stuck.
 

@@ -15,6 +15,7 @@ from onward.data.order import Order, SamplerOrder
 from onward.data.shards import Shards, ShardSource
 from onward.data.stream import StreamSource
 from onward.errors import UsageError, announce, suggestion
+from onward.tensors import torch_private
 
 _CHOICE_OPTIONS = ("sampler", "batch_sampler", "collate_fn", "drop_last")
 # The run's seed decides the order, and batches always arrive in it.
@@ -116,7 +117,7 @@ def _taken_over(loader: data.DataLoader[Any]) -> dict[str, Any]:
         if type(sampler) is data.SequentialSampler:
             return chosen
         if type(sampler) is data.RandomSampler and not (
-            sampler.replacement or sampler._num_samples
+            sampler.replacement or torch_private.requested_samples(sampler)
         ):
             return {**chosen, "shuffle": True}
     return {**chosen, "sampler": sampler}

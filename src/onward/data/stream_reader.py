@@ -11,13 +11,14 @@ from typing import Any, Self
 
 import numpy
 import xxhash
-from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data import get_worker_info
 
 from onward.data.attributes import own_generators
 from onward.data.batch import Batch, PassSpec
 from onward.data.collate import READ_SEED, Collation, Kept, assemble
 from onward.data.workers import is_death_of_worker
 from onward.errors import OnwardError, announce, describe
+from onward.tensors import torch_private
 from onward.tensors.seeds import HOST, reseed
 from onward.tensors.trees import leaves
 
@@ -94,7 +95,7 @@ def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk | None, None, 
         state = copy.deepcopy(stream.state_dict()) if reading.by_state else None
         if count == reading.batch_size or (count and not reading.drop_last):
             kept, mark = Kept(found), Mark(number + 1, state, mark.digest)
-            if torch_worker.get_worker_info() is not None:
+            if get_worker_info() is not None:
                 kept.pack()  # Now, before the stream goes on and perhaps reuses a buffer.
             batch = assemble(number, range(count), kept, failures, pass_spec, reading.collation)
             yield Chunk(mark, batch, kept)
@@ -217,7 +218,7 @@ class WorkerReader:
         reading = self._reading
         seed = reading.own_visit.sample_seeds[0] + 2 * READ_SEED
         info = _WorkerInfo(reading.reader, self._readers, seed, self.dataset)
-        vars(torch_worker)["_worker_info"] = info
+        torch_private.replace_worker_info(info)
         if self._setup:
             HOST.seed(seed)
             self._setup(reading.reader)

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from onward.data.batch import Batch
 from onward.runs.paths import SCRATCH_VARIABLE
+from onward.tensors import torch_private
 
 # The options of `DataLoader` that concern how batches are read, and not which.
 OPTIONS = (
@@ -52,19 +53,19 @@ class Workers:
         # Two passes at once must not share persistent workers.
         feed, loader = self._idle.pop() if self._idle else self._new_loader()
         feed.current = tasks
-        with _deaths_named(loader._iterator), stop_signals_held():
+        with _deaths_named(torch_private.persistent_iterator(loader)), stop_signals_held():
             batches = iter(loader)
         try:
             with _deaths_named(batches):
                 yield from batches
         finally:
             if not loader.persistent_workers:
-                _shut_down(batches)
+                torch_private.shut_down_workers(batches)
             self._idle.append((feed, loader))
 
     def close(self) -> None:
         for _, loader in self._idle:
-            _shut_down(loader._iterator)
+            torch_private.shut_down_workers(torch_private.persistent_iterator(loader))
         self._idle.clear()
 
 
@@ -95,7 +96,7 @@ def _deaths_named(batches: object) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError) as error:
-        workers = {worker.sentinel: worker for worker in getattr(batches, "_workers", ())}
+        workers = {worker.sentinel: worker for worker in torch_private.worker_processes(batches)}
         if not (workers and (ended := multiprocessing.connection.wait(list(workers), _DYING))):
             raise
         (dead := workers[ended[0]]).join(_DYING)
@@ -103,11 +104,6 @@ def _deaths_named(batches: object) -> Iterator[None]:
         if dead.exitcode and dead.exitcode < 0:  # in the words of torch, which may notice first
             how = f"is killed by signal: {signal.strsignal(-dead.exitcode)}."
         raise RuntimeError(f"DataLoader worker (pid {dead.pid}) {how}") from error
-
-
-def _shut_down(batches: object) -> None:
-    if shut_down := getattr(batches, "_shutdown_workers", None):
-        shut_down()
 
 
 @contextlib.contextmanager
@@ -129,7 +125,7 @@ class _Setup:
     def __call__(self, number: int) -> None:
         end_with_parent()
         info: Any = get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset.dataset)
+        torch_private.patch_worker_info("dataset", info.dataset.dataset)
         if self._then:
             self._then(number)
 

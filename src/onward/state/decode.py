@@ -14,6 +14,7 @@ import numpy
 import torch
 
 from onward.state.encode import FACTORIES, MAPPINGS, SEQUENCES, TEXTS, Node
+from onward.tensors.torch_private import STATE_DICT_METADATA
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
@@ -92,7 +93,7 @@ class Decoder:
             for key, item in node["v"]:
                 value[self.decode(key)] = self.decode(item)
             if "metadata" in node:
-                vars(value)["_metadata"] = collections.OrderedDict(node["metadata"])
+                vars(value)[STATE_DICT_METADATA] = collections.OrderedDict(node["metadata"])
         else:
             (value.update if kind == "set" else value.extend)(self._items(node["v"]))
         return value

@@ -25,6 +25,7 @@ from onward.errors import CheckpointError
 from onward.state.file import DTYPE_NAMES
 from onward.tensors.distributed.sharding import is_cut_by_rows, is_sharded, local_part
 from onward.tensors.modules import is_lazy
+from onward.tensors.torch_private import STATE_DICT_METADATA, sparse_indices, sparse_values
 
 Node = Any
 
@@ -125,8 +126,8 @@ class Encoder:
             return self._tensor(value, path)
         if kind in _MAPPING_KINDS:
             node = {"t": _MAPPING_KINDS[kind], "v": self._pairs(value, path)}
-            if kind is collections.OrderedDict and hasattr(value, "_metadata"):
-                node["metadata"] = value._metadata  # the versions of torch's modules
+            if kind is collections.OrderedDict and hasattr(value, STATE_DICT_METADATA):
+                node["metadata"] = getattr(value, STATE_DICT_METADATA)
             return node
         if kind in _SEQUENCE_KINDS:
             return {"t": _SEQUENCE_KINDS[kind], "v": self._items(value, path)}
@@ -168,7 +169,7 @@ class Encoder:
             coo = tensor.detach().to_sparse_coo()
             return {
                 "t": "sparse",
-                "v": self._items([coo._indices(), coo._values()], path),
+                "v": self._items([sparse_indices(coo), sparse_values(coo)], path),
                 "shape": list(tensor.shape),
                 "layout": str(tensor.layout).removeprefix("torch."),
                 "coalesced": coo.is_coalesced(),

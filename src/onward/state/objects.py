@@ -17,6 +17,7 @@ from onward.state.decode import Decoder, copy_generator
 from onward.state.encode import Node, attributes
 from onward.tensors.modules import is_lazy, load_module, unwrap
 from onward.tensors.seeds import GENERATORS
+from onward.tensors.torch_private import STATE_DICT_METADATA, own_buffers
 
 # How each kind of object gives its state and takes it back.
 
@@ -235,7 +236,7 @@ def restore_module(module: nn.Module, node: Node, name: str, decoder: Decoder) -
     live = module.state_dict(keep_vars=True)
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     state: Any = collections.OrderedDict()
-    state._metadata = node.get("metadata")
+    setattr(state, STATE_DICT_METADATA, node.get("metadata"))
     stored_names = {}
     for key, item in node["v"]:
         item = decoder.follow(item)
@@ -251,7 +252,7 @@ def restore_module(module: nn.Module, node: Node, name: str, decoder: Decoder) -
 def _fill_empty_buffers(module: nn.Module, nodes: dict[str, Node], decoder: Decoder) -> None:
     """A buffer that begins as None or empty, such as a memory bank, gets its shape in training."""
     for prefix, part in module.named_modules():
-        for key, buffer in part._buffers.items():
+        for key, buffer in own_buffers(part).items():
             node = nodes.get(f"{prefix}.{key}".lstrip("."))
             if node and (buffer is None or (not is_lazy(buffer) and not buffer.numel())):
-                part._buffers[key] = decoder.decode(node)
+                own_buffers(part)[key] = decoder.decode(node)

@@ -1,6 +1,5 @@
 """Brings learning rates in line with a schedule that the script has changed."""
 
-import bisect
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
+
+from onward.tensors import torch_private
 
 # Carries a changed learning rate, or the like, into a restored optimizer or scheduler.
 #
@@ -129,19 +130,17 @@ _ABSOLUTE = (
 
 def recompute_rates(scheduler: Any) -> None:
     """Set the rates to what this schedule gives at its present step, where it can tell."""
-    active = scheduler
-    while isinstance(active, lr_scheduler.SequentialLR):
-        active = active._schedulers[bisect.bisect_right(active._milestones, active.last_epoch)]
-    if hasattr(active, "_get_closed_form_lr"):
-        rates = active._get_closed_form_lr()
-    elif isinstance(active, _ABSOLUTE):
+    active = torch_private.active_scheduler(scheduler)
+    rates = torch_private.closed_form_rates(active)
+    if rates is None:
+        if not isinstance(active, _ABSOLUTE):
+            return
         with warnings.catch_warnings(action="ignore"):  # It expects to be asked by `step`.
-            rates = active.get_lr()
-    else:
-        return
+            rates = list(active.get_lr())
     for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
         if isinstance(group["lr"], torch.Tensor):
             group["lr"].fill_(rate)
         else:
             group["lr"] = rate
-    scheduler._last_lr = active._last_lr = list(rates)
+    torch_private.set_last_rates(active, rates)
+    torch_private.set_last_rates(scheduler, rates)

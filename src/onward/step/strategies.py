@@ -16,6 +16,7 @@ from onward.errors import UsageError
 from onward.loop.attempt import Attempt
 from onward.protocol.status import Phase
 from onward.step.piece import Piece
+from onward.tensors import torch_private
 from onward.tensors.distributed.ordered_sum import OrderedSum
 from onward.tensors.distributed.replica import Replica, Traffic, options_for
 from onward.tensors.distributed.sharding import Sharder, is_sharded
@@ -64,7 +65,7 @@ class _Distributed(Strategy):
         if not parameters:
             return
         own = [None if p.grad is None else p.grad.is_sparse for p in parameters]
-        kinds = list(zip(*self._group.exchange(own), strict=True))
+        kinds = list(zip(*self._group.exchange(own, "the sum of the gradients"), strict=True))
         bucket: list[torch.Tensor] = []
         values = 0
         for parameter, kind in zip(parameters, kinds, strict=True):
@@ -91,7 +92,8 @@ class _Distributed(Strategy):
 
     def _sum_sparse(self, parameter: torch.Tensor) -> None:
         own = None if parameter.grad is None else parameter.grad.cpu()
-        first, *others = (part for part in self._group.exchange(own) if part is not None)
+        parts = self._group.exchange(own, "the sum of a sparse gradient")
+        first, *others = (part for part in parts if part is not None)
         parameter.grad = sum(others, first).to(parameter.device)
 
 
@@ -170,7 +172,8 @@ class Replicated(_Distributed):
     def _forget_stray_passes(self) -> None:
         """After a forward pass with no backward, DDP would sum one that it is to leave alone."""
         own = [replica._is_armed for replica in self._replicas]
-        for replica, *armed in zip(self._replicas, *self._group.exchange(own), strict=False):
+        by_rank = self._group.exchange(own, "the start of a training pass")
+        for replica, *armed in zip(self._replicas, *by_rank, strict=False):
             if any(armed):
                 replica._reset()
 
@@ -186,7 +189,7 @@ class Replicated(_Distributed):
             or (replica.find_unused_parameters and any(id(p) in wanted for p in replica._reduced))
             for replica in self._replicas
         ]
-        votes = zip(*self._group.exchange(own), strict=True)
+        votes = zip(*self._group.exchange(own, "the search for unused weights"), strict=True)
         return [replica for replica, vote in zip(self._replicas, votes, strict=True) if all(vote)]
 
     def _summed_by(self, replicas: list[Replica]) -> set[int]:
@@ -194,7 +197,7 @@ class Replicated(_Distributed):
         for replica in replicas:
             if replica._is_summed:
                 # It regroups its buckets once, with a collective that no idle rank must miss.
-                replica.reducer._rebuild_buckets()
+                torch_private.rebuild_buckets(replica.reducer)
                 summed.update(map(id, replica._reduced))
             elif replica._is_summed is False or _is_waiting(replica):
                 raise UsageError(
@@ -216,7 +219,7 @@ def _refuse_lazy(module: nn.Module) -> None:
 
 def _is_waiting(replica: Replica) -> bool:
     try:
-        replica.reducer._check_reducer_finalized()
+        torch_private.check_reducer_finalized(replica.reducer)
     except RuntimeError:
         return True
     return False
@@ -255,7 +258,8 @@ class Sharded(_Distributed):
         self._sum_afterwards(plain)
 
     def for_evaluation(self, pieces: list[Piece]) -> list[Piece]:
-        return self._with_stand_ins(pieces, self._group.exchange([piece.lane for piece in pieces]))
+        lanes = self._group.exchange([piece.lane for piece in pieces], "a batch of an evaluation")
+        return self._with_stand_ins(pieces, lanes)
 
     def _with_stand_ins(self, pieces: list[Piece], lanes: Lanes) -> list[Piece]:
         """A rank with too few pieces goes through the motions with one that has no weight."""
@@ -266,7 +270,7 @@ class Sharded(_Distributed):
             lent = None
             if model and self._group.rank == lender:
                 lent = replace(model, data=map_tensors(torch.Tensor.cpu, model.data))
-            model = self._group.exchange(lent)[lender]
+            model = self._group.exchange(lent, "the loan of a piece to an idle rank")[lender]
         if not model:
             return pieces
         stand_in = replace(model, lane=STAND_IN, weight=0, splittable=False)
@@ -276,7 +280,7 @@ class Sharded(_Distributed):
 def _scale(parameters: list[torch.Tensor], factor: float) -> None:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if gradients and factor != 1:
-        torch._foreach_mul_(gradients, factor)
+        torch_private.foreach_mul(gradients, factor)
 
 
 def choose_strategy(attempt: Attempt) -> Strategy:

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from onward.errors import UsageError
+from onward.tensors import torch_private
 from onward.tensors.distributed.sharding import is_sharded, local_part
 from onward.tensors.trees import map_tensors
 
@@ -92,8 +93,6 @@ class LossScale:
 _APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
 _FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
 _KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
-# What `Tensor.backward` calls, after sorting out its arguments for 4% of a step of 1 ms.
-_run_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -106,11 +105,7 @@ def backward(loss: Any) -> None:
             "The loss has no gradient. Return the tensor that the model's output leads to, "
             "without .item() or .detach(), and call run.update outside torch.no_grad()."
         )
-    if _run_engine and not torch.overrides.has_torch_function_unary(loss):
-        start = (torch.ones_like(loss),)
-        _run_engine((loss,), start, False, False, (), allow_unreachable=True, accumulate_grad=True)
-    else:
-        loss.backward()
+    loss.backward()
 
 
 @functools.lru_cache(maxsize=16)
@@ -128,13 +123,13 @@ def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
         values = gradients if is_plain else list(map(_values, gradients))
         # The kernel behind `GradScaler`: one call and one pass for all tensors.
         found, inverse = _flag_and_inverse(scale, device)
-        torch._amp_foreach_non_finite_check_and_unscale_(values, found, inverse)
+        torch_private.foreach_check_and_unscale(values, found, inverse)
         if is_spoilt := found.item():
             found.zero_()
         return not is_spoilt
     values = list(map(_values, gradients))
     if scale != 1:
-        torch._foreach_div_(values, scale)
+        torch_private.foreach_div(values, scale)
     return bool(torch.stack([v.isfinite().all().to(values[0].device) for v in values]).all())
 
 
@@ -153,7 +148,7 @@ def clip_norm(parameters: list[torch.Tensor], limit: float) -> None:
 
 
 def _values(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient._values() if gradient.is_sparse else local_part(gradient)
+    return torch_private.sparse_values(gradient) if gradient.is_sparse else local_part(gradient)
 
 
 class HandWrittenSteps:
@@ -168,7 +163,7 @@ class HandWrittenSteps:
         self.ever_by_hand = False
 
     def follow(self, name: str, optimizer: Optimizer) -> None:
-        if hasattr(optimizer, "_optimizer_step_post_hooks"):  # Some wrappers skip `__init__`.
+        if torch_private.takes_step_hooks(optimizer):
             self.optimizers[name] = optimizer
             optimizer.register_step_post_hook(self._after_step)
 
@@ -186,7 +181,7 @@ class HandWrittenSteps:
         self._managed.discard(id(optimizer))
         for parameter in parameters_of(optimizer):
             if (gradient := parameter.grad) is not None:
-                setattr(gradient, _APPLIED, gradient._version)
+                setattr(gradient, _APPLIED, torch_private.version_of(gradient))
 
     def _gradients(self) -> Iterator[tuple[str, int, torch.Tensor]]:
         for name, optimizer in self.optimizers.items():
@@ -218,7 +213,7 @@ class HandWrittenSteps:
 
 
 def _is_unapplied(gradient: torch.Tensor) -> bool:
-    if getattr(gradient, _APPLIED, None) == gradient._version:
+    if getattr(gradient, _APPLIED, None) == torch_private.version_of(gradient):
         return False
     # Every rank must judge a sharded one alike, whatever its own rows hold.
     return is_sharded(gradient) or bool(_values(gradient).any())

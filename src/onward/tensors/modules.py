@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from onward.errors import CheckpointError
+from onward.tensors import torch_private
+from onward.tensors.torch_private import non_persistent_buffers, own_buffers, own_parameters
 from onward.tensors.trees import map_tensors
 
 _MOST_LISTED = 10
@@ -22,12 +24,12 @@ def is_lazy(value: object) -> bool:
 
 def unwrap(module: Any) -> Any:
     """The script's own module, so that no key carries a wrapper's prefix."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    dynamo = sys.modules.get(torch_private.COMPILED_WRAPPER_MODULE)
     while True:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
         elif dynamo and isinstance(module, dynamo.OptimizedModule):
-            module = module._orig_mod
+            module = torch_private.uncompiled(module)
         else:
             return module
 
@@ -66,9 +68,9 @@ def hidden_state(module: nn.Module) -> dict[str, Any]:
     for name, part in module.named_modules():
         if not part.training:
             evaluating.append(name)
-        frozen += [f"{name}.{k}" for k, p in part._parameters.items() if _is_frozen(p)]
-        for key in sorted(part._non_persistent_buffers_set):
-            buffers[f"{name}.{key}"] = part._buffers.get(key)
+        frozen += [f"{name}.{k}" for k, p in own_parameters(part).items() if _is_frozen(p)]
+        for key in sorted(non_persistent_buffers(part)):
+            buffers[f"{name}.{key}"] = own_buffers(part).get(key)
     return {"evaluating": evaluating, "frozen": frozen, "buffers": buffers}
 
 
@@ -80,18 +82,18 @@ def load_hidden_state(module: nn.Module, state: Mapping[str, Any]) -> None:
     evaluating, frozen = set(state["evaluating"]), set(state["frozen"])
     for name, part in module.named_modules():
         part.training = name not in evaluating
-        for key, parameter in part._parameters.items():
+        for key, parameter in own_parameters(part).items():
             if parameter is not None and not is_lazy(parameter):
                 parameter.requires_grad_(f"{name}.{key}" not in frozen)
-        for key in part._non_persistent_buffers_set:
-            present = part._buffers.get(key)
+        for key in non_persistent_buffers(part):
+            present = own_buffers(part).get(key)
             saved = state["buffers"].get(f"{name}.{key}", present)
             if present is None or saved is None:
-                part._buffers[key] = saved
+                own_buffers(part)[key] = saved
             elif present.shape == saved.shape:
                 present.detach().copy_(saved)
             else:
-                part._buffers[key] = saved.to(present.device)
+                own_buffers(part)[key] = saved.to(present.device)
 
 
 @contextlib.contextmanager
@@ -121,7 +123,7 @@ def lone_sample_norms(modules: Iterable[nn.Module]) -> Iterator[None]:
             switched.append(norm)
 
     parts = {part for module in modules for part in module.modules()}
-    norms = [part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)]
+    norms = [part for part in parts if isinstance(part, torch_private.BatchNorm)]
     norms = [norm for norm in norms if not isinstance(norm, nn.SyncBatchNorm)]
     hooks = [norm.register_forward_pre_hook(switch) for norm in norms]
     try:
@@ -153,7 +155,7 @@ class BufferCopy:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         parts = dict.fromkeys(part for module in modules for part in module.modules())
-        self._places = [(part._buffers, key) for part in parts for key in part._buffers]
+        self._places = [(own_buffers(part), key) for part in parts for key in own_buffers(part)]
         self._held: list[torch.Tensor | None] = []
         self._buffers: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
@@ -169,7 +171,7 @@ class BufferCopy:
         held = [owner[key] for owner, key in self._places]
         if self._reusable and all(map(operator.is_, held, self._held)):
             try:
-                torch._foreach_copy_(self._copies, self._buffers)
+                torch_private.foreach_copy(self._copies, self._buffers)
                 return
             except RuntimeError:  # A buffer has been resized in place.
                 pass

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from onward.tensors import torch_private
+
 T = TypeVar("T")
 
 _PAUSE_HARD = 2
@@ -17,7 +19,7 @@ _PAUSE_HARD = 2
 def _function(name: str) -> Any:
     # A symbol is also looked up in the libraries that torch's extension has loaded.
     with contextlib.suppress(OSError):
-        return getattr(ctypes.CDLL(torch._C.__file__), name, None)
+        return getattr(ctypes.CDLL(torch_private.EXTENSION_FILE), name, None)
     return None
 
 

@@ -10,6 +10,8 @@ import numpy
 import torch
 import xxhash
 
+from onward.tensors import torch_private
+
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 _DEEPEST = 12
 
@@ -84,7 +86,11 @@ def byte_size(value: Any) -> int:
 
 def _leaf_size(leaf: Any) -> int:
     if isinstance(leaf, torch.Tensor):
-        return leaf.nbytes if leaf.layout == torch.strided else leaf._nnz() * leaf.element_size()
+        return (
+            leaf.nbytes
+            if leaf.layout == torch.strided
+            else torch_private.sparse_count(leaf) * leaf.element_size()
+        )
     if isinstance(leaf, numpy.ndarray):
         return leaf.nbytes
     return len(leaf) if isinstance(leaf, str | bytes) else 8
@@ -113,7 +119,7 @@ class Fingerprint:
 
 def _mark(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
-        return id(leaf), 0 if leaf.is_inference() else leaf._version
+        return id(leaf), 0 if leaf.is_inference() else torch_private.version_of(leaf)
     if isinstance(leaf, numpy.ndarray) and not leaf.dtype.hasobject:
         return id(leaf), xxhash.xxh3_64_intdigest(leaf.tobytes())
     return repr(leaf) if type(leaf) in _SCALARS else id(leaf)

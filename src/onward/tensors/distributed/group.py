@@ -30,9 +30,13 @@ class Group:
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def exchange(self, message: T) -> list[T]:
-        """Every rank's message, in the order of the ranks. All ranks must call this together."""
-        return [message]
+    def exchange(self, value: T, tag: str = "") -> list[T]:
+        """Return every rank's value, in the order of the ranks. All ranks must call this together.
+
+        `tag` names the occasion, and completes the words "rank 0 is in". Ranks whose tags differ
+        have taken different ways through the script, and get an error that says so.
+        """
+        return [value]
 
     def broadcast(self, tensors: list[torch.Tensor], source: int) -> None:
         """Overwrite the tensors with those of one rank."""
@@ -62,22 +66,21 @@ class DistributedGroup(Group):
         views = (torch.frombuffer(data, dtype=torch.uint8) for data in (own, all_))
         return own, all_, next(views), list(next(views).split(size))
 
-    def exchange(self, message: T) -> list[T]:
+    def exchange(self, value: T, tag: str = "") -> list[T]:
         is_failing = isinstance(sys.exception(), Exception)
-        # Who asks goes along, or a rank that has strayed would have its message misread.
-        data = pickle.dumps((sys._getframe(1).f_code.co_qualname, is_failing, message))
+        data = pickle.dumps((tag, is_failing, value))
         data = _LENGTH.pack(len(data)) + data
         received = self._gather(data, self._envelopes)
         longest = _LENGTH.size + max(_LENGTH.unpack_from(part)[0] for part in received)
         if longest > _ENVELOPE:
             received = self._gather(data, self._new_envelopes(longest))
         letters = [pickle.loads(part[_LENGTH.size :]) for part in received]
-        askers, failing, messages = zip(*letters, strict=True)
-        if len(set(askers)) > 1:
+        tags, failing, values = zip(*letters, strict=True)
+        if len(set(tags)) > 1:
             if any(failing):  # It has come here through a `finally`, and a restart may cure that.
                 raise sys.exception() or dist.DistError("Another rank has failed.")
-            raise _parted(askers)
-        return list(messages)
+            raise _parted(tags)
+        return list(values)
 
     def _gather(self, data: bytes, envelopes: Any) -> list[memoryview]:
         own, all_, own_tensor, all_tensors = envelopes
@@ -102,11 +105,11 @@ class DistributedGroup(Group):
             dist.destroy_process_group()
 
 
-def _parted(askers: Sequence[str]) -> UsageError:
-    other = next(rank for rank, asker in enumerate(askers) if asker != askers[0])
+def _parted(tags: Sequence[str]) -> UsageError:
+    other = next(rank for rank, tag in enumerate(tags) if tag != tags[0])
     return UsageError(
-        f"The ranks have taken different ways: rank 0 is in {askers[0]}, and rank {other} in "
-        f"{askers[other]}. All ranks must call run.update and run.evaluate together, under FSDP2 "
+        f"The ranks have taken different ways: rank 0 is in {tags[0]}, and rank {other} in "
+        f"{tags[other]}. All ranks must call run.update and run.evaluate together, under FSDP2 "
         "also run.save(name), and leave a loop at the same step. Look for an `if` on the rank, "
         "or on a value that is each rank's own, or for a stream that splits itself by rank."
     )

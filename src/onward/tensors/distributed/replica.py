@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.errors import UsageError, suggestion
+from onward.tensors import torch_private
 from onward.tensors.distributed.ordered_sum import OrderedSum
 
 # The keywords of `run.prepare`. One script serves every launch, so it may give both wrappers'.
@@ -39,10 +40,7 @@ def options_for(strategy: str | None, options: Mapping[str, Any]) -> dict[str, A
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 _SYNC_BUFFERS = "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers"
 # With these of the module inside, no name, key or walk through the children shows the wrapper.
-_TAKEN_OVER = (
-    *("_modules", "_parameters", "_buffers", "named_modules"),
-    *("state_dict", "load_state_dict", "_load_from_state_dict", "_load_state_dict_post_hooks"),
-)
+_TAKEN_OVER = (*torch_private.MODULE_CONTENTS, "named_modules", "state_dict", "load_state_dict")
 
 
 class Traffic:
@@ -98,7 +96,7 @@ class Replica(DistributedDataParallel):
 
     def _reset(self) -> None:
         """Forget earlier passes. All ranks must do so together, as DDP may regroup its buckets."""
-        self.reducer._reset_state()
+        torch_private.reset_reducer(self.reducer)
         vars(self)["_is_armed"] = False
 
     def __getattr__(self, name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.tensors import torch_private
 from onward.tensors.trees import map_tensors
 
 
@@ -18,7 +19,7 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local_part(tensor: Any) -> torch.Tensor:
-    part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    part: torch.Tensor = torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor
     return part
 
 
@@ -62,7 +63,9 @@ class Sharder:
 
 def _without_views(module: nn.Module, inputs: object, outputs: Any) -> Any:
     """FSDP2 hooks a block's outputs, and a view loses its hook to a `ReLU(inplace=True)`."""
-    return map_tensors(lambda t: t.clone() if t.requires_grad and t._is_view() else t, outputs)
+    return map_tensors(
+        lambda t: t.clone() if t.requires_grad and torch_private.is_view(t) else t, outputs
+    )
 
 
 def _blocks(root: nn.Module) -> Iterator[nn.Module]:

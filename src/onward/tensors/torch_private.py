@@ -1,0 +1,148 @@
+"""Every private name of torch that Onward uses, so that a new release can break only this file.
+
+`tests/tensors/test_torch_private.py` checks what each one does, and that no other module uses one.
+Whatever runs in every step is a direct alias or an `attrgetter`, which adds no Python call.
+
+Onward also patches torch, in these ways only:
+
+- `replace_worker_info` changes what `get_worker_info` returns, in a worker that reads a stream.
+- `patch_worker_info` writes `dataset` and `seed` into a loader worker's frozen `WorkerInfo`.
+- `mark_stepped` and `set_last_rates` write an optimizer's and a scheduler's own bookkeeping.
+- `Replica`, a subclass of DDP, replaces its `MODULE_CONTENTS` with those of the module inside.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, _utils, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import SequentialLR
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import collate, pin_memory, worker
+
+# The process.
+
+EXTENSION_FILE: str = torch._C.__file__  # the shared library, which has loaded OpenMP
+COMPILER_MODULE = "torch._dynamo"  # Building the first optimizer imports it, which takes long.
+
+
+def is_in_bad_fork() -> bool:
+    """Tell whether this process was forked after CUDA had started, and so cannot use it."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
+# Tensors.
+
+version_of: Callable[[Tensor], int] = attrgetter("_version")  # Each write in place raises it.
+is_view: Callable[[Tensor], bool] = Tensor._is_view
+local_tensor: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # of a `DTensor`
+# Unlike their public namesakes, these also take a sparse tensor that is not coalesced.
+sparse_indices: Callable[[Tensor], Tensor] = Tensor._indices
+sparse_values: Callable[[Tensor], Tensor] = Tensor._values
+sparse_count: Callable[[Tensor], int] = Tensor._nnz
+
+# Each of these changes a list of tensors in place, with one call.
+foreach_copy = torch._foreach_copy_
+foreach_div = torch._foreach_div_
+foreach_mul = torch._foreach_mul_
+# The kernel of `GradScaler`: (tensors, a flag that it sets if any is not finite, a factor).
+foreach_check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
+
+# Modules.
+
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of all batch norm layers
+# A module's own tables, without its children's. They can be written, and include each None.
+own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+# The attributes through which torch finds a module's children and weights, and loads them.
+MODULE_CONTENTS = (
+    "_modules",
+    "_parameters",
+    "_buffers",
+    "_load_from_state_dict",
+    "_load_state_dict_post_hooks",
+)
+# The attribute of a `state_dict` that holds the version of each layer's format.
+STATE_DICT_METADATA = "_metadata"
+# The Python module that defines `OptimizedModule`, which `torch.compile` returns.
+COMPILED_WRAPPER_MODULE = "torch._dynamo.eval_frame"
+uncompiled: Callable[[nn.Module], nn.Module] = attrgetter("_orig_mod")
+
+# DDP's reducer.
+
+reset_reducer: Callable[[Any], None] = methodcaller("_reset_state")
+# Regroups the buckets once, after the first backward pass, with a collective.
+rebuild_buckets: Callable[[Any], bool] = methodcaller("_rebuild_buckets")
+# Raises a `RuntimeError` while a backward pass has given only some of the gradients.
+check_reducer_finalized: Callable[[Any], None] = methodcaller("_check_reducer_finalized")
+
+# Optimizers and schedulers.
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Make a skipped update count as a step, or a scheduler would warn that one is missing."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """Tell whether hooks can be registered. Some wrappers never call `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def active_scheduler(scheduler: Any) -> Any:
+    """Return the member of a `SequentialLR` whose turn it is, or any other scheduler itself."""
+    while isinstance(scheduler, SequentialLR):
+        turn = bisect.bisect_right(scheduler._milestones, scheduler.last_epoch)
+        scheduler = scheduler._schedulers[turn]
+    return scheduler
+
+
+def closed_form_rates(scheduler: Any) -> list[Any] | None:
+    """Compute the rates from the step number alone, if the scheduler has a formula for that."""
+    if hasattr(scheduler, "_get_closed_form_lr"):
+        return list(scheduler._get_closed_form_lr())
+    return None
+
+
+def set_last_rates(scheduler: Any, rates: list[Any]) -> None:
+    """Set what `get_last_lr` returns."""
+    scheduler._last_lr = rates
+
+
+# Loading data.
+
+ExceptionWrapper = _utils.ExceptionWrapper  # carries an error and its traceback between processes
+pin_batch: Callable[[Any], Any] = pin_memory.pin_memory
+# By type, how `default_collate` joins values. A script may replace the entry for tensors.
+COLLATE_FUNCTIONS = collate.default_collate_fn_map
+collate_tensors = collate.collate_tensor_fn
+# The `num_samples` that a `RandomSampler` was given, or None.
+requested_samples: Callable[[Any], int | None] = attrgetter("_num_samples")
+# The iterator that a `DataLoader` keeps for its persistent workers, or None.
+persistent_iterator: Callable[[DataLoader[Any]], object] = attrgetter("_iterator")
+
+
+def worker_processes(iterator: object) -> Sequence[BaseProcess]:
+    """Return the workers behind a `DataLoader`'s iterator, if it has any."""
+    return getattr(iterator, "_workers", ())
+
+
+def shut_down_workers(iterator: object) -> None:
+    """End the workers behind a `DataLoader`'s iterator now, and not when it is collected."""
+    if shut_down := getattr(iterator, "_shutdown_workers", None):
+        shut_down()
+
+
+def replace_worker_info(info: object) -> None:
+    """Make `get_worker_info` return this object in this process."""
+    vars(worker)["_worker_info"] = info
+
+
+def patch_worker_info(name: str, value: object) -> None:
+    """Change a field of what `get_worker_info` returns. Call it only in a loader worker."""
+    object.__setattr__(get_worker_info(), name, value)
