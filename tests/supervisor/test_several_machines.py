@@ -13,15 +13,15 @@ from onward.runs.launch import Launch
 from onward.runs.record import Command
 from onward.supervisor.cluster import admission
 from onward.supervisor.cluster.messages import Card, Site
-from onward.supervisor.failures import Failure, Outcome, combine
+from onward.supervisor.failures import Failure, FailureKind, Outcome, combine
 from onward.supervisor.ranks import meeting_place, roster_of
 from onward.supervisor.task import Program
 
 BUG = Failure("bug", 3, (3, "bug"), rank=2)
 ECHO = Failure("connection closed", 3, (3, "echo"), caused_by_peer=True)
-HANG = Failure("hang", 3, (3, "hang"), is_hang=True)
+HANG = Failure("hang", 3, (3, "hang"), FailureKind.HANG)
 FINAL = Failure("wrong config", 0, (0, ""), exit_code=2)
-LOSS = Failure("lost", 3, (), preempted=True)
+LOSS = Failure("lost", 3, (), FailureKind.MACHINE_LOST)
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,11 @@ from onward.store.foreign.folders import is_counted, number_of
 from onward.store.foreign.integrity import damage_of
 from onward.store.foreign.peek import counters_in
 from onward.store.manifest import file_checksum
-from onward.supervisor.failures import Failure
+from onward.supervisor.failures import Failure, FailureKind
 from onward.supervisor.supervisor import Supervisor
 
-# The causes that say nothing against the checkpoint that the program was given. A shell script
-# reports a SIGKILL as 137.
-_BLAMELESS = ("killed by SIGKILL", "exit code 137", "killed by the kernel", "hang")
+# The failures that say nothing against the checkpoint that the program was given.
+_BLAMELESS = (FailureKind.KILLED, FailureKind.HANG, FailureKind.MACHINE_LOST)
 _CRASHES_TO_GIVE_WAY = 2
 
 # A checkpoint as it is now: one that was written again under its name is another.
@@ -67,7 +66,7 @@ class Handover:
                 raise none_is_sound(candidates)
             return None
         is_same = _version(chosen) == self._handed
-        crashed = failure is not None and not failure.cause.startswith(_BLAMELESS)
+        crashed = failure is not None and failure.kind not in _BLAMELESS
         self._crashes = self._crashes * is_same + crashed
         # The last try of the budget goes to the checkpoint before.
         enough = min(_CRASHES_TO_GIVE_WAY, self._supervisor.open_run.folder.settings.max_restarts)

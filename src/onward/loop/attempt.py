@@ -12,8 +12,9 @@ from onward.errors import announce
 from onward.loop.position import Position
 from onward.protocol.messages import ResumePoint
 from onward.protocol.status import WorkerStatus
+from onward.protocol.store_api import Store
 from onward.runs.lines import Entry
-from onward.store.snapshots import SnapshotFiles, SnapshotStore
+from onward.store.snapshots import SnapshotFiles
 from onward.tensors.distributed.group import Group
 from onward.tensors.seeds import Generators, stream
 
@@ -23,7 +24,7 @@ class Attempt:
     dir: Path
     settings: Settings
     device: torch.device
-    store: SnapshotStore
+    store: Store
     status: WorkerStatus
     plan: ResumePoint
     supervised: bool

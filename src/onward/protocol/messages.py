@@ -9,13 +9,12 @@ A launched script has one connection for its whole life. Over it:
     supervisor -> the socket of a new attempt, for which the script forks if it can
     script -> the exit status of that fork, and then it waits for the next socket
 
-Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, and then calls the store.
+Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, then calls the store.
 A `Crash` may come over either. The messages are pickled, as both ends are the same launch.
 """
 
 import signal
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -87,14 +86,6 @@ class ResumePoint:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A call of one of the store's methods. The answer is its result or its exception."""
-
-    method: str
-    arguments: tuple[Any, ...]
-
-
-@dataclass(frozen=True)
 class Crash:
     """Why a worker is about to exit."""
 
@@ -104,25 +95,5 @@ class Crash:
     planned: bool = False  # the worker asks for the restart, having learned something
     suspect_until: int = 0
     caused_by_peer: bool = False  # it has only lost its connection to another rank
-    kind: str = ""  # the same for each occurrence of one bug, whatever its message says
+    signature: str = ""  # the same for each occurrence of one bug, whatever its message says
     step: int | None = None  # the step to look at, if not the one at which the worker stands
-
-
-class StoreClient:
-    """Stands in for the supervisor's store."""
-
-    # These have no result, so the worker does not wait for them.
-    UNANSWERED = frozenset({"log", "publish"})
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    def __getattr__(self, method: str) -> Any:
-        def call(*arguments: object) -> Any:
-            self._connection.send(Call(method, arguments))
-            answer = None if method in self.UNANSWERED else self._connection.recv()
-            if isinstance(answer, Exception):
-                raise answer
-            return answer
-
-        return call

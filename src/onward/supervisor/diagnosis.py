@@ -8,11 +8,12 @@ from onward.errors import INTERRUPTED, STOPPED, WRONG_USAGE
 from onward.protocol.messages import STOP_SIGNALS
 from onward.protocol.status import Phase
 from onward.runs.journal import OUT_OF_MEMORY, Journal
-from onward.supervisor.failures import Failure, Kill, Outcome
+from onward.supervisor.failures import Failure, FailureKind, Kill, Outcome
 from onward.supervisor.watchdog import Hang
 from onward.supervisor.worker import Worker
 
 _SIGNAL_WORDS = {signal.SIGSEGV: "segmentation fault", signal.SIGABRT: "abort"}
+_SIGKILL_IN_A_SHELL = 128 + signal.SIGKILL  # the exit code of a shell script whose program got it
 
 
 @dataclass(frozen=True)
@@ -40,55 +41,57 @@ def outcome_of(
     return Outcome(failure=_diagnose(worker, how, kernel_counted))
 
 
-def _diagnose(worker: Worker, ending: int | Hang, kernel_counted: bool) -> Failure:
+def _diagnose(worker: Worker, how: int | Hang, kernel_counted: bool) -> Failure:
+    """Describe a worker's failure, from its hang, its last message or its exit code."""
     status, crash = worker.status, worker.crash
-    failure = Failure("", status.step, (), training=worker.began, rank=worker.rank)
-    kind: object
-    if isinstance(ending, Hang):
-        kind = "hang"
-        failure = replace(failure, cause=ending.cause, report=ending.stacks, is_hang=True)
-        failure = replace(failure, caused_by_peer=ending.only_waits)
+    step = status.step
+    if isinstance(how, Hang):
+        failure = Failure(
+            how.cause,
+            step,
+            (step, FailureKind.HANG),
+            FailureKind.HANG,
+            report=how.stacks,
+            caused_by_peer=how.only_waits,
+        )
     elif crash:
-        kind = crash.kind, crash.suspect_until
-        failure = replace(
-            failure,
-            cause=crash.cause,
-            step=failure.step if crash.step is None else crash.step,
+        failure = Failure(
+            crash.cause,
+            step if crash.step is None else crash.step,
+            (step, (crash.signature, crash.suspect_until)),
+            FailureKind.EXCEPTION,
             report=crash.report,
             exit_code=crash.exit_code,
             planned=crash.planned,
             suspect_until=crash.suspect_until,
             caused_by_peer=crash.caused_by_peer,
         )
-    elif ending == -signal.SIGKILL:
-        # It comes from outside at any moment, so only one at the very same point is a repeat.
-        work = (
-            (status.work, status.samples > 0, status.backward)
-            if status.work_step == status.step
-            else None
-        )
-        kind = (
-            ending,
-            status.epoch,
-            status.phase,
-            status.waiting,
-            status.validated,
-            work,
-            worker.rank,
-        )
+    elif how == -signal.SIGKILL:
         is_computing = status.samples and status.phase in (Phase.STEP, Phase.VALIDATION)
         kill = Kill(kernel_counted, status.piece_in_flight() if is_computing else None)
-        failure = replace(failure, cause="killed by SIGKILL", kill=kill)
-    elif ending < 0:
-        kind = ending
-        failure = replace(failure, cause=_signal_cause(-ending), report=worker.stacks().strip())
+        signature = (step, _moment_of_kill(worker))
+        failure = Failure("killed by SIGKILL", step, signature, FailureKind.KILLED, kill=kill)
+    elif how < 0:
+        report = worker.stacks().strip()
+        failure = Failure(_signal_cause(-how), step, (step, how), FailureKind.SIGNAL, report)
     else:
-        kind = ending
+        cause = f"exit code {how}" if how else "exit before the last save"
+        kind = FailureKind.KILLED if how == _SIGKILL_IN_A_SHELL else FailureKind.EXIT_CODE
         # By custom 2 means wrong arguments, which no restart will mend.
-        final = WRONG_USAGE if ending == WRONG_USAGE and not worker.began else None
-        cause = f"exit code {ending}" if ending else "exit before the last save"
-        failure = replace(failure, cause=cause, exit_code=final)
-    return replace(failure, signature=(status.step, kind))
+        final = WRONG_USAGE if how == WRONG_USAGE and not worker.began else None
+        failure = Failure(cause, step, (step, how), kind, exit_code=final)
+    return replace(failure, training=worker.began, rank=worker.rank)
+
+
+def _moment_of_kill(worker: Worker) -> tuple[object, ...]:
+    """Return where in its step a worker was killed, as finely as its status tells.
+
+    A SIGKILL comes from outside at any moment, so only one at the very same point is a repeat.
+    """
+    status, work = worker.status, None
+    if status.work_step == status.step:
+        work = status.work, status.samples > 0, status.backward
+    return status.epoch, status.phase, status.waiting, status.validated, work, worker.rank
 
 
 def _signal_cause(number: int) -> str:

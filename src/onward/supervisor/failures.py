@@ -1,10 +1,23 @@
 """How an attempt has ended on one machine, and what follows from those of several."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 # Whether a failure is worth another try: a pure function of the failures so far.
+
+
+class FailureKind(enum.Enum):
+    """How an attempt failed. Recovery goes by this, and never by the words of `Failure.cause`."""
+
+    KILLED = enum.auto()  # by SIGKILL: from outside, or by the kernel for memory
+    SIGNAL = enum.auto()  # by any other signal, such as a segmentation fault
+    HANG = enum.auto()
+    EXCEPTION = enum.auto()  # that the worker reported in a `Crash`
+    EXIT_CODE = enum.auto()  # that the task does not accept, with no word of why
+    MACHINE_LOST = enum.auto()  # no fault of the run's, so it does not count as a try
+    SUPERVISOR = enum.auto()  # found by a supervisor or its job, not in how a worker ended
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,7 @@ class Failure:
     step: int
     # Where and how it struck. Equal spots mean that the same thing has happened again.
     signature: tuple[object, ...]
+    kind: FailureKind = FailureKind.SUPERVISOR
     report: str = ""  # a traceback, or every thread's stack
     exit_code: int | None = None  # set if no restart can help
     planned: bool = False  # the restart is the cure, as after a decision
@@ -28,9 +42,7 @@ class Failure:
     suspect_until: int = 0
     rank: int = 0
     caused_by_peer: bool = False  # This rank has only lost another, or waited for it.
-    is_hang: bool = False
     kill: Kill | None = None
-    preempted: bool = False  # A machine was lost, which is no fault of the run's.
 
 
 def repeats_without_progress(history: Sequence[Failure]) -> int:
@@ -77,7 +89,9 @@ def combine(outcomes: Sequence[Outcome], loss: Failure | None) -> Outcome:
     if stop := max(outcome.stop or 0 for outcome in outcomes):
         return Outcome(stop=stop)
     # Those that wait for a machine that is lost seem to hang, or see their connections break.
-    causes = [f for f in failures if not f.caused_by_peer and not (loss and f.is_hang)]
+    causes = [
+        f for f in failures if not f.caused_by_peer and not (loss and f.kind is FailureKind.HANG)
+    ]
     if cause := next(iter(causes), loss):
         return Outcome(failure=cause)
     if failures and not any(outcome.again for outcome in outcomes):

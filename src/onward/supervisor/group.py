@@ -11,10 +11,11 @@ from onward.config.settings import Settings
 from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.messages import REGROUP, ConfigRequest, Join, StartRequest
 from onward.protocol.status import Phase
+from onward.protocol.store_api import Began
 from onward.store.free_memory import kernel_kills
-from onward.supervisor.cluster.remote_run import AnyHome
 from onward.supervisor.diagnosis import Ending, outcome_of
 from onward.supervisor.failures import Failure, Outcome
+from onward.supervisor.open_run import RunView
 from onward.supervisor.output import Display, ProgressReport, Relay
 from onward.supervisor.peers import SECONDHAND_WAIT, Peers
 from onward.supervisor.ranks import RankLayout, gpu_environment, process_count
@@ -22,7 +23,7 @@ from onward.supervisor.reaper import OrphanReaper
 from onward.supervisor.stopping import Signals, Stop, Stopper
 from onward.supervisor.task import Program
 from onward.supervisor.watchdog import Watchdog
-from onward.supervisor.worker import Began, Events, Exit, Worker
+from onward.supervisor.worker import Events, Exit, Worker
 
 _TICK = 0.1
 
@@ -75,13 +76,13 @@ class WorkerGroup:
             if worker.rank == failure.rank and failure.report and not failure.planned:
                 worker.relay.record(f"{failure.report}\n".encode(errors="replace"))
 
-    def settings(self, open_run: AnyHome) -> Settings:
+    def settings(self, open_run: RunView) -> Settings:
         """Those that decide on the processes."""
         return self._script_settings or open_run.settings
 
     def attempt(
         self,
-        open_run: AnyHome,
+        open_run: RunView,
         program: Program,
         accepted: frozenset[int],
         rank_layout: RankLayout,
@@ -92,7 +93,7 @@ class WorkerGroup:
         """Run this machine's part of one attempt. Nothing of it is left running afterwards."""
         kills, self._peers, self._is_regrouping = kernel_kills(), peers, False
         self._start(open_run, program, rank_layout, cold)
-        open_run.plan()  # This may have to verify a checkpoint, which it can while the workers start.
+        open_run.plan()  # It may have to verify a checkpoint, which overlaps with the start.
         try:
             ending = self._watch(open_run, accepted, on_began)
         except _WrongCrew:
@@ -103,7 +104,7 @@ class WorkerGroup:
         return outcome_of(ending, accepted, stop, kernel_kills() > kills)
 
     def _start(
-        self, open_run: AnyHome, program: Program, rank_layout: RankLayout, cold: bool
+        self, open_run: RunView, program: Program, rank_layout: RankLayout, cold: bool
     ) -> None:
         gpus = gpu_environment(self.settings(open_run))
         # A script may have read its rank from the environment before the point of the fork.
@@ -131,12 +132,12 @@ class WorkerGroup:
                 variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
             worker.launch(program, variables)
 
-    def _open_logs(self, open_run: AnyHome) -> None:
+    def _open_logs(self, open_run: RunView) -> None:
         for worker in self.workers:
             worker.relay.log_to(open_run.log(worker.rank))
 
     def _watch(
-        self, open_run: AnyHome, accepted: frozenset[int], on_began: Callable[[], None]
+        self, open_run: RunView, accepted: frozenset[int], on_began: Callable[[], None]
     ) -> Ending:
         try:
             while True:
@@ -166,7 +167,7 @@ class WorkerGroup:
             return None
 
     def _on_exit(
-        self, worker: Worker, code: int, open_run: AnyHome, accepted: frozenset[int]
+        self, worker: Worker, code: int, open_run: RunView, accepted: frozenset[int]
     ) -> Ending | None:
         """None if the attempt goes on without this worker."""
         if len(self.workers) == 1:
@@ -196,7 +197,7 @@ class WorkerGroup:
                 candidate = Ending(event[0], event[1].code)
         return candidate
 
-    def _answer(self, worker: Worker, message: object, open_run: AnyHome) -> None:
+    def _answer(self, worker: Worker, message: object, open_run: RunView) -> None:
         if isinstance(message, StartRequest):
             settings = open_run.settings_with(message.keywords)
             wanted = process_count(settings), gpu_environment(settings)
@@ -210,7 +211,7 @@ class WorkerGroup:
             rank_info = self.rank_layout.rank_info(self.workers.index(worker))
             worker.answer_join(replace(open_run.plan(), rank_info=rank_info))
 
-    def _run_info(self, open_run: AnyHome) -> None:
+    def _run_info(self, open_run: RunView) -> None:
         for worker, start_request in list(self._unwelcomed.items()):
             if not (run_info := open_run.run_info(start_request, self.rank_layout.size)):
                 return
@@ -223,14 +224,14 @@ class WorkerGroup:
             worker.answer_hello(run_info)
             worker.open_attempt(open_run.store)
 
-    def _tick(self, open_run: AnyHome) -> Ending | None:
+    def _tick(self, open_run: RunView) -> Ending | None:
         self._run_info(open_run)
         self.heed_ctrl_z()
         if self.stopper.code(open_run) and self.stopper.is_past_waiting(open_run.settings.grace):
             return Ending(self.workers[0], None)
         if self._peers.tick() and self._events.empty():
             return Ending(self.workers[0], None)
-        self._watchdog.tick(self._running(), open_run.settings.hang_timeout, open_run.store.busy)
+        self._watchdog.tick(self._running(), open_run.settings.hang_timeout, open_run.is_saving)
         is_stuck = self.is_overdue and self._peers.are_overdue
         if is_stuck and (hang := self._watchdog.examine(self._running())):
             self._peers.examine()

@@ -7,15 +7,68 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from onward.config.settings import Settings
 from onward.errors import UsageError
 from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
+from onward.protocol.store_api import Store
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.snapshots import SnapshotStore
+
+
+class RunView(Protocol):
+    """What a worker group needs of its run.
+
+    `OpenRun` gives it on the machine that holds the run folder, and `RemoteRun` on the others.
+    """
+
+    @property
+    def store(self) -> Store:
+        """The store that answers this machine's workers."""
+
+    @property
+    def settings(self) -> Settings:
+        """The settings in force. They include the script's own once it has called `start`."""
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether `onward stop` has been called."""
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether a snapshot is being checked or written, which a worker may be waiting for."""
+
+    @property
+    def latest_metrics(self) -> Mapping[str, object]:
+        """The newest value of each metric, for the progress line."""
+
+    def log(self, rank: int) -> Path:
+        """Return the file for this rank's output in the current attempt."""
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables that all workers of the run must be launched with."""
+
+    def begin_attempt(self, warm: bool) -> None:
+        """Journal the start of an attempt."""
+
+    def plan(self) -> ResumePoint:
+        """Return the state and the decisions that the current attempt goes on from."""
+
+    def settings_with(self, keywords: Mapping[str, object]) -> Settings:
+        """Return what the settings would be if the script gave these keywords to `start`."""
+
+    def preview(self) -> RunInfo:
+        """Answer a `ConfigRequest`, with what holds until the script calls `start`."""
+
+    def run_info(self, start_request: StartRequest, ranks: int) -> RunInfo | None:
+        """Answer a `StartRequest`. None means that the answer is not known yet: ask again."""
+
+    def flush_async(self) -> None:
+        """Start writing the newest snapshot to disk, unless it is there."""
 
 
 class OpenRun:
@@ -44,6 +97,13 @@ class OpenRun:
     @property
     def stop_requested(self) -> bool:
         return self.status_writer.stop_requested
+
+    @property
+    def is_saving(self) -> bool:
+        return self.store.busy
+
+    def flush_async(self) -> None:
+        self.store.flush_async()
 
     @property
     def latest_metrics(self) -> Mapping[str, object]:

@@ -5,11 +5,12 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.messages import REGROUP, STOP_SIGNALS
 from onward.protocol.status import Phase
+from onward.supervisor.open_run import RunView
 from onward.supervisor.worker import Worker
 
 # The signals that the supervisor acts on. The handlers only set flags.
@@ -52,8 +53,6 @@ class Signals:
 
 # Notices a request to stop, passes it to the workers, and knows how long to wait for them.
 
-if TYPE_CHECKING:
-    from onward.supervisor.cluster.remote_run import AnyHome
 
 # Outside its loops a script has nothing unsaved. After a stop, it gets this long to end by itself.
 _LAST_WORDS = 1.0
@@ -75,13 +74,13 @@ class Stopper:
         self._stopped_at = 0.0
         self.stop: Stop | None = None
 
-    def code(self, open_run: "AnyHome") -> int | None:
+    def code(self, open_run: RunView) -> int | None:
         """The exit code, once anything has asked for a stop. The first call passes the word on."""
         if not self.stop and (stop := self._look(open_run)):
             self.begin(open_run, stop)
         return self.stop.code if self.stop else None
 
-    def _look(self, open_run: "AnyHome") -> Stop | None:
+    def _look(self, open_run: RunView) -> Stop | None:
         if asked := self._signals.stop:
             code = self._signals.exit_code or STOPPED
             return Stop(code, "Ctrl-C" if code == INTERRUPTED else asked.name)
@@ -94,7 +93,7 @@ class Stopper:
             return Stop(STOPPED, "the time limit")
         return None
 
-    def begin(self, open_run: "AnyHome", stop: Stop) -> None:
+    def begin(self, open_run: RunView, stop: Stop) -> None:
         """Only the first stop counts."""
         if self.stop:
             return
@@ -104,7 +103,7 @@ class Stopper:
             if not worker.pid:
                 asked = self._signals.stop
                 worker.signal(asked if asked in STOP_SIGNALS else signal.SIGTERM)
-        open_run.store.flush_async()  # in case a SIGKILL follows before the next safe point
+        open_run.flush_async()  # in case a SIGKILL follows before the next safe point
         advice = "; a second Ctrl-C ends it at once" * (stop.code == INTERRUPTED)
         self._say(f"stopping for {stop.reason}{advice}")
 

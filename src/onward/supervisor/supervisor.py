@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, OnwardError
+from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.snapshots import Poisoned
 from onward.supervisor import failures as policy
 from onward.supervisor.cluster.coordinator import Leader
 from onward.supervisor.cluster.member import Member
 from onward.supervisor.diagnosis import blame_memory
-from onward.supervisor.failures import Failure, Outcome
+from onward.supervisor.failures import Failure, FailureKind, Outcome
 from onward.supervisor.group import WorkerGroup
 from onward.supervisor.machine import Machine
 from onward.supervisor.open_run import OpenRun
@@ -81,6 +82,15 @@ class Supervisor:
         self._loss: _Loss | None = None
         self._working_since = time.time()
 
+    @property
+    def folder(self) -> RunFolder:
+        """The run folder, with paths, settings and record. `start(dir=...)` may replace it."""
+        return self.open_run.folder
+
+    def log_event(self, event: str, **facts: object) -> None:
+        """Add an event, one of `format.Event`, to the run's journal."""
+        self.folder.journal.write(event, **facts)
+
     def run(self, task: Task) -> int:
         """Run a task until it exits with one of its accepted codes, and return that code."""
         history: list[Failure] = []
@@ -129,7 +139,7 @@ class Supervisor:
 
     def _prepare_restart(self, failure: Failure, history: list[Failure]) -> list[Failure]:
         open_run = self.open_run
-        if not failure.preempted:
+        if failure.kind is not FailureKind.MACHINE_LOST:
             history = [*history, failure]
             if not policy.should_restart(history, open_run.folder.settings.max_restarts):
                 raise RunOver(
@@ -142,7 +152,7 @@ class Supervisor:
         since = max(saved.time if saved else 0.0, self._working_since)
         self._loss = _Loss(failure, saved.step if saved else 0, since)
         # There may be no moment at which it trains again, or none for a long time.
-        if not failure.training or failure.preempted:
+        if not failure.training or failure.kind is FailureKind.MACHINE_LOST:
             self._tell_loss()
         return policy.still_relevant(history, saved.step) if saved and failure.training else history
 
@@ -224,7 +234,9 @@ class Supervisor:
 
 def _must_be_cold(failure: Failure | None, history: list[Failure]) -> bool:
     """If a fork did not even reach the loop, the process that it came from may be at fault."""
-    return failure is None or (not failure.training and not failure.preempted and len(history) > 1)
+    return failure is None or (
+        not failure.training and failure.kind is not FailureKind.MACHINE_LOST and len(history) > 1
+    )
 
 
 def _shortest(path: os.PathLike[str]) -> str:

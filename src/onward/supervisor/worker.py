@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from onward.errors import UsageError
-from onward.protocol.messages import VARIABLE, Call, Crash, Join, ResumePoint, StoreClient
+from onward.protocol.messages import VARIABLE, Crash, Join, ResumePoint
 from onward.protocol.status import WorkerStatus, shared_file
+from onward.protocol.store_api import Began, OneWayRequest, Store, StoreRequest, dispatch
 from onward.runs.paths import SCRATCH_VARIABLE
-from onward.store.snapshots import SnapshotStore
 from onward.supervisor.output import Relay
 from onward.supervisor.reaper import OrphanReaper
 from onward.supervisor.task import Program
@@ -31,10 +31,6 @@ _FORK_PATIENCE = 60
 
 class Exit(NamedTuple):
     code: int  # negative for a signal
-
-
-class Began(NamedTuple):
-    """The worker has loaded its state and is about to train."""
 
 
 # A worker and what it has to tell: a `StartRequest`, `Join`, `Began` or `Exit`. None just wakes.
@@ -124,7 +120,7 @@ class Worker:
         assert self._control
         self._control.send(answer)
 
-    def open_attempt(self, store: SnapshotStore) -> None:
+    def open_attempt(self, store: Store) -> None:
         """Hand the script the socket of a new attempt. A warm one forks on receiving it."""
         assert self._control and self._process
         if self._line:  # A shell script has run a second Python script.
@@ -136,20 +132,21 @@ class Worker:
         with theirs, contextlib.suppress(OSError):  # If it has died, its exit is on the way.
             send_handle(self._control.connection, theirs.fileno(), self._process.pid)
 
-    def _on_attempt(self, message: object, connection: Connection, store: SnapshotStore) -> None:
+    def _on_attempt(self, message: object, connection: Connection, store: Store) -> None:
         if isinstance(message, Crash):
             self.crash = message
         elif isinstance(message, Join):
             self.pid = message.pid
             self._events.put((self, message))
-        elif isinstance(message, Call):
+        elif isinstance(message, StoreRequest):
+            answer: object
             try:
-                answer = getattr(store, message.method)(*message.arguments)
+                answer = dispatch(message, store)
             except Exception as error:
                 answer = error
-            if message.method == "began":
-                self._events.put((self, Began()))
-            if message.method not in StoreClient.UNANSWERED:
+            if isinstance(message, Began):
+                self._events.put((self, message))
+            if not isinstance(message, OneWayRequest):
                 with contextlib.suppress(OSError):
                     connection.send(answer)
 

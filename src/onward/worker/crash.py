@@ -54,9 +54,13 @@ def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
     # Leaving the debugger with `q` is the user's wish.
     exit_code = FAILED if type(error).__name__ == "BdbQuit" else None
     lines = [frame.lineno for frame in script_frames(error)[:1]]
-    kind = f"{type(error).__name__} {lines}"
+    signature = f"{type(error).__name__} {lines}"
     return Crash(
-        describe(error), report, exit_code, caused_by_peer=_is_secondhand(error), kind=kind
+        describe(error),
+        report,
+        exit_code,
+        caused_by_peer=_is_secondhand(error),
+        signature=signature,
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -20,7 +20,7 @@ from onward.errors import FAILED, INTERRUPTED, STOPPED, OnwardError, announce
 from onward.protocol.messages import STOP_SIGNALS, RankInfo, ResumePoint, RunInfo
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
-from onward.protocol.store_api import NonZeroRankStore
+from onward.protocol.store_api import NonZeroRankStore, Store
 from onward.runs.folder import RunFolder
 from onward.runs.journal import append_event
 from onward.runs.launch import Launch
@@ -77,7 +77,8 @@ class Standalone:
         self._crashed = False
         self._handlers: dict[signal.Signals, Any] = {}
         self._timer: threading.Timer | None = None
-        self._held: tuple[RunFolder, StatusWriter] | None = None
+        self.store: Store
+        self._held: tuple[RunFolder, SnapshotStore, StatusWriter] | None = None
         opened: tuple[RunInfo, ResumePoint] | OnwardError | None = None
         try:
             opened = self._open(launch, keywords, group.size) if group.is_rank_zero else None
@@ -90,14 +91,14 @@ class Standalone:
         self.run_info, self.plan = opened
         if not group.is_rank_zero:
             journal = RunPaths(self.run_info.dir).journal
-            self.store = cast(SnapshotStore, NonZeroRankStore(partial(append_event, journal)))
+            self.store = NonZeroRankStore(partial(append_event, journal))
 
     def _open(
         self, launch: Launch, keywords: Mapping[str, Any], ranks: int
     ) -> tuple[RunInfo, ResumePoint]:
         folder = RunFolder(launch.make_folder(keywords), launch, announce)
-        self.store = SnapshotStore(folder)
-        self._held = folder, StatusWriter(folder, self.status)
+        self.store = store = SnapshotStore(folder)
+        self._held = folder, store, StatusWriter(folder, self.status)
         folder.adopt(keywords, ranks, torch.get_num_threads())
         folder.journal.write("attempt", pid=self._pid)
         threads = folder.record.fixed["threads"]
@@ -164,8 +165,8 @@ class Standalone:
         if self._timer:
             self._timer.cancel()
         if self._held:
-            folder, status_writer = self._held
-            self.store.close()
+            folder, store, status_writer = self._held
+            store.close()
             status_writer.close()
             folder.close(state)
 

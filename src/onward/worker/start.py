@@ -8,7 +8,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -19,13 +19,12 @@ from onward.config.tree import Config
 from onward.debug.probes import attach_probe
 from onward.errors import UsageError
 from onward.loop.attempt import Attempt
-from onward.protocol.messages import Join, RankInfo, ResumePoint, StartRequest, StoreClient
+from onward.protocol.messages import Join, RankInfo, ResumePoint, StartRequest
 from onward.protocol.status import WorkerStatus
-from onward.protocol.store_api import NonZeroRankStore
+from onward.protocol.store_api import NonZeroRankStore, Store, StoreClient
 from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
-from onward.store.snapshots import SnapshotStore
 from onward.tensors.devices import choose_device, make_deterministic
 from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
 from onward.tensors.memory import apply_cap
@@ -106,9 +105,9 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any]) -> Run:
     if not supervisor.booted:
         sys.excepthook = lambda kind, error, trace: supervisor.crash(error)
         atexit.register(supervisor.finish_at_exit)
-    store = cast(SnapshotStore, StoreClient(supervisor.connection))
+    store: Store = StoreClient(supervisor.connection)
     if plan.rank_info.rank:
-        store = cast(SnapshotStore, NonZeroRankStore(store.log_event))
+        store = NonZeroRankStore(store.log_event)
     device, group = _set_up(settings, plan.rank_info, supervised=True)
     attempt = Attempt(run_info.dir, settings, device, store, supervisor.status, plan, True, group)
     supervisor.engine = _engine(attempt, run_info.threads)
@@ -197,7 +196,7 @@ def _onlooker() -> Run:
         Settings(seed=record.fixed["seed"], framework=framework, device="cpu")
     )
     device, _ = _set_up(settings, RankInfo(), supervised=False)
-    store = cast(SnapshotStore, NonZeroRankStore(lambda event, facts: None))
+    store = NonZeroRankStore(lambda event, facts: None)
     attempt = Attempt(
         paths.root, settings, device, store, WorkerStatus(), ResumePoint(None), False, Group()
     )

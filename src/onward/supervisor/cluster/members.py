@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onward.supervisor.cluster.admission import charter_of
 from onward.supervisor.cluster.messages import Card, Orders, Report
 from onward.supervisor.cluster.round import PAUSE, Round
-from onward.supervisor.failures import Failure, Outcome, combine
+from onward.supervisor.failures import Failure, FailureKind, Outcome, combine
 from onward.supervisor.group import WorkerGroup
 from onward.supervisor.open_run import OpenRun
 from onward.supervisor.peers import SECONDHAND_WAIT, Peers
@@ -118,4 +118,4 @@ class Members(Peers):
             return None
         first, listed = self._worker_group.workers[0], ", ".join(map(str, sorted(self._lost)))
         cause = f"lost contact with machine{'s' * (len(self._lost) > 1)} {listed}"
-        return Failure(cause, first.status.step, (), training=first.began, preempted=True)
+        return Failure(cause, first.status.step, (), FailureKind.MACHINE_LOST, training=first.began)

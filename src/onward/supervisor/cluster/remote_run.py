@@ -7,18 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import cast
 
 from onward.config.settings import Settings
 from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
+from onward.protocol.store_api import NonZeroRankStore
 from onward.runs.journal import LESSONS
 from onward.runs.launch import Launch
 from onward.runs.lines import Entry
 from onward.runs.paths import RunPaths
-from onward.store.snapshots import SnapshotStore
 from onward.supervisor.cluster.messages import LEADER, Assignment, Orders, Report
 from onward.supervisor.cluster.round import PAUSE, Round
-from onward.supervisor.open_run import OpenRun
 
 # The settings that describe a machine. All others are the run's, and so machine 0's.
 OWN_SETTINGS = ("device", "nproc", "gpus", "node_rank", "host", "port", "time_limit", "memory_cap")
@@ -28,12 +26,13 @@ class RemoteRun:
     """For one round."""
 
     stop_requested = False  # Machine 0 looks out for `onward stop`.
+    is_saving = False
     latest_metrics: Mapping[str, object] = MappingProxyType({})
 
     def __init__(self, launch: Launch, round_: Round[Report, Orders]) -> None:
         self._launch, self._round = launch, round_
         self._own = self.settings_with({})
-        self.store = cast(SnapshotStore, RemoteJournal(round_))
+        self.store = NonZeroRankStore(RemoteJournal(round_).log_event)
 
     @property
     def orders(self) -> Orders | None:
@@ -59,6 +58,9 @@ class RemoteRun:
     def begin_attempt(self, warm: bool) -> None:
         """Machine 0 journals it."""
 
+    def flush_async(self) -> None:
+        """Do nothing: machine 0 saves when it hears of the stop."""
+
     def log(self, rank: int) -> Path:
         assert self.orders
         return RunPaths(self.orders.charter.root).log(self._assignment.attempt, rank)
@@ -79,19 +81,14 @@ class RemoteRun:
         return replace(run_info, settings=replace(run_info.settings, **kept))
 
 
-AnyHome = OpenRun | RemoteRun
-
-
 class RemoteJournal:
-    """Stands in for the store, which ranks other than 0 call only for the journal."""
-
-    busy = False
+    """Sends events to machine 0, which alone writes the journal."""
 
     def __init__(self, round_: Round[Report, Orders]) -> None:
         self._round = round_
         self._numbers, self._lock = itertools.count(1), threading.Lock()
 
-    def note(self, event: str, facts: Entry) -> None:
+    def log_event(self, event: str, facts: Entry) -> None:
         """A decision is on disk when this returns."""
         with self._lock:
             number = next(self._numbers)
@@ -104,6 +101,3 @@ class RemoteJournal:
 
     def _noted(self) -> int:
         return self._round.heard[LEADER].noted.get(self._round.notice.machine, 0)
-
-    def flush_async(self) -> None:
-        """Machine 0 does, on hearing of the stop."""
