@@ -1,0 +1,4 @@
+workers: 4
+batch_size: 6
+onward:
+  device: cpu

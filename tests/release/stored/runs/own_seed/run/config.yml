@@ -1,0 +1,3 @@
+onward:
+  seed: '7'
+  device: cpu

@@ -1,0 +1,5 @@
+workers: 4
+batch_size: 6
+onward:
+  device: cpu
+  name: first

@@ -1,0 +1,2 @@
+onward:
+  seed: '7'

@@ -1,0 +1,4 @@
+onward:
+  seed: '7'
+  device: cpu
+  nproc: '2'
