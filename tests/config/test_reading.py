@@ -70,6 +70,16 @@ def test_a_file_as_editors_save_it(write, name, text, save):
     assert read(write(name, save(text))) == VALUES
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("value", ["${a}/${b}", "µm²", "±÷°é"])
+def test_a_short_file_full_of_symbols_keeps_its_encoding(write, encoding, value):
+    assert read(write("a.yml", f"d: {value}\n\n".encode(encoding))) == {"d": value}
+
+
+def test_an_alias_means_the_latest_anchor_of_its_name(write):
+    assert read(write("a.yml", "a: &x 1\nb: &x 2\nc: *x\n"))["c"] == 2
+
+
 def test_no_break_spaces_are_spaces_except_inside_a_value(write):
     assert read(write("a.yml", "a:\xa01\nb:\n-\xa0x\xa0y\n")) == {"a": 1, "b": ["x\xa0y"]}
 

@@ -13,6 +13,7 @@ import click
 import onward
 from onward import errors
 from onward.cli.main import onward as commands
+from onward.config.components import build
 from onward.worker.start import end_current_run
 
 PROMISED = Path(__file__).with_name("surface.txt")
@@ -50,6 +51,7 @@ def library(run):
             yield from parameters(f"onward.{name}", value)
             if isinstance(value, type):
                 yield from members(f"onward.{name}", value)
+    yield from parameters("onward.config.components.build", build)
     yield from members("run", run)
     yield from members("loader", run.loader([0], batch_size=1))
 

@@ -1,9 +1,9 @@
-from onward.report.incidents import incidents_of
+from onward.report.details import incidents_of
 from tests.report.folders import event
 
 
 def told(*entries):
-    return [(i.kind, i.step, i.story, i.cost) for i in incidents_of(entries)]
+    return [(i.kind, i.step, i.description, i.cost) for i in incidents_of(entries)]
 
 
 def test_a_failure_and_its_restart_are_one_incident_with_a_cost():

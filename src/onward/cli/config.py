@@ -16,6 +16,7 @@ from onward.config.reading import missing_file
 from onward.config.settings import tidy
 from onward.config.tree import Config, dotted, leaves, value_at
 from onward.protocol.target import split_target
+from onward.report.terminal import escape_unencodable
 
 _WIDEST_COLUMN = 60
 
@@ -44,9 +45,8 @@ def command(
         click.echo(json.dumps(_explanation(merged, config) if explain else config, indent=2))
     else:
         text = _table(_explanation(merged, config)) if explain else dump(config)
-        # A terminal that lacks a character gets its escape, and not a traceback.
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=False)
+        escape_unencodable()
+        click.echo(text, sys.stdout, nl=False)
 
 
 def _load(target: str | None, files: tuple[Path, ...], overrides: tuple[str, ...]) -> Layer:

@@ -20,10 +20,10 @@ def command(a: str, b: str, root: Path | None, as_json: bool) -> None:
     """
     # Not at the top: help and completion should not wait for NumPy.
     from onward.report.comparison import compare, comparison_lines
-    from onward.report.story import read_story
+    from onward.report.details import read_details
 
     places = locate(a, root), locate(b, root)
-    found = compare(*(read_story(*place) for place in places))
+    found = compare(*(read_details(*place) for place in places))
     if as_json:
         print_json(found)
     else:

@@ -21,10 +21,10 @@ def command(run: str, everything: bool, root: Path | None, as_json: bool) -> Non
     RUN is a path, a number, a prefix, a name or `latest`, which is the default.
     """
     # Not at the top: help and completion should not wait for NumPy.
-    from onward.report.story import read_story
+    from onward.report.details import read_details
     from onward.report.summary import summary_lines
 
-    story = read_story(*locate(run, root))
+    story = read_details(*locate(run, root))
     if as_json:
         print_json(story.facts())
     else:

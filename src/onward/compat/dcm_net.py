@@ -25,7 +25,7 @@ from onward.jobs.program import announce_folder
 from onward.runs.journal import read_journal
 from onward.runs.record import Command
 from onward.store.foreign.folders import matching, number_of
-from onward.store.foreign.peek import counters_in, skim
+from onward.store.foreign.peek import counters_in, peek
 from onward.supervisor import failures as policy
 from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import RunOver, Supervisor
@@ -273,7 +273,7 @@ class _Cycle:
     def _position(self) -> object:
         """How far training has got. A mid-epoch file that is merely written again is no further."""
         within = counters_in(self._plan.current)  # The epoch alone says nothing here.
-        return self._last_number(), within if within[1:] else fingerprint(self._plan.current)
+        return self._last_number(), within if len(within) > 1 else fingerprint(self._plan.current)
 
     def _train(self) -> int:
         options, handover = self._options, Handover(self._supervisor, self._inspector)
@@ -372,7 +372,7 @@ def _is_ahead(current: Path, last: Path | None) -> bool:
     """Its `epoch` is the last one that was finished. Where it has none, the dates decide."""
     if not last:
         return True
-    epoch = skim(current).get("epoch")
+    epoch = peek(current).get("epoch")
     if isinstance(epoch, int):
         return epoch >= number_of(last)[0]
     return current.stat().st_mtime_ns > last.stat().st_mtime_ns

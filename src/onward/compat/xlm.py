@@ -23,7 +23,7 @@ from onward.jobs.program import announce_folder
 from onward.runs import durable
 from onward.runs.record import Command
 from onward.store.foreign.folders import matching
-from onward.store.foreign.peek import skim
+from onward.store.foreign.peek import peek
 from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
@@ -242,7 +242,7 @@ class Plan:
     def _has_decoder(self, checkpoint: Path) -> bool:
         """XLM then wants one path for the encoder and one for the decoder."""
         encoder_only = flag_value(self.command.words, "--encoder_only") or "true"
-        has_both = {"encoder", "decoder"} <= skim(checkpoint).keys()
+        has_both = {"encoder", "decoder"} <= peek(checkpoint).keys()
         return has_both or encoder_only.lower() in ("false", "off", "0")
 
 

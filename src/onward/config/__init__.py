@@ -1,1 +1,1 @@
-"""Config files, overrides, settings and the registry."""
+"""Reads config files, overrides and settings, and builds objects by name. Start at `layers`."""

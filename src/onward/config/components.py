@@ -1,4 +1,4 @@
-"""From a config's section to the object that it describes."""
+"""Builds the object that a section of a config describes. Users call `build`."""
 
 import inspect
 import pkgutil
@@ -19,7 +19,7 @@ def lookup(
     *,
     modules: Sequence[ModuleType] = (),
 ) -> Constructor:
-    """A registered name, a name in `modules`, an entry point, or a dotted import path.
+    """Find a constructor by registered name, in `modules`, as an entry point or by import path.
 
     This may import code, so it is for names from a config and never from a checkpoint.
     """
@@ -73,10 +73,10 @@ def build(
     offered: Mapping[str, Any] | None = None,
     modules: Sequence[ModuleType] = (),
 ) -> Any:
-    """The object for `{name: N, key: value}` or for `{type: N, args: {key: value}}`.
+    """Make the object for `{name: N, key: value}` or for `{type: N, args: {key: value}}`.
 
-    `args` go first, such as a model's parameters for an optimizer. The `offered` keywords, such
-    as a seed, beat the section's, and go only to a constructor that takes them.
+    `args` go first, such as a model's parameters for an optimizer. The `offered` keywords, such as
+    a seed, beat the section's, and go only to a constructor that takes them.
     """
     label = f"The {kind or 'component'}"
     name, keywords = _name_and_keywords(section, label)
@@ -93,7 +93,7 @@ def build(
 
 
 def is_typed(section: Mapping[str, Any]) -> bool:
-    """Beside a `name` and with no `args`, `type` is a keyword like any other."""
+    """Tell whether `type` names the constructor. Beside a `name` and no `args`, it does not."""
     return "type" in section and ("args" in section or "name" not in section)
 
 
@@ -131,7 +131,7 @@ def _takes(signature: inspect.Signature, keyword: str) -> bool:
 def _check_call(
     signature: inspect.Signature, args: Sequence[Any], keywords: dict[str, Any], label: str
 ) -> None:
-    """Checked beforehand, so that a TypeError from inside the constructor keeps its traceback."""
+    """Check the arguments first, so that a constructor's own TypeError keeps its traceback."""
     takes = f"It takes: {', '.join(signature.parameters) or 'nothing'}."
     for keyword in keywords:
         if not _takes(signature, keyword):

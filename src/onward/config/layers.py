@@ -1,24 +1,28 @@
-"""Which files make up a script's config, and in what order."""
+"""Builds a script's config: finds its files, merges them in order, and resolves references.
+
+Each file, and the command line, is a `Layer`. A run saves the merged layer with its `${...}`
+references unresolved, since they may lead to secrets. OmegaConf resolves them, and is imported only
+if there are any.
+"""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onward.config.limits import check_file_size
-from onward.config.merging import Layer
-from onward.config.overrides import apply_overrides
+from onward.config.merging import Layer as Layer
+from onward.config.merging import type_ambiguous_values
+from onward.config.overrides import apply_overrides, warn_of_typos
 from onward.config.reading import read_file
-from onward.config.references import resolve
-from onward.config.tree import Config
-from onward.config.typo_warnings import warn_of_slips
-from onward.config.words import settle_words
-from onward.errors import UsageError
-
-__all__ = ["Layer", "dump", "load_config", "load_layers", "load_saved", "overridden", "resolve"]
+from onward.config.tree import Config, KeyPath, Tree, children, dotted, plain, value_at, walk
+from onward.config.values import Size, check_depth, check_file_size, check_size
+from onward.errors import UsageError, suggestion
 
 FOLDER_CONFIG = "config.yml"
 SUBCONFIGS = "SUBCONFIGS"
+
+_KEY_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([^\s${}:.][^\s${}:]*)\s*\}")
 
 
 def load_config(
@@ -28,7 +32,7 @@ def load_config(
     *,
     defaults: Mapping[Any, Any] | None = None,
 ) -> Config:
-    """The merged config, with its references resolved."""
+    """Return the merged config, with its references resolved."""
     merged = load_layers(script, files, overrides, defaults=defaults)
     return resolve(merged.tree, merged.origins)
 
@@ -40,14 +44,14 @@ def load_layers(
     *,
     defaults: Mapping[Any, Any] | None = None,
 ) -> Layer:
-    """The merged config before its references are resolved: what a run saves."""
+    """Merge the defaults, the script's files, `files` and `overrides`, as a run saves them."""
     cwd = Path.cwd()
     script = Path(os.path.abspath(script)) if script else None
     usual = _usual_files(script, cwd)
     found = [path for path in usual if path.is_file()]
     merged = _stack(Layer.of(defaults or {}, "default"), [*found, *files], script, cwd)
     if script:
-        warn_of_slips(script, usual, merged.tree, overrides)
+        warn_of_typos(script, usual, merged.tree, overrides)
     return overridden(merged, overrides)
 
 
@@ -58,7 +62,7 @@ def load_saved(
     *,
     script: Path | None = None,
 ) -> Layer:
-    """One file with others and overrides on top, such as a run's own config on a resume.
+    """Merge one file, such as a run's own config on a resume, with other files and overrides.
 
     No `config.yml` is looked for; `script` only chooses the `SUBCONFIGS` block.
     """
@@ -66,12 +70,12 @@ def load_saved(
 
 
 def overridden(layer: Layer, overrides: Sequence[str]) -> Layer:
-    """The last step of a merge, after which every value has its type."""
-    return settle_words(apply_overrides(layer, overrides))
+    """Apply the overrides and give every value its type, which is the last step of a merge."""
+    return type_ambiguous_values(apply_overrides(layer, overrides))
 
 
 def dump(tree: Mapping[Any, Any]) -> str:
-    """YAML that reads back to the same values and types."""
+    """Return YAML that reads back to the same values and types."""
     if not tree:
         return "{}\n"
     from onward.config.yaml_text import format_yaml
@@ -83,6 +87,7 @@ def dump(tree: Mapping[Any, Any]) -> str:
 
 
 def _usual_files(script: Path | None, cwd: Path) -> list[Path]:
+    """List the files that are read without being named, whether or not they exist."""
     if script is None:
         return [cwd / FOLDER_CONFIG]
     files = [folder / FOLDER_CONFIG for folder in _folders_down_to(script.parent, cwd)]
@@ -108,13 +113,13 @@ def _stack(merged: Layer, files: Iterable[Path], script: Path | None, cwd: Path)
 
 
 def _with_subconfig(file: Layer, script: Path | None) -> list[Layer]:
-    """The file's own keys, then its block for this script."""
+    """Split a file into its own keys and its block for this script."""
     own = Layer({key: value for key, value in file.tree.items() if key != SUBCONFIGS}, file.origins)
     blocks = _section(file, (SUBCONFIGS,), file.tree.get(SUBCONFIGS))
     for key, block in blocks.items():
         if script and str(key) == script.stem:
             at = (SUBCONFIGS, key)
-            origins = {path[2:]: place for path, place in file.origins.items() if path[:2] == at}
+            origins = {path[2:]: origin for path, origin in file.origins.items() if path[:2] == at}
             return [own, Layer(_section(file, at, block), origins)]
     return [own]
 
@@ -126,3 +131,80 @@ def _section(file: Layer, path: tuple[Any, ...], value: Any) -> dict[Any, Any]:
             "for each script, named like the script without .py."
         )
     return value or {}
+
+
+def resolve(tree: Mapping[Any, Any], origins: Mapping[KeyPath, str] | None = None) -> Config:
+    """Return a copy with every reference replaced. It may hold secrets, so save only `tree`."""
+    values = plain(dict(tree))
+    if not any(isinstance(value, str) and "${" in value for _, value in walk(values)):
+        return Config(values)
+    origins = origins or {}
+    _Expansion(values, origins).size(())
+
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        # Objects, such as a Path among the defaults, pass through untouched.
+        container = OmegaConf.create(values, flags={"allow_objects": True})
+        return Config(OmegaConf.to_container(container, resolve=True))
+    except OmegaConfBaseException as error:
+        raise _unresolved(error, values, origins) from None
+
+
+def _label(path: KeyPath, origins: Mapping[KeyPath, str]) -> str:
+    """Name a key for a message, with the line that set it if that is known."""
+    key = dotted(path) or "The config"
+    return f"{origins[path]}: {key}" if path and path in origins else key
+
+
+def _unresolved(error: Any, tree: Tree, origins: Mapping[KeyPath, str]) -> UsageError:
+    paths = {dotted(path): path for path, _ in walk(tree)}
+    path = paths.get(_spelt_with_dots(str(error.full_key)), ())
+    cause = str(error).splitlines()[0].rstrip(".")
+    missing = re.search(r"key '(.+?)' not found", cause)
+    return UsageError(
+        f"{_label(path, origins)} has a reference that cannot be resolved: {cause}."
+        f"{suggestion(missing[1], paths) if missing else ''} Write ${{section.key}} for a key, "
+        r"${oc.env:NAME} for an environment variable, or \${ for the characters themselves."
+    )
+
+
+def _spelt_with_dots(key: str) -> str:
+    return key.replace("[", ".").replace("]", "")
+
+
+class _Expansion:
+    """Measures what references would expand to, since OmegaConf itself knows no bound."""
+
+    def __init__(self, tree: Tree, origins: Mapping[KeyPath, str]) -> None:
+        self._tree = tree
+        self._origins = origins
+        self._paths = {dotted(path): path for path, _ in walk(tree)}
+        self._sizes: dict[KeyPath, Size] = {}
+
+    def size(self, path: KeyPath, chain: tuple[KeyPath, ...] = ()) -> Size:
+        if path in self._sizes:
+            return self._sizes[path]
+        label = _label(path, self._origins)
+        if path in chain:
+            circle = " -> ".join(map(dotted, (*chain[chain.index(path) :], path)))
+            raise UsageError(f"{label} refers to itself: {circle}. Give one of these a value.")
+        check_depth(len(chain), label)
+        value = value_at(self._tree, path)
+        size = Size(1, len(value) if isinstance(value, str) else 0)
+        for part in self._parts(path, value):
+            size += self.size(part, (*chain, path))
+            check_size(size, _label(path or part, self._origins))
+        self._sizes[path] = size
+        return size
+
+    def _parts(self, path: KeyPath, value: Any) -> list[KeyPath]:
+        """List what a section or list holds, or the keys that a text refers to."""
+        if not isinstance(value, str):
+            return [(*path, key) for key, _ in children(value)]
+        targets = (
+            dotted((*(path[: -len(dots)] if dots else ()), _spelt_with_dots(key)))
+            for dots, key in _KEY_REFERENCE.findall(value)
+        )
+        return [self._paths[target] for target in targets if target in self._paths]

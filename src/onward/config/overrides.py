@@ -1,21 +1,23 @@
-"""`KEY=VALUE` and `+KEY=VALUE` from the command line."""
+"""Applies `KEY=VALUE` and `+KEY=VALUE` from the command line, and warns of likely typos."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from onward.config.limits import check_depth
 from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION, Layer
-from onward.config.nodes import unpack
-from onward.config.scalars import is_text, parse_key, parse_scalar, typed_like
 from onward.config.tree import KeyPath, Tree, children, dotted, plain, value_at, walk
+from onward.config.values import check_depth, is_text, parse_key, parse_scalar, typed_like, unpack
 from onward.errors import UsageError, suggestion
 
 _log = logging.getLogger(__name__)
 
 # These steer Onward and say nothing about which keys the script reads.
 OWN_KEYS = {SETTINGS_SECTION, RUNS_ROOT_KEY}
+
+_KEY_IN_CODE = re.compile(r"""\b(?:config|cfg)(?:\.get\(\s*["']|\[\s*["']|\.)(\w+)""")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def section_overrides(arguments: Sequence[str]) -> list[str]:
 
 
 def apply_overrides(layer: Layer, overrides: Sequence[str]) -> Layer:
+    """Return a copy of the layer with the overrides set. An unknown key needs a `+`."""
     tree, origins = plain(layer.tree), dict(layer.origins)
     has_keys_to_misspell = bool(tree.keys() - OWN_KEYS)
     for text in overrides:
@@ -106,7 +109,7 @@ def _assign(tree: Tree, at: KeyPath, names: tuple[str, ...], new: Any, adds: boo
     if isinstance(old, dict) and new is not None and not adds:
         raise UsageError(
             f"{dotted(path)} is a section, but the override gives it one value. Set a key in it "
-            f"({_listed(old)}), or replace the section with +{dotted(path)}=VALUE."
+            f"({_key_names(old)}), or replace the section with +{dotted(path)}=VALUE."
         )
     parent[key] = new = typed_like(old, new)
     if isinstance(old, int | float | list) and is_text(new) and not adds:
@@ -124,7 +127,7 @@ def _spelling(old: object) -> str:
 
 
 def _existing(parent: Any, names: tuple[str, ...]) -> tuple[Any, tuple[str, ...]] | None:
-    """The key that the first names spell, and the other names. A key may itself hold dots."""
+    """Return the key that the first names spell, and the other names. A key may hold dots."""
     keys = {str(key): key for key, _ in children(parent)}
     for length in range(len(names), 0, -1):
         if (spelling := dotted(names[:length])) in keys:
@@ -147,7 +150,7 @@ def _add(
             f"Set {dotted(at)} as a whole."
         )
     if not adds:
-        hint = _nearest(tree, wanted) or f" {dotted(at) or 'It'} has {_listed(parent)}."
+        hint = _nearest(tree, wanted) or f" {dotted(at) or 'It'} has {_key_names(parent)}."
         raise UsageError(
             f"The config has no key {wanted!r}.{hint} To add a new key, write +{wanted}=VALUE."
         )
@@ -158,13 +161,46 @@ def _add(
 
 def _nearest(tree: Tree, wanted: str) -> str:
     known = [dotted(path) for path, _ in walk(tree) if not isinstance(path[-1], int)]
-    # A forgotten section is as common as a slip of the finger: `lr` for `optimizer.lr`.
+    # A forgotten section is as common as a typo: `lr` for `optimizer.lr`.
     for key in known:
         if key.endswith(f".{wanted}"):
             return f" Did you mean {key!r}?"
     return suggestion(wanted, known)
 
 
-def _listed(section: Tree, most: int = 12) -> str:
+def _key_names(section: Tree, most: int = 12) -> str:
     names = [str(key) for key in section]
     return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
+def warn_of_typos(
+    script: Path, usual_files: Iterable[Path], from_files: Tree, overrides: Sequence[str]
+) -> None:
+    """Warn of a misnamed config file, and of an override that the script never mentions.
+
+    Without a config file there are no keys to check against, and the script's defaults would hide
+    either mistake. `from_files` is what its config files hold.
+    """
+    try:
+        code = script.read_text(errors="replace")
+    except OSError:
+        return
+    if from_files.keys() - OWN_KEYS or "onward" not in code:
+        return
+    for path in usual_files:
+        for other in (path.with_suffix(suffix) for suffix in (".yaml", ".json")):
+            if (
+                other.is_file()
+                and not path.exists()
+                and other.name not in code
+                and ".config" in code
+            ):
+                _log.warning("%s is not read. Name it %s, or give it with -c.", other, path.name)
+    for override in map(parse_override, overrides):
+        key = override.names[0]
+        if not override.adds and key not in {*OWN_KEYS, *re.findall(r"\w+", code)}:
+            _log.warning(
+                "%r is set, but neither %s nor a config file has that key.%s If it is meant, "
+                "write +%s=VALUE.",
+                *(key, script.name, suggestion(key, _KEY_IN_CODE.findall(code)), key),
+            )

@@ -1,4 +1,4 @@
-"""Classes and factories by name, and the arguments that each object was made with."""
+"""Keeps classes and factories by name, and records the arguments that each object was made with."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ RECORD_ATTRIBUTE = "_onward_constructor"
 
 @dataclass(frozen=True)
 class _Key:
-    """A kind or framework of None fits any."""
+    """Identifies a registered constructor. A kind or framework of None fits any."""
 
     name: str
     kind: str | None
@@ -92,7 +92,7 @@ def _definition(constructor: Constructor) -> str:
 
 
 def _record_instances(cls: Any, key: _Key) -> Any:
-    """The class itself is kept, so that isinstance, subclasses and pickling are unaffected."""
+    """Wrap `__init__` in place, so that isinstance, subclasses and pickling are unaffected."""
     original = cls.__init__
 
     @functools.wraps(original)
@@ -134,7 +134,7 @@ def _attach(made: Any, record: dict[str, Any]) -> None:
 
 
 def recorded_constructor(obj: object) -> dict[str, Any] | None:
-    """The `name`, `kind`, `args` and `kwargs` of the registered constructor that made `obj`."""
+    """Return the `name`, `kind`, `args` and `kwargs` of the registered call that made `obj`."""
     record: dict[str, Any] | None = plain(getattr(obj, RECORD_ATTRIBUTE, None))
     return record
 
@@ -142,7 +142,7 @@ def recorded_constructor(obj: object) -> dict[str, Any] | None:
 def find_registered(
     name: str, kind: str | None = None, framework: str | None = None
 ) -> Constructor | None:
-    """Imports nothing, so `name` may be untrusted."""
+    """Return the constructor that fits best. This imports nothing, so `name` may be untrusted."""
     wanted = _key(name, kind, framework)
     keys = [key for key in _constructors if key.name == name and key.fits(wanted)]
     if not keys:
@@ -158,7 +158,7 @@ def find_registered(
 
 
 def not_registered(name: str, kind: str | None, framework: str | None, *others: str) -> str:
-    """Says that a name is unknown, and what may be meant among the registered and `others`."""
+    """Say that a name is unknown, and what may be meant among the registered and `others`."""
     wanted = _key(name, kind, framework)
     namesakes = [str(key) for key in _constructors if key.name == name]
     known = [key.name for key in _constructors if key.fits(wanted)]

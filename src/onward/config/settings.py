@@ -1,4 +1,4 @@
-"""Onward's own settings. One definition gives the flag, the config key and `start`'s keyword."""
+"""Defines Onward's own settings. One field gives the flag, the config key and `start`'s keyword."""
 
 import os
 import re
@@ -15,7 +15,7 @@ TORCH, TENSORFLOW = "torch", "tf"
 
 @dataclass(frozen=True)
 class Cadence:
-    """How often a checkpoint is written: whenever one of these has passed."""
+    """Says how often a checkpoint is written: whenever one of these has passed."""
 
     steps: int | None = None
     epochs: int | None = None
@@ -33,7 +33,7 @@ class Goal:
 
 @dataclass(frozen=True)
 class Allowance:
-    """How many bad samples a run puts up with: it fails once both numbers are passed."""
+    """Says how many bad samples a run puts up with: it fails once both numbers are passed."""
 
     count: int = 0
     share: float = 0.0
@@ -161,12 +161,18 @@ def _hang_timeout(value: object) -> float:
 
 
 def _setting(default: object, parse: Callable[[object], object], shape: str, summary: str) -> Any:
-    """A field of `Settings`. `shape` names the flag's value in the help; a switch has none."""
+    """Make a field of `Settings`. `shape` names the flag's value in the help; a switch has none."""
     return field(default=default, metadata={"parse": parse, "shape": shape, "summary": summary})
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds a run's settings, parsed.
+
+    They travel and are stored as the user spelt them, in the form that `tidy` returns, and `of`
+    parses that form. To add a setting, add a field here.
+    """
+
     dir: str | None = _setting(None, _text, "PATH", "Start or continue the run in this folder.")
     name: str | None = _setting(None, _text, "NAME", "A suffix for the numbered run folder.")
     root: str | None = _setting(None, _text, "PATH", "Where numbered runs go. Default: runs.")
@@ -245,7 +251,7 @@ class Settings:
 
     @classmethod
     def of(cls, given: Mapping[str, object]) -> Self:
-        """The settings that `given` spells out, as `tidy` returns them."""
+        """Parse settings in the form that `tidy` returns."""
         return cls(**{name: _parse(name, value) for name, value in given.items()})
 
 

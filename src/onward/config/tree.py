@@ -1,4 +1,4 @@
-"""The config as a script sees it, and ways to walk and compare nested values."""
+"""Defines the config as a script sees it, and walks and compares nested values."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -66,7 +66,7 @@ class Config(dict[Any, Any]):
         return type(self)(self)
 
     def to_dict(self) -> Tree:
-        """A copy made of plain dicts and lists."""
+        """Return a copy made of plain dicts and lists."""
         return {key: plain(value) for key, value in self.items()}
 
     def _lacks(self, key: Any) -> str:
@@ -83,7 +83,7 @@ def _wrapped(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A copy of the sections and lists in a value, with a dict in place of every Config."""
+    """Copy the sections and lists in a value, with a dict in place of every `Config`."""
     if type(value) is dict or isinstance(value, Config):
         return {key: plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -96,21 +96,21 @@ def dotted(path: KeyPath) -> str:
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
-    """The keys and values of a section, the indices and items of a list, or nothing."""
+    """Return the keys and values of a section, the indices and items of a list, or nothing."""
     if isinstance(value, Mapping):
         return list(value.items())
     return list(enumerate(value)) if isinstance(value, list) else []
 
 
 def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Everything inside a value, parents before their children."""
+    """Yield everything inside a value with its path, parents before their children."""
     for key, child in children(value):
         yield (*path, key), child
         yield from walk(child, (*path, key))
 
 
 def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """The values that a person would list: a list counts as one unless it holds sections."""
+    """Yield the values that a person would list: a list is one unless it holds sections."""
     for key, child in children(value):
         if _has_keys(child):
             yield from leaves(child, (*path, key))
@@ -139,7 +139,7 @@ ABSENT = _Absent()
 
 
 def changes(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[tuple[str, Any, Any]]:
-    """Each dotted key whose value differs, with both values; ABSENT stands for a missing one."""
+    """List each dotted key whose value differs, with both values. A missing one is `ABSENT`."""
     before, after = dict(leaves(old)), dict(leaves(new))
     pairs = ((path, before.get(path, ABSENT), after.get(path, ABSENT)) for path in before | after)
     # By repr, because NaN is unequal to itself, and True equal to 1.

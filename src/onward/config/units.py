@@ -1,4 +1,4 @@
-"""Durations and sizes, as people type them and as people read them."""
+"""Parses and formats durations, sizes and counts."""
 
 import re
 
@@ -8,7 +8,7 @@ _TERM = rf"({_NUMBER})\s*(ms|min|[smhd])\s*"
 
 
 def parse_duration(value: object) -> float:
-    """Seconds from `90`, `90s`, `1h30m` or `1:30:00`."""
+    """Return the seconds in `90`, `90s`, `1h30m` or `1:30:00`."""
     text = str(value).strip().lower()
     seconds = 0.0
     if re.fullmatch(_NUMBER, text):
@@ -23,7 +23,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_size(value: object) -> int:
-    """Bytes from `512M`, `2GB` or `1.5GiB`. As in `ulimit` and Slurm, every unit is binary."""
+    """Return the bytes in `512M`, `2GB` or `1.5GiB`. As in Slurm, every unit is binary."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])i?)?b?", str(value).strip().lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
     if size <= 0:
@@ -47,5 +47,5 @@ def format_size(size: float) -> str:
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
-    """`1 step`, `2 steps`."""
+    """Write a number with its noun: `1 step`, `2 steps`."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -14,7 +14,7 @@ from onward.jobs.handover import Handover
 from onward.jobs.lifetimes import Lifetimes
 from onward.protocol.target import calls_start
 from onward.runs.record import Command
-from onward.store.foreign.folders import is_counted, matching
+from onward.store.foreign.folders import by_number, is_counted, matching
 from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
@@ -127,4 +127,4 @@ class _Resuming(Task):
         return replace(self._program, words=[*self._program.words, *added])
 
     def progress(self) -> object:
-        return self._handover.progress(self._candidates())
+        return self._handover.progress(by_number(self._candidates()))

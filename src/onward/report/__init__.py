@@ -1,1 +1,1 @@
-"""What people read: progress, tables and pages."""
+"""Formats what people read: progress, tables and pages."""

@@ -1,4 +1,4 @@
-"""How two runs differ: in config, source, packages and results."""
+"""Compares two runs for `onward diff`: their config, source, packages and results."""
 
 import difflib
 from collections.abc import Iterator, Mapping
@@ -9,23 +9,23 @@ import click
 
 from onward.config.tree import dotted, leaves
 from onward.config.units import format_duration
-from onward.report.story import Story, as_text
+from onward.report.details import RunDetails, as_text
 from onward.report.terminal import Column, heading, number, printable, table
 
 # For each key: its value in run "a" and in run "b". A run that lacks the key is left out.
 Differences = dict[str, dict[str, Any]]
 
 _PATCH_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
-_SURROUNDINGS = ("python", "git", "hardware")
+_ENVIRONMENT = ("python", "git", "hardware")
 _ABSENT = "(not set)"
 
 
-def compare(a: Story, b: Story) -> dict[str, Any]:
+def compare(a: RunDetails, b: RunDetails) -> dict[str, Any]:
     warnings = a.warnings + b.warnings
     warnings += [
-        f"{story.run.name} has no record of a launch, so source and packages are not compared."
-        for story in (a, b)
-        if not story.launch
+        f"{details.run.name} has no record of a launch, so source and packages are not compared."
+        for details in (a, b)
+        if not details.launch
     ]
     recorded = bool(a.launch and b.launch)
     return {
@@ -34,7 +34,7 @@ def compare(a: Story, b: Story) -> dict[str, Any]:
         "config": _differences(_config(a), _config(b)),
         "source": _patches(a, b) if recorded else None,
         "packages": _differences(_packages(a), _packages(b)) if recorded else None,
-        "surroundings": _differences(_surroundings(a), _surroundings(b)) if recorded else None,
+        "surroundings": _differences(_environment(a), _environment(b)) if recorded else None,
         "results": _side_by_side(_results(a), _results(b)),
         "warnings": warnings,
     }
@@ -54,8 +54,8 @@ def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> Differences:
     }
 
 
-def _config(story: Story) -> dict[str, Any]:
-    return {"(command)": story.command, **story.config}
+def _config(details: RunDetails) -> dict[str, Any]:
+    return {"(command)": details.command, **details.config}
 
 
 def _section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -63,28 +63,28 @@ def _section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
     return section if isinstance(section, dict) else {}
 
 
-def _packages(story: Story) -> dict[str, Any]:
-    return _section(story.launch, "packages")
+def _packages(details: RunDetails) -> dict[str, Any]:
+    return _section(details.launch, "packages")
 
 
-def _surroundings(story: Story) -> dict[str, Any]:
-    facts = {key: value for key in _SURROUNDINGS if (value := story.launch.get(key))}
+def _environment(details: RunDetails) -> dict[str, Any]:
+    facts = {key: value for key in _ENVIRONMENT if (value := details.launch.get(key))}
     return {dotted(path): value for path, value in leaves(facts)}
 
 
-def _results(story: Story) -> dict[str, Any]:
-    run = story.run
+def _results(details: RunDetails) -> dict[str, Any]:
+    run = details.run
     results = {"state": run.state, "step": run.step, "restarts": run.restarts}
-    results["seconds"] = round(sum(story.seconds.values()), 2)
+    results["seconds"] = round(sum(details.seconds.values()), 2)
     if run.best:
         results[f"best {run.best['metric']}"] = run.best_value
-    last = {f"last {name}": curve.figures().get("last") for name, curve in story.curves.items()}
+    last = {f"last {name}": curve.figures().get("last") for name, curve in details.curves.items()}
     return results | last
 
 
-def _patches(a: Story, b: Story) -> dict[str, str]:
-    """By file, a unified diff."""
-    checksums = (_section(_section(story.launch, "source"), "files") for story in (a, b))
+def _patches(a: RunDetails, b: RunDetails) -> dict[str, str]:
+    """Return a unified diff for each source file that differs."""
+    checksums = (_section(_section(details.launch, "source"), "files") for details in (a, b))
     patches = {}
     for name, pair in sorted(_differences(*checksums).items()):
         old, new = _lines(a, name) if "a" in pair else [], _lines(b, name) if "b" in pair else []
@@ -95,11 +95,11 @@ def _patches(a: Story, b: Story) -> dict[str, str]:
     return patches
 
 
-def _lines(story: Story, name: str) -> list[str] | None:
-    if not story.source or Path(name).is_absolute() or ".." in Path(name).parts:
+def _lines(details: RunDetails, name: str) -> list[str] | None:
+    if not details.source or Path(name).is_absolute() or ".." in Path(name).parts:
         return None
     try:
-        return (story.source / name).read_text("utf-8", errors="replace").splitlines()
+        return (details.source / name).read_text("utf-8", errors="replace").splitlines()
     except (OSError, ValueError):
         return None
 

@@ -1,4 +1,4 @@
-"""A run's logged numbers as curves, and thinning a curve without losing its spikes."""
+"""Reads a run's logged numbers as curves, and thins a curve without losing its spikes."""
 
 import math
 from array import array
@@ -21,37 +21,37 @@ class Curve:
     nonfinite_steps: NDArray[Any]
 
     def figures(self) -> dict[str, Any]:
-        """The first, last, lowest and highest value, each with its step."""
+        """Return the first, last, lowest and highest value, each with its step."""
         figures: dict[str, Any] = {
             "points": len(self.steps),
             "nonfinite": len(self.nonfinite_steps),
         }
         if len(self.steps):
-            places: dict[str, Any] = {
+            indices: dict[str, Any] = {
                 "first": 0,
                 "last": -1,
                 "min": self.values.argmin(),
                 "max": self.values.argmax(),
             }
-            for name, place in places.items():
-                figures[name] = float(self.values[place])
-                figures[f"{name}_step"] = int(self.steps[place])
+            for name, index in indices.items():
+                figures[name] = float(self.values[index])
+                figures[f"{name}_step"] = int(self.steps[index])
         return figures
 
     def extremes(self, most: int) -> "Curve":
-        """At most so many of the real points: both ends, and each stretch's lowest and highest."""
+        """Keep at most so many real points: both ends, and each bucket's lowest and highest."""
         count = len(self.steps)
         if count <= most:
             return self
         size = math.ceil(count / (most // 2 - 1))
-        stretches = numpy.pad(self.values, (0, -count % size), mode="edge").reshape(-1, size)
+        buckets = numpy.pad(self.values, (0, -count % size), mode="edge").reshape(-1, size)
         starts = numpy.arange(0, count, size)
-        places = [starts + stretches.argmin(1), starts + stretches.argmax(1), [0, count - 1]]
-        kept = numpy.unique(numpy.concatenate(places))
+        indices = [starts + buckets.argmin(1), starts + buckets.argmax(1), [0, count - 1]]
+        kept = numpy.unique(numpy.concatenate(indices))
         return Curve(self.steps[kept], self.values[kept], self.nonfinite_steps)
 
     def means(self, most: int) -> "Curve":
-        """The mean of each of so many stretches, at its middle."""
+        """Return the mean of each of so many buckets, at its middle."""
         count = len(self.steps)
         if count <= most:
             return self
@@ -63,7 +63,7 @@ class Curve:
 
 
 def read_curves(path: Path) -> dict[str, Curve]:
-    """By name, losses first. Damaged lines are passed over."""
+    """Read every curve by name, losses first. Damaged lines are passed over."""
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for row in read_entries(path):
         step = row.get("step")

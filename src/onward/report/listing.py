@@ -1,4 +1,4 @@
-"""A run in one line. Its cost does not grow with the run's length."""
+"""Describes each run in one line, for `onward ls`, at a cost that does not grow with its length."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onward.format import Event
 from onward.report.terminal import STATE_COLOURS, Cell, Column, age, number, table
 from onward.runs.lines import parse_line
 from onward.runs.series import split_name
@@ -18,6 +19,8 @@ _TAIL = 4096  # bytes of `metrics.jsonl` in which to look for the latest loss
 
 @dataclass(frozen=True)
 class Listed:
+    """Holds one row of `onward ls`. The field names are the keys of its `--json`."""
+
     name: str
     path: str
     state: str
@@ -44,7 +47,7 @@ class Listed:
         if not self.has_steps:
             return f"epoch {self.epoch}" if self.epoch else "-"
         # A run that ends early, by `break`, has finished all the same.
-        if not self.last_step or self.step > self.last_step or self.state == "finished":
+        if not self.last_step or self.step > self.last_step or self.state == Event.FINISHED:
             return f"{self.step:,}"
         return f"{self.step:,}/{self.last_step:,} {100 * self.step // self.last_step}%"
 
@@ -62,7 +65,7 @@ ORDERS: dict[str, Callable[[Listed], Any]] = {
 
 
 def run_name(folder: Path, root: Path) -> str:
-    """What to call a run, which is also a way to give it as RUN."""
+    """Return what to call a run, which is also a way to give it as RUN."""
     path, top = str(folder), f"{root}{os.sep}"
     return path.removeprefix(top) if path.startswith(top) else min(path, _relative(path), key=len)
 
@@ -72,12 +75,12 @@ def _relative(path: str) -> str:
     return path if relative == os.curdir else relative
 
 
-def listed(standing: RunStatus, name: str) -> Listed:
-    record = standing.record
+def listed(status: RunStatus, name: str) -> Listed:
+    record = status.record
     return Listed(
         name=name,
-        path=str(standing.paths.root),
-        state=standing.state,
+        path=str(status.paths.root),
+        state=status.state,
         kind=record.command.kind,
         has_steps=bool(record.fixed or record.step),
         step=record.step,
@@ -85,17 +88,17 @@ def listed(standing: RunStatus, name: str) -> Listed:
         epoch=record.epoch,
         saved_step=record.saved_step,
         best=record.best,
-        loss=_latest_loss(standing.paths.metrics),
+        loss=_latest_loss(status.paths.metrics),
         restarts=record.restarts,
         created=record.created,
         updated=record.updated,
         host=record.host,
-        trouble=standing.trouble,
+        trouble=status.trouble,
     )
 
 
 def _latest_loss(path: Path) -> float | None:
-    """The first loss in the last row that has one. A validation's counts only if it is alone."""
+    """Read the first loss in the last row that has one. A validation's counts only if alone."""
     tail = b""
     with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
@@ -111,10 +114,12 @@ def _latest_loss(path: Path) -> float | None:
 
 
 def in_order(runs: Sequence[Listed], order: str, reverse: bool) -> list[Listed]:
-    """Runs that lack the value come last, in either direction."""
+    """Sort the runs. Those that lack the value come last, in either direction."""
     key = ORDERS[order]
     having = sorted((run for run in runs if key(run) is not None), key=key)
-    return having[:: -1 if reverse else 1] + [run for run in runs if key(run) is None]
+    if reverse:
+        having.reverse()
+    return having + [run for run in runs if key(run) is None]
 
 
 def listing_lines(runs: Sequence[Listed]) -> list[str]:
@@ -122,11 +127,11 @@ def listing_lines(runs: Sequence[Listed]) -> list[str]:
         Column("RUN", keep_end=True),
         Column("STATE"),
         Column("STEP", is_number=True),
-        Column("LOSS", is_number=True, spare=2),
-        Column("BEST", spare=1),
-        Column("RESTARTS", is_number=True, spare=3),
-        Column("AGE", is_number=True, spare=4),
-        Column("UPDATED", is_number=True, spare=5),
+        Column("LOSS", is_number=True, drop_order=2),
+        Column("BEST", drop_order=1),
+        Column("RESTARTS", is_number=True, drop_order=3),
+        Column("AGE", is_number=True, drop_order=4),
+        Column("UPDATED", is_number=True, drop_order=5),
     ]
     now = time.time()
     rows: list[list[str | Cell]] = [

@@ -1,39 +1,37 @@
-"""The terminal of a command that makes several launches and tells of each in its own words."""
+"""Prints for `onward check` and `onward demo`, which make several launches and report on each."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
-from onward.report.terminal import can_draw, printable
+from onward.report.terminal import can_draw, escape_unencodable, printable
 from onward.supervisor.output import ProgressReport
 
 
 class Narrator:
     def __init__(self, silent: bool) -> None:
+        escape_unencodable()
         self._console = Console(quiet=silent, highlight=False, soft_wrap=True)
         self.has_unicode = can_draw()
         self._progress: Progress | None = None
 
     def say(self, *parts: str | tuple[str, str]) -> None:
-        """One line. A pair is a text and its style; no text is read as markup."""
-        encoding = sys.stdout.encoding or "utf-8"
+        """Print one line. A pair is a text and its style; no text is read as markup."""
         line = Text()
         for text, style in (part if isinstance(part, tuple) else (part, "") for part in parts):
-            safe = printable(text).encode(encoding, "backslashreplace").decode(encoding)
-            line.append(safe, style)
+            line.append(printable(text), style)
         self._console.print(line)
 
     def verdict(self, good: bool, text: str) -> None:
-        marks = ("✗", "✓") if self.has_unicode else ("FAILED", "ok")
-        self.say((f"{marks[good]} ", "bold green" if good else "bold red"), text)
+        passed, failed = ("✓ ", "✗ ") if self.has_unicode else ("ok ", "FAILED ")
+        self.say((passed, "bold green") if good else (failed, "bold red"), text)
 
     @contextlib.contextmanager
     def working(self, steps: int) -> Iterator[None]:
-        """On a terminal, a bar that `show` moves, and that is gone afterwards."""
+        """Show on a terminal a bar that `show` moves, and that is gone afterwards."""
         self._progress = Progress(
             TextColumn(" "),
             SpinnerColumn("dots" if self.has_unicode else "line"),

@@ -1,4 +1,4 @@
-"""The HTML page. Python gathers the facts as JSON, and `page.js` draws them as text and charts."""
+"""Writes the page of `onward report`. Python gathers the facts as JSON; `page.js` draws them."""
 
 import json
 import os
@@ -12,8 +12,7 @@ from typing import Any
 from onward.config.units import format_duration, format_size
 from onward.errors import UsageError, announce
 from onward.report.curves import Curve
-from onward.report.incidents import Incident
-from onward.report.story import ACTIVITIES, Story, as_text, read_story
+from onward.report.details import ACTIVITIES, Incident, RunDetails, as_text, read_details
 from onward.report.summary import decisions
 from onward.report.terminal import as_json, printable
 from onward.runs import durable
@@ -33,11 +32,11 @@ def write_page(names: Mapping[Path, str], target: Path) -> int:
     """Write the page for these run folders, each under its name, and return its size."""
     if target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"The page cannot be named {target.name!r}. End its name with .html.")
-    stories = [read_story(folder, name) for folder, name in names.items()]
-    for story in stories:
-        for warning in story.warnings:
+    all_details = [read_details(folder, name) for folder, name in names.items()]
+    for details in all_details:
+        for warning in details.warnings:
             announce(printable(warning))
-    page = render(stories).encode()
+    page = render(all_details).encode()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         durable.replace_file(target, page)
@@ -46,11 +45,14 @@ def write_page(names: Mapping[Path, str], target: Path) -> int:
     return len(page)
 
 
-def render(stories: Sequence[Story]) -> str:
-    curves = sum(len(story.curves) for story in stories)
+def render(all_details: Sequence[RunDetails]) -> str:
+    curves = sum(len(details.curves) for details in all_details)
     points = min(max(_POINTS // (curves or 1), _POINTS_PER_CURVE.start), _POINTS_PER_CURVE.stop)
-    labels = _labels([story.run.name for story in stories])
-    runs = [_run(s, label, points, len(stories)) for s, label in zip(stories, labels, strict=True)]
+    labels = _labels([details.run.name for details in all_details])
+    runs = [
+        _run(s, label, points, len(all_details))
+        for s, label in zip(all_details, labels, strict=True)
+    ]
     facts = json.dumps({"runs": runs, "activities": ACTIVITIES}, separators=(",", ":"))
     files = resources.files("onward.report")
     parts = {
@@ -66,7 +68,7 @@ def render(stories: Sequence[Story]) -> str:
 
 
 def _labels(names: Sequence[str]) -> list[str]:
-    """The shortest endings of the names that still tell the runs apart."""
+    """Return the shortest endings of the names that still tell the runs apart."""
     paths = [name.split(os.sep) for name in names]
     for length in range(1, max(map(len, paths))):
         if len(set(labels := [os.sep.join(path[-length:]) for path in paths])) == len(names):
@@ -74,30 +76,30 @@ def _labels(names: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def _run(story: Story, label: str, points: int, runs: int) -> dict[str, Any]:
+def _run(details: RunDetails, label: str, points: int, runs: int) -> dict[str, Any]:
     checkpoints = [
         {**checkpoint, "size": format_size(checkpoint.get("bytes", 0))}
-        for checkpoint in story.checkpoints[-_MOST_CHECKPOINTS:]
+        for checkpoint in details.checkpoints[-_MOST_CHECKPOINTS:]
     ]
-    incidents = _gravest(story.incidents, max(_INCIDENTS // runs, 1))
+    incidents = _most_serious(details.incidents, max(_INCIDENTS // runs, 1))
     return {
-        "facts": as_json(asdict(story.run)),
+        "facts": as_json(asdict(details.run)),
         "label": label,
-        "command": _for_others(story.command),
-        "config": [[key, _for_others(as_text(value))] for key, value in story.config.items()],
-        "curves": [_curve(name, curve, points) for name, curve in story.curves.items()],
+        "command": _redact(details.command),
+        "config": [[key, _redact(as_text(value))] for key, value in details.config.items()],
+        "curves": [_curve(name, curve, points) for name, curve in details.curves.items()],
         "incidents": list(_incidents(incidents, _REPORT_TEXT // runs)),
-        "incidentsLeftOut": len(story.incidents) - len(incidents),
-        "lessons": list(decisions(story)),
+        "incidentsLeftOut": len(details.incidents) - len(incidents),
+        "lessons": list(decisions(details)),
         "checkpoints": checkpoints,
-        "seconds": [[key, s, format_duration(s)] for key, s in story.seconds.items()],
-        "duration": format_duration(sum(story.seconds.values())),
-        "warnings": story.warnings,
+        "seconds": [[key, s, format_duration(s)] for key, s in details.seconds.items()],
+        "duration": format_duration(sum(details.seconds.values())),
+        "warnings": details.warnings,
     }
 
 
-def _for_others(text: str) -> str:
-    """The page gets passed around, and a shell may have expanded a token into the run's command."""
+def _redact(text: str) -> str:
+    """Blank out secrets: the page gets passed around, and a command may hold a token."""
     return without_secrets(text.encode(errors="backslashreplace").decode()) if text else text
 
 
@@ -119,23 +121,23 @@ def _points(curve: Curve) -> dict[str, Any]:
     return {"x": curve.steps.tolist(), "y": [float(f"{y:.6g}") for y in curve.values.tolist()]}
 
 
-def _gravest(incidents: Sequence[Incident], most: int) -> list[Incident]:
-    """Where not all fit, those with a cost or a traceback go first, and then the latest."""
-    places = sorted(
+def _most_serious(incidents: Sequence[Incident], most: int) -> list[Incident]:
+    """Keep at most so many: those with a cost or a traceback first, and then the latest."""
+    indices = sorted(
         range(len(incidents)), key=lambda n: (bool(incidents[n].cost or incidents[n].report), n)
     )
-    return [incidents[place] for place in sorted(places[-most:])]
+    return [incidents[index] for index in sorted(indices[-most:])]
 
 
 def _incidents(incidents: Sequence[Incident], room: int) -> Iterator[dict[str, Any]]:
     longest = room // max(sum(bool(incident.report) for incident in incidents), 1)
     for incident in incidents:
-        report = _for_others(incident.report)
+        report = _redact(incident.report)
         yield {
             "kind": incident.kind,
             "step": incident.step,
             "time": incident.time,
-            "cause": _for_others(incident.story)[:500],
+            "cause": _redact(incident.description)[:500],
             "cost": incident.cost,
             "report": report if len(report) <= longest else f"[...]\n{report[-longest:]}",
         }

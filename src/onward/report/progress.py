@@ -1,4 +1,4 @@
-"""A run's progress: a bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress: a bar on a terminal, and plain lines anywhere else."""
 
 import collections
 import contextlib
@@ -19,6 +19,12 @@ _MOST_METRICS = 4
 
 
 class ProgressDisplay:
+    """Shares the terminal between the workers' output and the progress bar.
+
+    All output passes through `write`, which erases the bar first. `show` draws it again, unless the
+    output has stopped in the middle of a line.
+    """
+
     def __init__(self) -> None:
         self._on_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._lock = threading.Lock()
@@ -37,6 +43,7 @@ class ProgressDisplay:
                 self._mid_line = not data.endswith(b"\n")
 
     def show(self, status: ProgressReport | None) -> str | None:
+        """Draw the progress, or erase it for None. Return a line for the log when one is due."""
         if status is None:
             with self._lock:
                 self._erase()

@@ -1,4 +1,4 @@
-"""A run's story as lines of text, the most urgent first."""
+"""Writes the text of `onward show`, the most urgent first."""
 
 import shlex
 import textwrap
@@ -8,39 +8,40 @@ from collections.abc import Iterator
 import click
 
 from onward.config.units import counted, format_duration, format_size
+from onward.format import Event, JobKind
 from onward.report import terminal
 from onward.report.curves import Curve
-from onward.report.story import ACTIVITIES, Story, as_text
+from onward.report.details import ACTIVITIES, RunDetails, as_text
 from onward.report.terminal import Cell, Column, date, heading, number, printable, table
 
 _INDENT = "  "
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _TREND_WIDTH, _BAR_WIDTH = 16, 24
 _MOST_INCIDENTS, _MOST_CHECKPOINTS, _MOST_SAMPLES = 20, 10, 20
-_GRAVE = ("failure", "failed", "died", "damaged checkpoint", "failed save")
+_SERIOUS = ("failure", "failed", "died", "damaged checkpoint", "failed save")
 _KINDS = {
-    "program": "unchanged program",
-    "splits": "onward splits",
-    "cycle": "onward cycle",
-    "pipeline": "onward pipeline",
+    JobKind.PROGRAM: "unchanged program",
+    JobKind.SPLITS: "onward splits",
+    JobKind.CYCLE: "onward cycle",
+    JobKind.PIPELINE: "onward pipeline",
 }
-_RESUMABLE = ("stopped", "failed", "dead")
+_RESUMABLE = (Event.STOPPED, Event.FAILED, "dead")
 
 
-def summary_lines(story: Story, everything: bool) -> Iterator[str]:
-    yield from _overview(story)
+def summary_lines(details: RunDetails, everything: bool) -> Iterator[str]:
+    yield from _overview(details)
     sections = {
-        "Could not be read": [line for text in story.warnings for line in _wrapped(text)],
-        "Metrics": _metrics(story),
-        "Incidents": list(_incidents(story, everything)),
+        "Could not be read": [line for text in details.warnings for line in _wrapped(text)],
+        "Metrics": _metrics(details),
+        "Incidents": list(_incidents(details, everything)),
         "Memory and skips": [
-            line for text in decisions(story, everything) for line in _wrapped(text)
+            line for text in decisions(details, everything) for line in _wrapped(text)
         ],
-        "Time": _time(story),
-        "Checkpoints": _checkpoints(story, everything),
+        "Time": _time(details),
+        "Checkpoints": _checkpoints(details, everything),
         "Config": [
             line
-            for key, value in story.config.items()
+            for key, value in details.config.items()
             for line in _wrapped(f"{key}: {as_text(value)}")
         ],
     }
@@ -49,8 +50,8 @@ def summary_lines(story: Story, everything: bool) -> Iterator[str]:
             yield from ("", heading(title), *lines)
 
 
-def _overview(story: Story) -> Iterator[str]:
-    run = story.run
+def _overview(details: RunDetails) -> Iterator[str]:
+    run = details.run
     state = "dead without notice" if run.state == "dead" else run.state
     yield f"{heading(run.name)}  {click.style(state, fg=terminal.STATE_COLOURS[run.state])}"
     facts = {"folder": run.path}
@@ -67,17 +68,17 @@ def _overview(story: Story) -> Iterator[str]:
             "restarts": str(run.restarts),
             "began": date(run.created),
             "updated": f"{heard} ago, on {run.host}",
-            "command": story.command or "(interactive)",
+            "command": details.command or "(interactive)",
             "folder": run.path,
         }
-        if run.state in _RESUMABLE and story.command:
+        if run.state in _RESUMABLE and details.command:
             facts["go on"] = f"onward resume {shlex.quote(run.name)}"
     for label, text in facts.items():
         yield from _wrapped(text, f"{_INDENT}{label:<10}")
 
 
 def _wrapped(text: str, first: str = _INDENT) -> list[str]:
-    """A narrow terminal gets more lines, and loses nothing."""
+    """Wrap a line to the terminal's width, so that nothing is cut."""
     text, room = printable(text), terminal.width()
     if len(first + text) <= room:
         return [first + text]
@@ -85,19 +86,26 @@ def _wrapped(text: str, first: str = _INDENT) -> list[str]:
     return textwrap.TextWrapper(max(int(room), 20), first, rest, break_on_hyphens=False).wrap(text)
 
 
-def _metrics(story: Story) -> list[str]:
-    spare = {"LAST": 0, "MIN": 1, "AT STEP": 4, "MAX": 2}
-    columns = [Column(""), *(Column(title, True, spare[title]) for title in (*spare, "AT STEP"))]
-    columns += [Column("TREND" * terminal.can_draw(), spare=3), Column("", spare=5)]
+def _metrics(details: RunDetails) -> list[str]:
+    columns = [
+        Column(""),
+        Column("LAST", is_number=True),
+        Column("MIN", is_number=True, drop_order=1),
+        Column("AT STEP", is_number=True, drop_order=4),
+        Column("MAX", is_number=True, drop_order=2),
+        Column("AT STEP", is_number=True, drop_order=4),
+        Column("TREND" if terminal.can_draw() else "", drop_order=3),
+        Column("", drop_order=5),
+    ]
     rows = []
-    for name, curve in story.curves.items():
+    for name, curve in details.curves.items():
         figures = curve.figures()
         keys = ("last", "min", "min_step", "max", "max_step")
         values = [
             f"{figures[key]:,}" if "step" in key and key in figures else number(figures.get(key))
             for key in keys
         ]
-        nonfinite = f"{figures['nonfinite']:,} non-finite" * bool(figures["nonfinite"])
+        nonfinite = f"{figures['nonfinite']:,} non-finite" if figures["nonfinite"] else ""
         rows.append([name, *values, _trend(curve), nonfinite])
     return table(columns, rows, _INDENT) if rows else []
 
@@ -111,26 +119,26 @@ def _trend(curve: Curve) -> str:
     return "".join(_BLOCKS[0 if is_flat else round((v - low) / span * 7)] for v in halves)
 
 
-def _incidents(story: Story, everything: bool) -> Iterator[str]:
-    shown = story.incidents if everything else story.incidents[-_MOST_INCIDENTS:]
+def _incidents(details: RunDetails, everything: bool) -> Iterator[str]:
+    shown = details.incidents if everything else details.incidents[-_MOST_INCIDENTS:]
     if not shown:
         yield f"{_INDENT}none"
-    if left_out := len(story.incidents) - len(shown):
+    if left_out := len(details.incidents) - len(shown):
         yield from _wrapped(f"({left_out:,} earlier ones: see --all)")
     for incident in shown:
-        kind = click.style(incident.kind, fg="red" if incident.kind in _GRAVE else "yellow")
+        kind = click.style(incident.kind, fg="red" if incident.kind in _SERIOUS else "yellow")
         where = "" if incident.step is None else f" at step {incident.step:,}"
         yield f"{_INDENT}{date(incident.time)[5:] or '-'}  {kind}{where}"
         lost = f"; lost {incident.cost}" if incident.cost else ""
-        yield from _wrapped(incident.story + lost, _INDENT * 2)
-        is_why_it_failed = story.run.state == "failed" and incident is shown[-1]
+        yield from _wrapped(incident.description + lost, _INDENT * 2)
+        is_why_it_failed = details.run.state == Event.FAILED and incident is shown[-1]
         if everything or is_why_it_failed:
             yield from (f"{_INDENT * 3}{printable(s)}" for s in incident.report.splitlines())
 
 
-def decisions(story: Story, everything: bool = False) -> Iterator[str]:
-    """What the run has learned about memory, and what it has left out, in sentences."""
-    found = story.decisions
+def decisions(details: RunDetails, everything: bool = False) -> Iterator[str]:
+    """Describe the memory limits that the run has found, and what it has skipped."""
+    found = details.decisions
     for purpose, limit in found["memory_limits"].items():
         yield (
             f"memory limit ({purpose}): a size of {number(limit['fitted'])} fits, "
@@ -145,12 +153,12 @@ def decisions(story: Story, everything: bool = False) -> Iterator[str]:
         yield (
             f"{counted(len(samples), 'sample')} of {loader} skipped "
             f"{counted(sum(samples.values()), 'time')}: "
-            f"index {', '.join(shown)}{', ...' * (len(shown) < len(samples))}"
+            f"index {', '.join(shown)}{', ...' if len(shown) < len(samples) else ''}"
         )
 
 
-def _time(story: Story) -> list[str]:
-    if not (total := sum(story.seconds.values())):
+def _time(details: RunDetails) -> list[str]:
+    if not (total := sum(details.seconds.values())):
         return []
     block = "█" if terminal.can_draw() else "#"
     rows = [
@@ -160,14 +168,19 @@ def _time(story: Story) -> list[str]:
             f"{seconds / total:.1%}",
             block * round(_BAR_WIDTH * seconds / total),
         ]
-        for key, seconds in story.seconds.items()
+        for key, seconds in details.seconds.items()
     ]
-    columns = [Column(""), Column("", True), Column("", True), Column("", spare=1)]
+    columns = [
+        Column(""),
+        Column("", is_number=True),
+        Column("", is_number=True),
+        Column("", drop_order=1),
+    ]
     return table(columns, [*rows, ["in all", format_duration(total), "", ""]], _INDENT)
 
 
-def _checkpoints(story: Story, everything: bool) -> list[str]:
-    shown = story.checkpoints if everything else story.checkpoints[-_MOST_CHECKPOINTS:]
+def _checkpoints(details: RunDetails, everything: bool) -> list[str]:
+    shown = details.checkpoints if everything else details.checkpoints[-_MOST_CHECKPOINTS:]
     rows: list[list[str | Cell]] = [
         [c["name"], "-", "-", "-", "-", Cell(f"damaged: {c['damage']}", "red")]
         if c["damage"]
@@ -181,7 +194,14 @@ def _checkpoints(story: Story, everything: bool) -> list[str]:
         ]
         for c in shown
     ]
-    columns = [Column(""), Column("STEP", True), Column("EPOCH", True, 2), Column("SIZE", True, 1)]
-    lines = table([*columns, Column("SAVED", spare=3), Column("")], rows, _INDENT) if rows else []
-    left_out = len(story.checkpoints) - len(shown)
+    columns = [
+        Column(""),
+        Column("STEP", is_number=True),
+        Column("EPOCH", is_number=True, drop_order=2),
+        Column("SIZE", is_number=True, drop_order=1),
+        Column("SAVED", drop_order=3),
+        Column(""),
+    ]
+    lines = table(columns, rows, _INDENT) if rows else []
+    left_out = len(details.checkpoints) - len(shown)
     return lines + (_wrapped(f"({left_out:,} earlier ones: see --all)") if left_out else [])

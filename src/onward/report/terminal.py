@@ -1,5 +1,6 @@
-"""Text for a terminal or a pipe: tables that fit, colour where it is wanted, and strict JSON."""
+"""Formats text for a terminal or a pipe: tables that fit, colour where wanted, and strict JSON."""
 
+import io
 import json
 import math
 import os
@@ -13,11 +14,13 @@ from typing import NamedTuple
 import click
 from rich.cells import cell_len, set_cell_size
 
+from onward.format import Event
+
 STATE_COLOURS = {
     "running": "cyan",
-    "finished": "green",
-    "stopped": "yellow",
-    "failed": "red",
+    Event.FINISHED: "green",
+    Event.STOPPED: "yellow",
+    Event.FAILED: "red",
     "dead": "red",
     "damaged": "magenta",
 }
@@ -31,8 +34,8 @@ _OTHER_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\x07\x1b]*(?:\x
 class Column(NamedTuple):
     title: str
     is_number: bool = False
-    spare: int = 0  # On a narrow terminal, columns with a higher number are left out first.
-    keep_end: bool = False  # If it has to be cut, as for a path.
+    drop_order: int = 0  # A narrow terminal loses the highest first, and never a 0.
+    keep_end: bool = False  # Cut it at the front if it must be cut, as for a path.
 
 
 class Cell(NamedTuple):
@@ -41,14 +44,14 @@ class Cell(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """The user's text cannot steer the terminal."""
+    """Escape control characters, so that a user's text cannot steer the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.expandtabs())
 
 
 def with_only_colours(text: str) -> str:
-    """A program's output, without the escapes that move the cursor or do worse."""
+    """Remove from a program's output the escapes that move the cursor or do worse."""
     parts = _COLOUR.split(_OTHER_ESCAPES.sub("", text))
     parts[::2] = ("\t".join(map(printable, part.split("\t"))) for part in parts[::2])
     return "".join(parts)
@@ -74,38 +77,43 @@ def date(moment: float | None) -> str:
 
 
 def can_draw() -> bool:
-    """Whether block characters will arrive as such."""
+    """Tell whether stdout can carry block characters."""
     return "utf" in (sys.stdout.encoding or "").lower()
 
 
 def width() -> float:
-    """A pipe has no width, so nothing is cut for it."""
+    """Return the terminal's width, or infinity for a pipe, for which nothing is cut."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
 
 
 def table(
     columns: Sequence[Column], rows: Iterable[Sequence[str | Cell]], indent: str = ""
 ) -> list[str]:
+    """Lay out a table as lines that fit the terminal.
+
+    Rich measures and cuts the cells. Its `Table` cannot drop columns or cut a path at the front,
+    and takes longer to draw 1,000 runs than all the rest of `onward ls`.
+    """
     cells = [[_cell(value) for value in row] for row in rows]
     if any(column.title for column in columns):
         cells.insert(0, [Cell(printable(column.title), "bright_black") for column in columns])
     needs = [max((cell_len(row[n].text) for row in cells), default=0) for n in range(len(columns))]
-    widths = fit(columns, needs, width() - len(indent))
+    widths = _fit(columns, needs, width() - len(indent))
     return [
         indent + _GAP.join(_drawn(row[n], columns[n], size) for n, size in widths.items()).rstrip()
         for row in cells
     ]
 
 
-def fit(columns: Sequence[Column], needs: Sequence[int], room: float) -> dict[int, int]:
-    """The width of each column that stays: spare ones go, and then the widest is cut."""
+def _fit(columns: Sequence[Column], needs: Sequence[int], room: float) -> dict[int, int]:
+    """Return the width of each column that stays: drop what may go, then cut the widest."""
     widths = {index: need for index, need in enumerate(needs) if need}
 
     def excess() -> float:
         return sum(widths.values()) + len(_GAP) * (len(widths) - 1) - room
 
-    for index in sorted(widths, key=lambda index: -columns[index].spare):
-        if columns[index].spare and excess() > 0:
+    for index in sorted(widths, key=lambda index: -columns[index].drop_order):
+        if columns[index].drop_order and excess() > 0:
             del widths[index]
     while excess() > 0:
         widest = max(widths, key=lambda index: (not columns[index].is_number, widths[index]))
@@ -133,14 +141,17 @@ def _drawn(cell: Cell, column: Column, size: int) -> str:
     return padding + text if column.is_number else text + padding
 
 
+def escape_unencodable() -> None:
+    """Have stdout print an escape, and not raise, for a character that its encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def print_lines(lines: Iterable[str]) -> None:
+    escape_unencodable()
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    text, encoding = "\n".join(lines), sys.stdout.encoding or "utf-8"
     # With `color=None`, click keeps the colours only on a terminal.
-    click.echo(
-        text.encode(encoding, "backslashreplace").decode(encoding),
-        color=False if is_plain else None,
-    )
+    click.echo("\n".join(lines), sys.stdout, color=False if is_plain else None)
 
 
 def print_json(value: object) -> None:
@@ -148,7 +159,7 @@ def print_json(value: object) -> None:
 
 
 def as_json(value: object) -> object:
-    """What JSON has no word for, such as infinity, becomes text."""
+    """Convert a value for strict JSON. What that cannot hold, such as infinity, becomes text."""
     if isinstance(value, Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,1 +1,1 @@
-"""Reading and writing weights outside a run: other tools' files, `--weights` and `export`."""
+"""Reads and writes weights outside a run: other tools' files, `--weights` and `export`."""

@@ -17,7 +17,7 @@ from onward.config.registry import (
 from onward.config.tree import Config
 from onward.errors import CheckpointError, UsageError, announce, suggestion
 from onward.state.encode import SCALARS, Encoder, Node
-from onward.weights.pickles import Reference, StandIn
+from onward.store.foreign.pickles import Reference, StandIn
 
 Record = dict[str, Any]
 

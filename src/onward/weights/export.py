@@ -15,7 +15,7 @@ from onward.weights.keras_files import SUFFIX, write_keras_file
 
 
 def export(weights: Weights, path: Path) -> None:
-    """The file appears whole or not at all. Its name says which format."""
+    """Write the weights whole or not at all, in the format that the file's name says."""
     write = writer_for(path)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
@@ -46,13 +46,13 @@ def writer_for(path: Path) -> Callable[[Weights, Path], None]:
 
 
 def _write_torch(weights: Weights, path: Path) -> None:
-    """Tied weights stay tied, and are stored once."""
+    """Write with `torch.save`, which keeps tied weights tied and stores them once."""
     with path.open("wb") as file:  # Given a path, torch would put the draft's name into the file.
         torch.save(weights, file)
 
 
 def _write_safetensors(weights: Weights, path: Path) -> None:
-    """The format has no sharing. Each name gets a copy, so that a strict load finds them all."""
+    """Write a copy of a tied weight under each name, since the format has no sharing."""
     tensors, storages = {}, set()
     for key, value in weights.items():
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:

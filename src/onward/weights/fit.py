@@ -1,4 +1,4 @@
-"""How weights from elsewhere fit a module, and putting them in."""
+"""Compares weights from elsewhere with a module's, and copies them in."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from onward.errors import CheckpointError
+from onward.store.foreign.pickles import StandIn
 from onward.tensors.modules import is_lazy, unwrap
-from onward.weights.pickles import StandIn
 
 Weights = Mapping[str, Any]
 
@@ -20,7 +20,7 @@ _MOST_LISTED = 10
 
 @dataclass(frozen=True)
 class Fit:
-    """Tensors by their names in the module, apart from the extra ones, which have none."""
+    """Lists how weights fit a module. All but the extra ones go by their names in the module."""
 
     loaded: Mapping[str, str]  # to the name in the source
     missing: Sequence[str]
@@ -29,7 +29,7 @@ class Fit:
 
     @property
     def usable(self) -> bool:
-        """Missing tensors keep their initial values. Extra or misshapen ones mean a mistake."""
+        """Accept missing tensors, which keep their values, but no extra or misshapen ones."""
         return bool(self.loaded) and not self.extra and not self.misshapen
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Fit:
 
 
 def is_weights(value: object) -> bool:
-    """Whether a value of another tool's file looks like a module's `state_dict`."""
+    """Tell whether a value of another tool's file looks like a module's `state_dict`."""
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         return False
     entries = [item for key, item in value.items() if not key.endswith("_extra_state")]
@@ -56,7 +56,7 @@ def is_weights(value: object) -> bool:
 
 
 def plain_weights(value: Any) -> Any:
-    """A `state_dict` without its wrappers' prefixes, also of a module that was pickled whole.
+    """Return a `state_dict` without its wrappers' prefixes, also of a module pickled whole.
 
     Any other value is returned as it is.
     """
@@ -92,7 +92,7 @@ def _bare(key: str) -> str:
 
 
 def compare(module: nn.Module, weights: Weights) -> Fit:
-    """Names are matched as they are, and else without the wrappers on either side."""
+    """Match the names as they are, and else without the wrappers on either side."""
     live = unwrap(module).state_dict(keep_vars=True)
     names = {key: key for key in live if key in weights}
     spare = {_bare(key): key for key in weights if key not in live}

@@ -1,6 +1,6 @@
-"""Keras's `.weights.h5` files, read and written without importing TensorFlow.
+"""Reads and writes Keras's `.weights.h5` files without importing TensorFlow.
 
-A tracked Keras model's weights are named by their places in such a file.
+A tracked Keras model's weights are named by their paths in such a file.
 """
 
 import re
@@ -14,7 +14,7 @@ from onward.errors import CheckpointError, UsageError
 from onward.weights.fit import Weights
 
 SUFFIX = ".weights.h5"
-_PLACE = re.compile(r"(.+/)?vars/[^/]+")
+_VARIABLE_PATH = re.compile(r"(.+/)?vars/[^/]+")
 
 
 def _h5py() -> Any:
@@ -26,7 +26,7 @@ def _h5py() -> Any:
 
 
 def write_keras_file(weights: Weights, path: Path) -> None:
-    if strays := [key for key in weights if not _PLACE.fullmatch(key)]:
+    if strays := [key for key in weights if not _VARIABLE_PATH.fullmatch(key)]:
         raise UsageError(
             f"Keras's file has no place for {strays[0]}: it holds only the plain weights of a "
             "Keras model. Use .safetensors."
@@ -38,11 +38,11 @@ def write_keras_file(weights: Weights, path: Path) -> None:
 
 
 def read_keras_file(path: Path) -> dict[str, torch.Tensor]:
-    """The model's weights, without the optimizer that a compiled model saves beside them."""
+    """Read the model's weights, without the optimizer that a compiled model saves beside them."""
     weights = {}
 
     def take(key: str, item: Any) -> None:
-        if not _PLACE.fullmatch(key) or key.startswith("optimizer/"):
+        if not _VARIABLE_PATH.fullmatch(key) or key.startswith("optimizer/"):
             return
         if item.external or item.is_virtual:
             raise ValueError(f"{key} refers to another file")

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError, UsageError, announce, suggestion
+from onward.format import Tree
 from onward.runs.find import LATEST
 from onward.runs.paths import STATE_FILE
 from onward.state.decode import Decoder
 from onward.state.encode import Encoder
 from onward.state.file import StateFile, StoredStateFile
 from onward.store.audit import identity
-from onward.store.foreign import folders as other_tools
+from onward.store.foreign import folders
 from onward.store.manifest import read_manifest
 from onward.store.select import Choice, choose_checkpoint, holds_other_files
 from onward.weights.constructors import from_pytracking, from_ritm
@@ -40,17 +41,17 @@ class Loaded(dict[str, Any]):
     _constructors: dict[str, dict[str, Any] | None]  # by field
 
 
-def read_source(place: Path, choice: Choice, select: Select) -> Loaded:
-    """`place` is what `locate` has found."""
-    if place.is_file():
+def read_source(source: Path, choice: Choice, select: Select) -> Loaded:
+    """Read the chosen checkpoint of a file, folder or run that `store.select.locate` has found."""
+    if source.is_file():
         if choice not in (Choice(), Choice(LATEST)):
-            raise UsageError(f"{place} is one file. To choose a checkpoint, give its folder.")
-        return _read_foreign(place, select)
-    if not holds_other_files(place):
-        return _read_own(place, choice, select)
+            raise UsageError(f"{source} is one file. To choose a checkpoint, give its folder.")
+        return _read_foreign(source, select)
+    if not holds_other_files(source):
+        return _read_own(source, choice, select)
     if choice.step is not None:
-        raise UsageError(f"The files in {place} are not named by step. Give an epoch or a name.")
-    *others, last = other_tools.choose_files(place, choice.name, choice.epoch)
+        raise UsageError(f"The files in {source} are not named by step. Give an epoch or a name.")
+    *others, last = folders.choose_files(source, choice.name, choice.epoch)
     for path in others:
         try:
             return _read_foreign(path, select)
@@ -59,10 +60,10 @@ def read_source(place: Path, choice: Choice, select: Select) -> Loaded:
     return _read_foreign(last, select)
 
 
-def _read_own(place: Path, choice: Choice, select: Select) -> Loaded:
-    """A run that goes on may prune or replace the checkpoint at any moment. Then choose again."""
+def _read_own(source: Path, choice: Choice, select: Select) -> Loaded:
+    """Read one of Onward's checkpoints, and choose again if a live run prunes or replaces it."""
     while True:
-        folder, manifest = choose_checkpoint(place, **vars(choice))
+        folder, manifest = choose_checkpoint(source, **vars(choice))
         before = identity(folder)
         try:
             loaded = read_checkpoint(folder, select)
@@ -74,31 +75,32 @@ def _read_own(place: Path, choice: Choice, select: Select) -> Loaded:
 
 
 def read_checkpoint(folder: Path, select: Select) -> Loaded:
-    """One of Onward's own checkpoints, whose checksums the caller has checked."""
+    """Read one of Onward's own checkpoints, whose checksums the caller has checked."""
     manifest = read_manifest(folder)
-    image = StoredStateFile(folder / STATE_FILE)
-    tree = image.tree
-    decoder = Decoder(tree, image.tensor, None)
-    modules = list(decoder.decode(tree["extras"])["hidden"])
-    fields = select(list(tree["objects"]), modules)
-    loaded = Loaded({field: decoder.decode(tree["objects"][field]) for field in fields})
-    loaded.state = decoder.decode(tree["values"])
+    state_file = StoredStateFile(folder / STATE_FILE)
+    tree = state_file.tree
+    decoder = Decoder(tree, state_file.tensor, None)
+    modules = list(decoder.decode(tree[Tree.EXTRAS])["hidden"])
+    fields = select(list(tree[Tree.OBJECTS]), modules)
+    loaded = Loaded({field: decoder.decode(tree[Tree.OBJECTS][field]) for field in fields})
+    loaded.state = decoder.decode(tree[Tree.VALUES])
     loaded.step, loaded.epoch, loaded.path = manifest.step, manifest.epoch, folder
     loaded._modules = [field for field in modules if field in loaded]
-    records = tree["constructors"]
+    records = tree[Tree.CONSTRUCTORS]
     loaded._constructors = {field: decoder.decode(records[field]) for field in records}
     return loaded
 
 
 def write_weights(fields: Mapping[str, Weights], path: Path) -> None:
-    """A state file that holds only modules' weights, as `read_checkpoint` reads it."""
+    """Write a state file that holds only modules' weights, as `read_checkpoint` reads it."""
     encoder = Encoder()
-    tree = encoder.tree(
-        objects={field: encoder.encode(dict(item), field) for field, item in fields.items()},
-        extras=encoder.encode({"hidden": dict.fromkeys(fields)}, "__extras__"),
-        values=encoder.encode({}, "run.state"),
-        constructors={},
-    )
+    sections = {
+        Tree.OBJECTS: {field: encoder.encode(dict(item), field) for field, item in fields.items()},
+        Tree.EXTRAS: encoder.encode({"hidden": dict.fromkeys(fields)}, "__extras__"),
+        Tree.VALUES: encoder.encode({}, "run.state"),
+        Tree.CONSTRUCTORS: {},
+    }
+    tree = encoder.tree(**sections)
     StateFile(tree, encoder.tensors, []).write(path)
 
 
@@ -119,7 +121,7 @@ def _read_foreign(path: Path, select: Select) -> Loaded:
     loaded = Loaded({field: values[field] for field in fields})
     loaded.state, loaded.path = {}, path
     loaded.step = _count(values.get("n_total_iter"), values.get("global_step"), values.get("step"))
-    loaded.epoch = _count(values.get("epoch"), other_tools.epoch_of(path))
+    loaded.epoch = _count(values.get("epoch"), folders.epoch_of(path))
     loaded._modules = [WHOLE_FILE] if is_plain else [key for key in modules if key in loaded]
     loaded._constructors = {
         "net": from_pytracking(values.get("constructor")),
@@ -140,7 +142,7 @@ def only_modules(fields: list[str], modules: list[str]) -> list[str]:
 
 
 def weights_of(loaded: Loaded) -> dict[str, Weights]:
-    """Each module's weights by its field, the main network first."""
+    """Return each module's weights by its field, the main network first."""
     if not loaded._modules:
         raise CheckpointError(f"{loaded.path} holds no module's weights.")
     fields = sorted(loaded._modules, key=lambda field: field not in _USUAL_FIELDS)
@@ -148,7 +150,7 @@ def weights_of(loaded: Loaded) -> dict[str, Weights]:
 
 
 def main_field(loaded: Loaded, asked: str | None) -> str:
-    """The field that was asked for, or else the only module, or the one with a usual name."""
+    """Return the field that was asked for, or the only module, or the one with a usual name."""
     fields = list(weights_of(loaded))
     if asked in fields:
         return asked
@@ -165,5 +167,5 @@ def main_field(loaded: Loaded, asked: str | None) -> str:
 
 
 def origin(path: Path | str, field: str) -> str:
-    """Names a module's weights in a message."""
+    """Name a module's weights for a message."""
     return str(path) if field == WHOLE_FILE else f"{field!r} in {path}"

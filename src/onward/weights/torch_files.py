@@ -1,23 +1,35 @@
 """Reads what `torch.save` and safetensors write, onto the CPU, without running code from it.
 
-`torch.load` either refuses a file that holds a project's own classes, or imports and calls them.
+`store.foreign.pickles` reads the pickle, and says why `torch.load` cannot. This module supplies
+what needs torch or NumPy: the storages, and the short list of names that become real values.
 """
 
+import argparse
+import collections
+import datetime
 import io
 import mmap
 import struct
+import types
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
 import safetensors.torch
 import torch
 
 from onward.errors import CheckpointError
+from onward.store.foreign.pickles import (
+    LEGACY_MAGIC,
+    Rules,
+    StandIn,
+    read_pickle,
+    skip_legacy_preamble,
+)
 from onward.store.layout import TREE
-from onward.weights.pickles import Builders, read_pickle
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _CHUNK = 4 << 20
 
 _STORAGE_TYPES = {
@@ -43,7 +55,7 @@ _DTYPES = {f"torch.{k}": v for k, v in vars(torch).items() if isinstance(v, torc
 
 
 class _Unsupported(Exception):
-    """A file that is whole but of another kind. The message says what to do."""
+    """Reports a file that is whole but of another kind. The message says what to do."""
 
 
 class _Storage(NamedTuple):
@@ -52,7 +64,7 @@ class _Storage(NamedTuple):
 
 
 def read_file(path: Path) -> Any:
-    """The file's kind is told by its content, whatever its name says."""
+    """Read a file, whose format is told by its content and not by its name."""
     try:
         with path.open("rb") as file:
             head = file.read(64)
@@ -60,7 +72,7 @@ def read_file(path: Path) -> Any:
             return _read_zip(path)
         if head[8:9] == b"{":
             return _read_safetensors(path)
-        if _LEGACY_MAGIC.to_bytes(10, "little") in head:
+        if LEGACY_MAGIC in head:
             return _read_legacy(path)
         if head.startswith(b"version https://git-lfs"):
             raise _Unsupported("it is a Git LFS pointer. Fetch the file with `git lfs pull`")
@@ -111,11 +123,11 @@ def _read_zip(path: Path) -> Any:
             return _Storage(storages[key], dtype)
 
         pickled = io.BytesIO(archive.read(entries["data.pkl"]))
-        return read_pickle(pickled, _BUILDERS, _DTYPES, stored)
+        return read_pickle(pickled, _RULES, stored)
 
 
 def _read_legacy(path: Path) -> Any:
-    """The format before PyTorch 1.6: three pickles of preamble, the object, and the storages."""
+    """Read the format before PyTorch 1.6: a preamble, the object, and then the storages."""
     dtypes: dict[str, torch.dtype] = {}
     storages: dict[str, torch.Tensor] = {}
 
@@ -133,22 +145,21 @@ def _read_legacy(path: Path) -> Any:
 
     # Mapped, so that no read allocates more than the file holds.
     with path.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as file:
-        for _ in range(3):
-            read_pickle(file, {}, {}, note)
+        skip_legacy_preamble(file)
         start = file.tell()
         # Only the object says how wide each storage's elements are, so it is read twice.
-        read_pickle(file, {}, {}, note)
-        for key in read_pickle(file, {}, {}, note):
+        read_pickle(file, stored=note)
+        for key in read_pickle(file):
             size = struct.unpack("<Q", file.read(8))[0] * dtypes[key].itemsize
             if size > len(file) - file.tell():
                 raise EOFError("a tensor reaches past the end of the file")
             storages[key] = _read_bytes(file, size)
         file.seek(start)
-        return read_pickle(file, _BUILDERS, _DTYPES, stored)
+        return read_pickle(file, _RULES, stored)
 
 
 def _storage_type(name: str) -> torch.dtype:
-    """From `torch.FloatStorage` or `torch.cuda.FloatStorage`."""
+    """Return the dtype of `torch.FloatStorage`, `torch.cuda.FloatStorage` and the like."""
     return _STORAGE_TYPES[name.rpartition(".")[2].removesuffix("Storage")]
 
 
@@ -191,8 +202,79 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
     return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
 
 
+def _of_items(kind: Callable[..., Any]) -> Callable[..., Any]:
+    def build(items: Any = (), *options: Any) -> Any:
+        # Given a number or a range, some of these would fill the memory.
+        if not isinstance(items, list | tuple | dict | bytes):
+            raise ValueError(f"it makes a container of a {type(items).__name__}")
+        return kind(items, *options)
+
+    return build
+
+
+def _default_dict(factory: Any = None) -> Any:
+    factories = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float, str)}
+    return collections.defaultdict(factories.get(factory))
+
+
+def _bytes(data: Any) -> bytes:
+    """Return data as bytes, which old pickle protocols hold as text."""
+    return data.encode("latin-1") if isinstance(data, str) else bytes(memoryview(data))
+
+
+def _array(data: Any, dtype: Any, shape: Any, order: Any = "C") -> Any:
+    if not isinstance(dtype, numpy.dtype):
+        raise ValueError("it holds an array with no type")
+    if dtype.hasobject:
+        return numpy.fromiter(_of_items(list)(data), dtype).reshape(shape)
+    flat = numpy.frombuffer(_bytes(data), dtype) if dtype.itemsize else numpy.zeros(1, dtype)
+    return flat.reshape(shape, order=order).copy(order)
+
+
+def _array_from_state(args: Any, state: Any) -> Any:
+    _, shape, dtype, fortran, data = state
+    return _array(data, dtype, shape, "F" if fortran else "C")
+
+
+def _dtype(args: Any, state: Any) -> Any:
+    """Build a dtype anew, since NumPy's own `__setstate__` trusts its input with raw pointers."""
+    code = args[0]
+    _, order, subarray, names, fields, size = state[:6]
+    if subarray:
+        return numpy.dtype(subarray)
+    if names:
+        formats, offsets = ([fields[name][part] for name in names] for part in (0, 1))
+        return numpy.dtype(
+            {"names": names, "formats": formats, "offsets": offsets, "itemsize": size}
+        )
+    if code in ("M8", "m8") and (unit := _bytes(state[8][1][0]).decode()) != "generic":
+        code += f"[{state[8][1][1]}{unit}]"
+    return numpy.dtype("O" if code.startswith("O") else order + code)
+
+
+_PLAIN_BUILDERS: dict[str, Callable[..., Any]] = {
+    **{f"builtins.{k.__name__}": _of_items(k) for k in (set, frozenset, list, tuple, dict)},
+    **{f"builtins.{kind.__name__}": kind for kind in (complex, range, slice)},
+    "builtins.bytes": lambda data=b"": _bytes(data),
+    "builtins.bytearray": lambda data=b"", encoding=None: bytearray(_bytes(data)),
+    "_codecs.encode": lambda text, encoding: _bytes(text),
+    "copyreg._reconstructor": lambda kind, base, state: StandIn(kind, (state,) if state else ()),
+    "collections.OrderedDict": _of_items(collections.OrderedDict),
+    "collections.Counter": _of_items(collections.Counter),
+    "collections.deque": _of_items(collections.deque),
+    "collections.defaultdict": _default_dict,
+    "argparse.Namespace": argparse.Namespace,
+    "types.SimpleNamespace": types.SimpleNamespace,
+    **{f"pathlib.{name}": Path for name in ("Path", "PosixPath", "PurePosixPath")},
+    "datetime.date": datetime.date,
+    "datetime.datetime": datetime.datetime,
+    "datetime.timedelta": datetime.timedelta,
+    "datetime.timezone": datetime.timezone,
+    "numpy.core.multiarray.scalar": lambda dtype, data: _array(data, dtype, ())[()],
+    "numpy.core.numeric._frombuffer": _array,
+}
 _LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
-_BUILDERS: Builders = {
+_TORCH_BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _typed_tensor,
@@ -205,3 +287,8 @@ _BUILDERS: Builders = {
     "torch.Size": torch.Size,
     "torch.device": torch.device,
 }
+_RULES = Rules(
+    builders=_PLAIN_BUILDERS | _TORCH_BUILDERS,
+    late_builders={"numpy.dtype": _dtype, "numpy.core.multiarray._reconstruct": _array_from_state},
+    constants=_DTYPES,
+)

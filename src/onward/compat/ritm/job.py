@@ -16,7 +16,7 @@ from onward.runs import durable
 from onward.runs.numbering import split_folder_name
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
-from onward.store.foreign.folders import choose_files, matching
+from onward.store.foreign.folders import by_number, choose_files, matching
 from onward.store.select import Choice, holds_other_files, locate, split_source
 from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
@@ -151,7 +151,7 @@ class _Function(Task):
 
     def _saved(self) -> list[Path]:
         """Files that are numbered by epoch come first, as only they tell where to go on."""
-        return matching("*.pth", self._supervisor.open_run.folder.paths.checkpoints)
+        return by_number(matching("*.pth", self._supervisor.open_run.folder.paths.checkpoints))
 
     def program(self, failure: Failure | None) -> Program:
         keys = self._keys

@@ -1,1 +1,1 @@
-"""Other tools' checkpoints: which is the newest, and whether it is whole. Needs no torch."""
+"""Finds, checks and reads other tools' checkpoints without torch. `weights` adds the tensors."""

@@ -1,13 +1,13 @@
-"""Whether another program's checkpoint is whole, judged from its container and without torch."""
+"""Judges whether another program's checkpoint is whole, from its container and without torch."""
 
 import json
 import os
 import pickle
 import zipfile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from onward.store.foreign.peek import LEGACY_MAGIC, Skimmer, skip_legacy_preamble
+from onward.store.foreign.pickles import LEGACY_MAGIC, read_pickle, skip_legacy_preamble
 
 _CUT_SHORT = "it is cut short"
 _ZIP = b"PK\x03\x04"
@@ -31,7 +31,7 @@ _ITEM_SIZES = {
 
 
 def damage_of(path: Path) -> str | None:
-    """What is wrong with a file or a folder of files, in words. Unknown formats pass."""
+    """Say what is wrong with a file or a folder of files, or return None. Unknown formats pass."""
     try:
         if path.is_dir():
             return _folder_damage(path)
@@ -75,6 +75,7 @@ def _file_damage(file: IO[bytes], suffix: str) -> str | None:
 
 
 def _zip_damage(file: IO[bytes]) -> str | None:
+    """Have `zipfile` check each member. Its `testzip` would fail a file that has no checksums."""
     try:
         archive = zipfile.ZipFile(file)
     except Exception:  # A damaged directory raises half a dozen kinds of error.
@@ -91,6 +92,11 @@ def _zip_damage(file: IO[bytes]) -> str | None:
 
 
 def _safetensors_damage(file: IO[bytes], size: int) -> str | None:
+    """Compare the file's length with its header's.
+
+    `safetensors.safe_open` would import NumPy or torch, would not give the missing length, and
+    would refuse a dtype that is newer than itself.
+    """
     length = int.from_bytes(file.read(8), "little")
     if 8 + length > size:
         return _CUT_SHORT
@@ -105,7 +111,7 @@ def _safetensors_damage(file: IO[bytes], size: int) -> str | None:
 
 
 def _hdf5_damage(file: IO[bytes], size: int) -> str | None:
-    """The superblock gives the file's length. A writer sets that as it flushes or closes."""
+    """Compare the file's length with the superblock's, which a writer sets as it flushes."""
     block = file.read(96)
     if len(block) < 96:
         return _CUT_SHORT
@@ -116,21 +122,23 @@ def _hdf5_damage(file: IO[bytes], size: int) -> str | None:
 
 
 def _legacy_damage(file: IO[bytes], size: int) -> str | None:
-    """The old format has no checksums, but its pickle gives the length of each storage."""
+    """Check torch's old format, which has no checksums, against the length of each storage."""
+    lengths: dict[str, int] = {}
+
+    def note(saved: Any) -> Any:
+        if saved[0] == "storage":
+            _, kind, key, _, count, *_ = saved
+            lengths[key] = 8 + count * _ITEM_SIZES.get(kind.rpartition(".")[2], 1)
+        return saved[1]  # the storage's type, or the class of a module that was pickled whole
+
     try:
         skip_legacy_preamble(file)
-        content = Skimmer(file)
-        content.load()
-        Skimmer(file).load()  # the storages' order
-        lengths = {
-            pid[2]: 8 + pid[4] * _ITEM_SIZES.get(pid[1].__name__, 1)
-            for pid in content.storages
-            if pid[0] == "storage"
-        }
-    except (EOFError, pickle.UnpicklingError):
+        read_pickle(file, stored=note)
+        read_pickle(file)  # the storages' order
+    except (EOFError, LookupError, pickle.UnpicklingError):
         return _CUT_SHORT
-    except Exception:  # Only the file's own classes could read it, so there is no telling.
-        return None
+    except Exception:  # Short of the end, it may be that only the file's own classes can read it.
+        return _CUT_SHORT if file.tell() >= size else None
     return _CUT_SHORT if size < file.tell() + sum(lengths.values()) else None
 
 

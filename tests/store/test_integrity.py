@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from onward.store.foreign.integrity import damage_of
-from onward.store.foreign.peek import skim
+from onward.store.foreign.peek import peek
 
 TENSORS = {"a": torch.arange(40.0), "b": torch.ones(9, dtype=torch.int64)}
 STATE = {
@@ -34,6 +34,9 @@ WRITERS = {
     "new.hdf5": lambda path: save_hdf5(path, "latest"),
     "zip.pt": lambda path: torch.save(STATE, path),
     "legacy.pth": save_legacy,
+    "module.pth": lambda path: torch.save(
+        torch.nn.Linear(2, 3), path, _use_new_zipfile_serialization=False
+    ),
     "weights.safetensors": lambda path: safetensors.torch.save_file(TENSORS, path, {"a": "b"}),
     "arrays.npz": lambda path: numpy.savez(path, a=numpy.ones(5)),
     "state.json": lambda path: path.write_text('{"step": 12}'),
@@ -80,16 +83,16 @@ def test_folders_zeros_and_unknown_formats(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["zip.pt", "legacy.pth"])
-def test_skimming_reads_plain_values_beside_objects(tmp_path, name):
+def test_peek_reads_plain_values_beside_objects(tmp_path, name):
     WRITERS[name](tmp_path / name)
-    assert skim(tmp_path / name)["epoch"] == 7
+    assert peek(tmp_path / name)["epoch"] == 7
 
 
-def test_skimming_calls_nothing_that_the_file_names(tmp_path):
+def test_peek_calls_nothing_that_the_file_names(tmp_path):
     class Maker:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
     torch.save({"epoch": 1, "hook": Maker()}, tmp_path / "a.pt")
-    assert skim(tmp_path / "a.pt")["epoch"] == 1
+    assert peek(tmp_path / "a.pt")["epoch"] == 1
     assert not (tmp_path / "made").exists()
