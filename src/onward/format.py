@@ -194,3 +194,124 @@ EVALUATIONS = Fields(_in_epoch="in_epoch", _between_loops="between_loops")
 # Keys within `Tree.EXTRAS`, and the stored fields of data sources.
 
 # `run.json` and `manifest.json`.
+
+
+class Header:
+    """The keys that `run.json` and a manifest hold beside their own fields."""
+
+    FORMAT: Final = "format"
+    CHECKSUM: Final = "checksum"  # only in a manifest: of everything before it
+
+
+RECORD = Fields(
+    command="command",
+    created="created",
+    launches="launches",
+    keywords="keywords",
+    fixed="fixed",
+    state="state",
+    step="step",
+    epoch="epoch",
+    saved_step="saved_step",
+    restarts="restarts",
+    last_step="last_step",
+    best="best",
+    seconds="seconds",
+    host="host",
+    pid="pid",
+    updated="updated",
+)
+COMMAND = Fields(kind="kind", words="words", cwd="cwd", options="options")
+
+
+class RunState:
+    """`state` in `run.json`."""
+
+    RUNNING: Final = "running"
+    FINISHED: Final = Event.FINISHED
+    STOPPED: Final = Event.STOPPED
+    FAILED: Final = Event.FAILED
+
+
+class Fixed:
+    """The keys under `fixed` in `run.json`: what changes the result, and so stays as at first."""
+
+    SEED: Final = "seed"
+    LANES: Final = "lanes"
+    THREADS: Final = "threads"
+    HASH_SEED: Final = "hash_seed"
+
+
+class Best:
+    """The keys under `best` in `run.json`."""
+
+    METRIC: Final = "metric"
+    VALUE: Final = "value"
+    STEP: Final = "step"
+
+
+MANIFEST_FIELDS = Fields(
+    step="step",
+    epoch="epoch",
+    epoch_ended="epoch_ended",
+    name="name",
+    time="time",
+    metrics="metrics",
+    files="files",
+)
+
+
+class FileEntry:
+    """The keys of each entry under `files` in a manifest."""
+
+    SIZE: Final = "bytes"
+    CHECKSUM: Final = "xxh3"
+
+
+class StateFileMetadata:
+    """The keys of the metadata in a state file's safetensors header."""
+
+    FRAMEWORK: Final = "format"
+    WEIGHTS: Final = "weights"
+
+
+# `source/launch-NNN/launch.json`.
+
+LAUNCH_RECORD = Fields(
+    number="launch",
+    time="time",
+    command="command",
+    cwd="cwd",
+    script="script",
+    git="git",
+    python="python",
+    packages="packages",
+    hardware="hardware",
+    source="source",
+)
+GIT_CHECKOUT = Fields(commit="commit", branch="branch", remotes="remotes")
+HARDWARE = Fields(
+    host="host",
+    system="system",
+    cpu="cpu",
+    cpu_count="cpu_count",
+    memory_bytes="memory_bytes",
+    gpus="gpus",
+)
+GPU_COLUMNS: Final = ("name", "memory", "driver")
+SOURCES = Fields(folder="folder", complete="complete", checksums="files")
+
+# `journal.jsonl`.
+
+# The facts that the replay of each decision needs beside its step, with their JSON types.
+DECISION_FACTS: Final[Mapping[str, Mapping[str, tuple[type, ...]]]] = {
+    Event.OUT_OF_MEMORY: {
+        "work": (int,),
+        "first_sample": (int,),
+        "samples": (int,),
+        "size": (int, float),
+    },
+    Event.UNREADABLE_SAMPLE: {"pass": (str,), "batch": (int,), "place": (int,)},
+    Event.NONFINITE_UPDATE: {"work": (int,), "cause": (str,)},
+    Event.SKIPPED_STEP: {},
+}

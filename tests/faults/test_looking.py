@@ -6,7 +6,7 @@ import signal
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from onward.runs.status import read_standing
+from onward.runs.status import read_status
 from tests.faults.harness import read_lines, wait_for
 
 SCRIPT = """
@@ -38,9 +38,9 @@ def test_a_run_is_followed_stopped_and_found_dead(lab):
 
     first = lab.onward(*words)
     first.wait_until(lambda: steps_shown(folder))
-    assert read_standing(folder).state == "running"
+    assert read_status(folder).state == "running"
     first.end()
-    wait_for(lambda: read_standing(folder).state == "dead")
+    wait_for(lambda: read_status(folder).state == "dead")
 
     # Nothing was saved, so this launch goes back behind all that TensorBoard has.
     second = lab.onward(*words)

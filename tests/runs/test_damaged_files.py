@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 
 import onward
 from onward.cli.main import onward as commands
+from onward.format import Event
 from onward.jobs.kinds import job_for
-from onward.runs.journal import LESSONS, POISONOUS_STEP, UNREADABLE_SAMPLE, Journal, read_journal
+from onward.runs.journal import DECISIONS, Journal, read_journal
 from onward.runs.paths import MANIFEST, RunPaths, step_name
 from onward.runs.record import Command, read_record
-from onward.store.manifest import verify
+from onward.store.checkpoints import verify
 from onward.worker.start import end_current_run
 from tests.runs import decisions
 
@@ -86,7 +87,7 @@ def no_traceback():
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    """A run that is saved after its first epoch, with its second epoch's decisions in the journal."""
+    """A run that is saved after its first epoch, with its second epoch's decisions journalled."""
     paths = RunPaths(tmp_path_factory.mktemp("original") / "run")
     with contextlib.chdir(paths.root.parent):
         decisions.train(onward.start(dir=paths.root, device="cpu", tensorboard=False))
@@ -95,8 +96,10 @@ def original(tmp_path_factory):
     command = Command("script", [decisions.__file__], str(paths.root.parent))
     record = replace(read_record(paths.record), command=command, state="stopped", saved_step=4)
     paths.record.write_bytes(record.render())
-    Journal(paths.journal).write(POISONOUS_STEP, step=decisions.POISONOUS, weight="model/weight")
-    assert {decision["event"] for decision in Journal(paths.journal).decisions} == set(LESSONS)
+    Journal(paths.journal).write(
+        Event.SKIPPED_STEP, step=decisions.POISONOUS, weight="model/weight"
+    )
+    assert {decision["event"] for decision in Journal(paths.journal).decisions} == set(DECISIONS)
     return paths
 
 
@@ -212,10 +215,10 @@ def test_the_views_read_a_journal_with_any_value_in_any_place(fresh):
 
 @sharing_a_folder
 @given(st.data())
-def test_a_resume_with_a_mutated_lesson_ends_or_says_why_not(fresh, start, data):
+def test_a_resume_with_a_mutated_decision_ends_or_says_why_not(fresh, start, data):
     paths = fresh()
     entries = list(read_journal(paths.journal))
-    at = data.draw(st.sampled_from([n for n, e in enumerate(entries) if e["event"] in LESSONS]))
+    at = data.draw(st.sampled_from([n for n, e in enumerate(entries) if e["event"] in DECISIONS]))
     entries[at] = data.draw(st.sampled_from(variants(entries[at])))
     paths.journal.write_bytes(as_lines(entries))
 
@@ -224,7 +227,7 @@ def test_a_resume_with_a_mutated_lesson_ends_or_says_why_not(fresh, start, data)
         assert run.step == 8
 
 
-def test_onward_run_passes_over_damaged_lessons_and_replays_the_sound_ones(fresh, start, lab):
+def test_onward_run_passes_over_damaged_decisions_and_replays_the_sound_ones(fresh, start, lab):
     fresh()
     expected = decisions.train(start(tensorboard=False))
     paths = fresh()
@@ -233,7 +236,7 @@ def test_onward_run_passes_over_damaged_lessons_and_replays_the_sound_ones(fresh
         for decision in Journal(paths.journal).decisions
         for name in decision.keys() - {"time", "loader", "index", "limit", "restart", "weight"}
         for value in WRONG_KINDS
-        if (decision["event"], name) != (UNREADABLE_SAMPLE, "cause")
+        if (decision["event"], name) != (Event.UNREADABLE_SAMPLE, "cause")
     ]
     paths.journal.write_bytes(paths.journal.read_bytes() + as_lines(unusable))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onward.errors import UsageError
-from onward.runs.numbering import model_folder, new_run_folder
+from onward.runs.find import model_folder, new_run_folder
 
 ROOT = Path("runs")
 
@@ -57,7 +57,7 @@ def test_strays_do_not_set_the_count(tmp_path):
 
 LAUNCH_SIXTEEN = """
 import os, pathlib, sys
-from onward.runs.numbering import new_run_folder
+from onward.runs.find import new_run_folder
 gate, opener = os.pipe()
 for launch in range(16):
     if os.fork() == 0:

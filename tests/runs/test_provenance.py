@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from onward.runs import source_files
+from onward.runs import provenance as provenance
 from onward.runs.paths import RunPaths
 from onward.runs.provenance import LaunchPaths, record_launch
 
@@ -62,7 +62,7 @@ def test_only_the_projects_own_source_is_copied(project):
     own = ["config.yml", "data/reader.py", "tools/prepare.sh"]
     project.write(*own, ".env", "secrets.yml", "key.json", "data/labels.yml", "data/scan.ply")
     project.write("env/pyvenv.cfg", "env/lib/site.py", "old/run.json", "old/source/train.py")
-    project.write("huge.py", content="#" * (source_files.MAX_FILE_BYTES + 1))
+    project.write("huge.py", content="#" * (provenance.MAX_FILE_BYTES + 1))
     (project.folder / "loop").symlink_to(project.folder)
     project.launch()
     assert project.copied() == sorted([*own, "nets/layers.py", "nets/point.py", "train.py"])
@@ -76,7 +76,7 @@ def test_in_the_home_folder_only_what_the_script_imports_is_copied(project, monk
 
 
 def test_in_a_huge_project_the_imported_modules_come_first(project, monkeypatch):
-    monkeypatch.setattr(source_files, "MAX_FILES", 4)
+    monkeypatch.setattr(provenance, "MAX_FILES", 4)
     project.write("a.py", "b.py", "c.py")
     project.launch()
     assert project.copied() == ["a.py", "nets/layers.py", "nets/point.py", "train.py"]

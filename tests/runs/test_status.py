@@ -5,15 +5,15 @@ import time
 
 import pytest
 
-from onward.runs.lock import RunLock
-from onward.runs.status import read_standing
+from onward.runs.folder import RunLock
+from onward.runs.status import read_status
 from tests.report.folders import make_run
 
 
 def state_of(folder, **fields):
     here = {"state": "running", "host": socket.gethostname(), "pid": os.getpid()}
     make_run(folder, **here | fields)
-    return read_standing(folder).state
+    return read_status(folder).state
 
 
 @pytest.fixture

@@ -166,7 +166,7 @@ metrics.roll_back(0)
 metrics.append([{"step": 0, "loss": 1.0}])
 assert "tensorboard" not in sys.modules
 metrics.close()
-assert not {"torch", "tensorflow", "tensorboard.summary"} & set(sys.modules)
+assert not {"torch", "tensorflow", "keras"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert curve(tmp_path / "tensorboard" / "script") == [(0, 1)]

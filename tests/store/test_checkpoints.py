@@ -6,7 +6,8 @@ import safetensors.torch
 import torch
 
 import onward
-from onward.store.checkpoints import Checkpoints
+from onward.runs.record import read_record
+from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.store.slots import affordable_slots
 from onward.worker.start import end_current_run
 
@@ -115,6 +116,45 @@ def test_a_newer_format_is_refused_and_left_alone(start):
     assert names(run.dir) == ["step-000000001"]
 
 
+def raise_the_format(patch):
+    patch.setattr("onward.store.checkpoints.FORMAT", 2)
+    patch.setattr("onward.runs.record.FORMAT", 2)
+
+
+def format_of(path):
+    return json.loads(path.read_text())["format"]
+
+
+def test_a_release_with_a_later_format_goes_on_from_an_earlier_one(start, monkeypatch):
+    count_up(run := start(), 2)
+    old, new = (run.dir / f"checkpoints/step-{step:09}" for step in (2, 4))
+
+    with monkeypatch.context() as patch:
+        raise_the_format(patch)
+        steps = []
+        count_up(start(), 4, steps.append)
+        assert steps == [2, 3]
+        assert (verify(old).step, weight(run.dir)) == (2, 4)
+
+    files = [old / "manifest.json", new / "manifest.json", run.dir / "run.json"]
+    assert [format_of(path) for path in files] == [1, 2, 2]
+    with pytest.raises(onward.CheckpointError, match=r"has format 2.*Upgrade Onward"):
+        verify(new)
+    with pytest.raises(onward.OnwardError, match=r"has format 2.*Upgrade Onward"):
+        read_record(run.dir / "run.json")
+
+
+@pytest.mark.parametrize("number", [0, 2, 3])
+def test_a_changed_format_number_is_damage(start, monkeypatch, number):
+    count_up(run := start(), 1)
+    manifest = run.dir / "checkpoints/step-000000001/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"format": 1', f'"format": {number}'))
+    raise_the_format(monkeypatch)
+
+    with pytest.raises(Damaged, match="does not match its checksum"):
+        verify(manifest.parent)
+
+
 @pytest.mark.parametrize("name", ["", "../up", "step-7", ".hidden", 3])
 def test_a_name_must_be_a_plain_one(start, name):
     with pytest.raises(onward.UsageError, match="cannot be named"):
@@ -122,4 +162,4 @@ def test_a_name_must_be_a_plain_one(start, name):
 
 
 def test_fewer_snapshots_are_held_as_memory_gets_short():
-    assert [affordable_slots(10, room) for room in (1000, 40, 39, 20, 19)] == [2, 2, 1, 1, 0]
+    assert [affordable_slots(10, free) for free in (1000, 40, 39, 20, 19)] == [2, 2, 1, 1, 0]

@@ -18,7 +18,7 @@ from onward.jobs.script import script_of
 from onward.protocol.target import NO_RESUME, RITM_DEFAULTS
 from onward.runs.find import runs_root
 from onward.runs.launch import Launch
-from onward.runs.numbering import model_folder, split_folder_name
+from onward.runs.find import model_folder, split_folder_name
 from onward.runs.record import Command
 
 

@@ -13,7 +13,7 @@ from onward.errors import OnwardError, UsageError, announce
 from onward.report.terminal import heading, print_lines, with_only_colours
 from onward.runs.logs import Line, LogReader, attempts_logged
 from onward.runs.paths import RunPaths
-from onward.runs.status import read_standing
+from onward.runs.status import read_status
 
 
 @click.command()
@@ -39,7 +39,7 @@ def command(
     """
     folder, name = locate(run, root)
     paths = RunPaths(folder)
-    if not (follow and read_standing(folder).state == "running" and not rank):
+    if not (follow and read_status(folder).state == "running" and not rank):
         _check(paths, name, rank, attempt)
     reader = LogReader(paths, rank, attempt)
     try:

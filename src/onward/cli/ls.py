@@ -12,7 +12,7 @@ from onward.errors import UsageError, announce
 from onward.report.listing import ORDERS, in_order, listed, listing_lines, run_name
 from onward.report.terminal import print_json, print_lines
 from onward.runs.find import all_runs
-from onward.runs.status import STATES, read_standing
+from onward.runs.status import STATES, read_status
 
 
 @click.command()
@@ -46,7 +46,7 @@ def command(
         raise UsageError(f"--since is {since!r}; expected {expected}.") from None
     root = root_of(root)
     found = _matching(patterns, root)
-    runs = [listed(read_standing(folder), name) for folder, name in found.items()]
+    runs = [listed(read_status(folder), name) for folder, name in found.items()]
     runs = [run for run in runs if run.state in (states or STATES) and run.updated >= earliest]
     runs = in_order(runs, sort, reverse)[:limit]
     if as_json:

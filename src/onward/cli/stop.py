@@ -10,7 +10,7 @@ from onward.cli._looking import complete_run, json_option, locate, root_option
 from onward.errors import FAILED, OnwardError, announce
 from onward.report.listing import listed
 from onward.report.terminal import print_json, print_lines, printable
-from onward.runs.status import RunStatus, read_standing
+from onward.runs.status import RunStatus, read_status
 
 _POLL = 0.1  # seconds
 
@@ -26,7 +26,7 @@ def command(run: str, wait: bool, root: Path | None, as_json: bool) -> int:
     RUN is a path, a number, a prefix, a name or `latest`.
     """
     folder, name = locate(run, root)
-    first = standing = read_standing(folder)
+    first = standing = read_status(folder)
     # Also if it seems dead: a launch that is merely silent will see it, and a new one drops it.
     if first.state in ("running", "dead", "damaged"):
         _ask(standing)
@@ -34,7 +34,7 @@ def command(run: str, wait: bool, root: Path | None, as_json: bool) -> int:
         announce(f"asked {printable(name)} to stop; waiting for its next safe point")
         while standing.state == "running" and standing.record.launches == first.record.launches:
             time.sleep(_POLL)
-            standing = read_standing(folder)
+            standing = read_status(folder)
     was_running = first.state == "running"
     if as_json:
         print_json({**vars(listed(standing, name)), "was_running": was_running})

@@ -9,7 +9,7 @@ from pathlib import Path
 from onward.errors import OnwardError, UsageError
 from onward.runs.find import all_runs, runs_root
 from onward.runs.launch import Launch
-from onward.runs.numbering import model_folder, split_folder_name
+from onward.runs.find import model_folder, split_folder_name
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
 

@@ -19,7 +19,7 @@ from onward.errors import FAILED, FINISHED, OnwardError
 from onward.runs.journal import OUT_OF_MEMORY, read_journal
 from onward.runs.launch import Launch
 from onward.runs.lines import read_entries
-from onward.runs.numbering import new_run_folder
+from onward.runs.find import new_run_folder
 from onward.runs.paths import STATE_FILE, RunPaths
 from onward.runs.record import Command
 from onward.store.select import choose_checkpoint

@@ -13,14 +13,13 @@ from onward.debug.scratch_run import rehearse, scratch_folder
 from onward.errors import FAILED, FINISHED, OnwardError, UsageError, announce
 from onward.jobs.kinds import job_for
 from onward.runs.folder import RunFolder
-from onward.runs.journal import LESSONS, OUT_OF_MEMORY, read_journal
+from onward.runs.journal import DECISIONS, OUT_OF_MEMORY, read_journal
 from onward.runs.launch import Launch
 from onward.runs.lines import Entry, read_entries
 from onward.runs.paths import RunPaths, step_of
 from onward.runs.record import Record, read_record
 from onward.store import starting_copy
-from onward.store.checkpoints import Checkpoints
-from onward.store.manifest import Damaged, verify
+from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.supervisor.output import Display
 from onward.supervisor.supervisor import RunOver
 
@@ -43,7 +42,7 @@ def lessons_for(events: Sequence[Entry], step: int) -> list[Entry]:
             continue
         elif entry["event"] == "lessons_dropped":
             dropped_from = entry["step"]
-        elif entry["event"] in LESSONS:
+        elif entry["event"] in DECISIONS:
             decisions.append(entry)
     return [
         decision

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onward.errors import CheckpointError
+from onward.store.checkpoints import file_checksum
 from onward.store.foreign.folders import is_counted, number_of
 from onward.store.foreign.integrity import damage_of
 from onward.store.foreign.peek import counters_in
-from onward.store.manifest import file_checksum
 from onward.supervisor.failures import Failure, FailureKind
 from onward.supervisor.supervisor import Supervisor
 

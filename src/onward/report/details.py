@@ -25,10 +25,9 @@ from onward.runs.lines import Entry
 from onward.runs.logs import attempts_logged
 from onward.runs.paths import STATE_FILE, RunPaths
 from onward.runs.provenance import LaunchPaths
-from onward.runs.status import RunStatus, read_standing
-from onward.store.checkpoints import Checkpoints
+from onward.runs.status import RunStatus, read_status
+from onward.store.checkpoints import Checkpoints, Damaged, read_manifest
 from onward.store.layout import TREE, read_header
-from onward.store.manifest import Damaged, read_manifest
 from onward.store.slots import map_file
 
 T = TypeVar("T")
@@ -121,7 +120,7 @@ class RunDetails:
 
 def read_details(folder: Path, name: str) -> RunDetails:
     """Read a run's folder. A part that cannot be read is named, and the rest is still read."""
-    status = read_standing(folder)
+    status = read_status(folder)
     paths, record = status.paths, status.record
     warnings = [status.trouble] if status.trouble else []
 

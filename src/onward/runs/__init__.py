@@ -1,1 +1,1 @@
-"""The run folder: its paths, lock, journal and metrics."""
+"""Reads and writes a run folder, all but its checkpoints: record, journal, metrics and logs."""

@@ -1,4 +1,4 @@
-"""Writes that survive a kill or a power cut: whole or not at all."""
+"""Writes files so that they survive a kill or a power cut: whole or not at all."""
 
 import contextlib
 import errno
@@ -53,6 +53,7 @@ def append(path: Path, content: bytes, *, wait: bool) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
+    """Rename a file or folder, and wait until its new name is on disk."""
     os.replace(source, target)
     sync(target.parent)
 

@@ -1,34 +1,119 @@
-"""One folder of TensorBoard event files, which can be cut back to a step.
+"""Builds TensorBoard's events, and keeps them in files that can be cut back to a step.
 
-TensorBoard's own writer can only append, and importing it loads TensorFlow where that is
-installed. So only its message types are used here.
+TensorBoard's `RecordWriter` frames the records. Its `EventFileWriter` is not used: that loads
+TensorFlow where it is installed, and can only append, so a reader that does not purge would see
+the steps before a rollback twice.
 """
 
+import ast
 import bisect
+import contextlib
 import functools
+import io
 import os
 import re
+import shlex
 import struct
+import textwrap
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+from tensorboard.compat.proto.types_pb2 import DT_STRING  # type: ignore[import-untyped]
+from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
+from onward.config.layers import dump
+from onward.errors import OnwardError
 from onward.runs import durable
+from onward.runs.lines import Entry
+from onward.runs.paths import RunPaths
+from onward.runs.provenance import without_secrets
+from onward.runs.record import read_record
+from onward.runs.series import numbers_in, split_name
+from onward.runs.vis import is_image
+
+_NO_LOADER = "script"  # the folder for names without a slash
 
 # Records can only be read forwards, so a file's size bounds the time that a cut takes.
 _FILE_SIZE = 8 << 20
 _NAME = re.compile(r"events\.out\.tfevents\.([0-9]+)\.onward\.from-step-([0-9]+)")
-_HEADER, _FOOTER = 12, 4
-_MANY = 32  # records of one size, from which on NumPy is the faster
+_HEADER, _FOOTER = 12, 4  # bytes around a record's data; the header begins with its length
+
+
+def row_events(paths: RunPaths, row: Entry, wall_time: float) -> dict[str, Any]:
+    """Build an event for each loader that the row names. Tags are alike, so curves overlay."""
+    events: dict[str, Any] = {}
+    adders: dict[str, Any] = {}  # Each look-up inside a message makes a new Python object.
+    step = row["step"]
+
+    def add(name: str) -> Any:
+        loader, tag = _folder_and_tag(name)
+        if loader not in events:
+            events[loader] = Event(wall_time=wall_time, step=step)
+            adders[loader] = events[loader].summary.value.add
+        return adders[loader](tag=tag)
+
+    for name, number in numbers_in(row):
+        add(name).simple_value = number
+    for name, value in row.items():
+        if not isinstance(value, str):
+            continue
+        if is_image(name, step, value):
+            with contextlib.suppress(OSError, struct.error):  # Someone has tidied `vis/`.
+                png = (paths.root / value).read_bytes()
+                width, height = struct.unpack_from(">II", png, 16)
+                image = add(name).image
+                image.width, image.height, image.encoded_image_string = width, height, png
+        else:
+            _set_text(add(name), value)
+    return events
+
+
+@functools.lru_cache(maxsize=4096)
+def _folder_and_tag(name: str) -> tuple[str, str]:
+    loader, tag = split_name(name)
+    return loader or _NO_LOADER, _utf8(tag).decode()
+
+
+def launch_event(
+    paths: RunPaths, step: int, command: Sequence[str], config: Mapping[Any, Any], wall_time: float
+) -> Any:
+    """Build the event with a launch's command, config and description, without secrets."""
+    texts = {"command": shlex.join(command), "config": dump(config)}
+    if description := config.get("description") or _docstring(paths):
+        texts["description"] = str(description)
+    event = Event(wall_time=wall_time, step=step)
+    for tag, text in texts.items():
+        _set_text(event.summary.value.add(tag=tag), without_secrets(_utf8(text).decode()))
+    return event
+
+
+def _docstring(paths: RunPaths) -> str | None:
+    """Read the docstring of the run's script, if it has a script."""
+    with contextlib.suppress(OnwardError, OSError, SyntaxError, ValueError):
+        command = read_record(paths.record).command
+        for word in command.words[:1]:
+            if ".py" in word:
+                script = Path(command.cwd, word.rpartition(".py")[0] + ".py")
+                return ast.get_docstring(ast.parse(script.read_bytes()))
+    return None
+
+
+def _set_text(value: Any, text: str) -> None:
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = DT_STRING
+    # TensorBoard renders Markdown, in which only an indented block stays as it was written.
+    value.tensor.string_val.append(_utf8(textwrap.indent(text, "    ")))
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
 
 
 class EventFolder:
-    """Its events' steps never fall. Files that other writers put here are left alone."""
+    """Appends events, in rising order of steps, to one folder. Others' files are left alone."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -56,8 +141,11 @@ class EventFolder:
             self._begin_file(first_step)
 
     def _begin_file(self, step: int) -> None:
-        """A TensorBoard that is open has read what a cut removes. A new file's START event makes
-        it forget every step from there on; it takes the very first START for no restart."""
+        """Begin a file with a START event, which makes a reader forget the steps from here on.
+
+        An open TensorBoard has already read what a cut removes. It takes the very first START for
+        no restart, so the first file needs one too.
+        """
         self._current, now = None, time.time()
         # Readers take the files in the order of their names.
         self._serial = max(self._serial + 1, int(now))
@@ -69,73 +157,38 @@ class EventFolder:
         self._current = path
 
     def _files(self) -> list[tuple[int, int, Path]]:
-        """Each file's serial number, first step and path, oldest first."""
+        """List each file's serial number, first step and path, oldest first."""
         names = os.listdir(self._folder) if self._folder.is_dir() else []
         matches = filter(None, map(_NAME.fullmatch, names))
         return sorted((int(m[1]), int(m[2]), self._folder / m[0]) for m in matches)
 
 
 def _end_before(content: bytes, step: int) -> int:
-    """Where the whole records of earlier steps end."""
+    """Return the offset at which the sound records of earlier steps end."""
     bounds = [0]
     while (start := bounds[-1]) + _HEADER <= len(content):
         (size,) = struct.unpack_from("<Q", content, start)
         end = start + _HEADER + size + _FOOTER
-        if end > len(content) or not content.startswith(_header(size), start):
+        if end > len(content):
             break
         bounds.append(end)
 
     def is_dropped(number: int) -> bool:
-        data = content[bounds[number] + _HEADER : bounds[number + 1] - _FOOTER]
-        is_sound = content.startswith(_checksum(data), bounds[number + 1] - _FOOTER)
-        return not is_sound or Event.FromString(data).step >= step
+        record = content[bounds[number] : bounds[number + 1]]
+        data = record[_HEADER:-_FOOTER]
+        return record != _framed([data]) or Event.FromString(data).step >= step
 
     return bounds[bisect.bisect_left(range(len(bounds) - 1), True, key=is_dropped)]
 
 
 def _records(events: Sequence[Any]) -> bytes:
-    contents: list[bytes] = [event.SerializeToString() for event in events]
-    by_size = defaultdict(list)
+    return _framed([event.SerializeToString() for event in events])
+
+
+def _framed(contents: Sequence[bytes]) -> bytes:
+    """Frame records in memory, so that one append writes all of them or none."""
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
     for data in contents:
-        by_size[len(data)].append(data)
-    checksums: dict[bytes, bytes] = {}
-    for alike in by_size.values():
-        found = _checksums(alike) if len(alike) >= _MANY else map(_checksum, alike)
-        checksums.update(zip(alike, found, strict=True))
-    return b"".join(_header(len(data)) + data + checksums[data] for data in contents)
-
-
-@functools.lru_cache(maxsize=1024)
-def _header(size: int) -> bytes:
-    length = struct.pack("<Q", size)
-    return length + _checksum(length)
-
-
-def _crc_of_byte(crc: int) -> int:
-    for _ in range(8):
-        crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
-    return crc
-
-
-_CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
-
-
-def _checksum(data: bytes) -> bytes:
-    """The masked CRC-32C of the TFRecord format."""
-    crc, table = 0xFFFFFFFF, _CRC_TABLE
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    return struct.pack("<I", _masked(crc))
-
-
-def _checksums(alike: Sequence[bytes]) -> list[bytes]:
-    """The same for records of one size, all at once. Most rows of a run make such records."""
-    crcs, table = numpy.full(len(alike), 0xFFFFFFFF, numpy.int64), numpy.array(_CRC_TABLE)
-    for column in numpy.frombuffer(b"".join(alike), numpy.uint8).reshape(len(alike), -1).T:
-        crcs = table[(crcs ^ column) & 0xFF] ^ (crcs >> 8)
-    return [struct.pack("<I", crc) for crc in _masked(crcs).tolist()]
-
-
-def _masked(crc: Any) -> Any:
-    crc = crc ^ 0xFFFFFFFF
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+        writer.write(data)
+    return buffer.getvalue()

@@ -1,8 +1,9 @@
-"""A run folder, locked and open for one launch."""
+"""Opens and locks a run folder for one launch, and keeps its `run.json` up to date."""
 
 import contextlib
 import math
 import os
+import shlex
 import socket
 import sys
 import threading
@@ -12,30 +13,80 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from onward.config.layers import dump, load_saved
 from onward.config.settings import Settings, flag
 from onward.config.tree import changes
 from onward.errors import OnwardError, UsageError
+from onward.format import Event, Fixed, RunState
 from onward.runs import durable
 from onward.runs.journal import Journal
 from onward.runs.launch import Launch
-from onward.runs.lock import RunLock
 from onward.runs.metrics import MetricsFile
 from onward.runs.paths import RunPaths
 from onward.runs.provenance import record_launch
 from onward.runs.record import Record, read_record
 
-_FIXED_SETTINGS = ("seed", "lanes")
+# A holder that was just killed keeps the lock until the kernel has taken it apart.
+_LOCK_TIMEOUT = 1.0
+
+# The settings that a run keeps for life, with their keys under `fixed`.
+_FIXED_SETTINGS = {"seed": Fixed.SEED, "lanes": Fixed.LANES}
+
+
+class RunLock:
+    """Admits one launch at a time to a run folder. The kernel frees it when its holder dies."""
+
+    def __init__(self, paths: RunPaths) -> None:
+        self._paths = paths
+        self._lock = filelock.FileLock(paths.lock, thread_local=False)
+        try:
+            self._lock.acquire(timeout=_LOCK_TIMEOUT)
+        except filelock.Timeout:
+            raise UsageError(
+                f"{paths.root} is in use by {self._holder()}. "
+                "Wait for that launch, stop it, or choose another --dir."
+            ) from None
+        with contextlib.suppress(OSError):  # A full disk is no reason to refuse a resume.
+            paths.holder.write_text(
+                f"process {os.getpid()} on {socket.gethostname()}, "
+                f"since {time.strftime('%Y-%m-%d %H:%M:%S')} ({shlex.join(sys.argv)})",
+                errors="replace",
+            )
+
+    def _holder(self) -> str:
+        with contextlib.suppress(OSError):
+            return self._paths.holder.read_text(errors="replace")
+        return "another launch"
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            self._paths.holder.unlink()
+        self._lock.release()
 
 
 class RunFolder:
+    """Holds a run folder for one launch: its lock, record, settings, journal and metrics.
+
+    A launch goes through these calls in order:
+
+    1. The constructor takes the lock, reads or creates `run.json`, and journals the launch.
+    2. `adopt` adds the keywords that the script gave to `start`, which completes `settings`.
+    3. `accept` stores this launch's command and config, once the saved state has loaded under them.
+    4. `close` records how the launch ended, and frees the lock.
+
+    Steps 2 and 3 repeat with each attempt. Any thread may call `update`. `say` prints a message
+    for the user.
+    """
+
     def __init__(self, root: Path, launch: Launch, say: Callable[[str], None]) -> None:
         self.paths = RunPaths(root)
         self.launch = launch
         self.say = say
         self._updating = threading.Lock()
         self._changes: list[tuple[str, Any, Any]] = []
-        self._refuse_strangers()
+        self._refuse_other_folders()
         with contextlib.ExitStack() as undo:
             try:
                 self._lock = RunLock(self.paths)
@@ -50,8 +101,8 @@ class RunFolder:
         self._provenance = threading.Thread(target=self._record_provenance, daemon=True)
         self._provenance.start()
 
-    def _refuse_strangers(self) -> None:
-        """A run would overwrite these two files, so they must be a run's already."""
+    def _refuse_other_folders(self) -> None:
+        """Refuse a folder that is no run's, but holds a file that a run would overwrite."""
         if not self.paths.record.exists() and not self.paths.journal.exists():
             for path in (self.paths.config, self.paths.metrics):
                 if path.exists():
@@ -74,42 +125,56 @@ class RunFolder:
         if self.record.saved_step is None:
             # With nothing saved the run starts from its beginning, and is bound by nothing.
             self.record = replace(self.record, fixed={})
-            self.journal.forget_lessons(0)
+            self.journal.drop_decisions(0)
         self._keywords = self.record.keywords
-        self._settle({})
+        self._resolve_settings({})
         if not self.is_new and self.paths.config.exists():
-            self._show(changes(load_saved(self.paths.config).tree, self.launch.saved_tree))
-        self.journal.write("launch", command=sys.argv, pid=os.getpid())
+            self._report_changes(
+                changes(load_saved(self.paths.config).tree, self.launch.saved_tree)
+            )
+        self.journal.write(Event.LAUNCH, command=sys.argv, pid=os.getpid())
         launches = self.record.launches + 1
-        self.update(state="running", launches=launches, host=socket.gethostname(), pid=os.getpid())
+        self.update(
+            state=RunState.RUNNING, launches=launches, host=socket.gethostname(), pid=os.getpid()
+        )
         if self.record.saved_step is None:
             self.accept()
 
-    def adopt(self, keywords: Mapping[str, Any], ranks: int, threads: int, **more: object) -> None:
+    def adopt(
+        self, keywords: Mapping[str, Any], ranks: int, threads: int, hash_seed: str | None = None
+    ) -> None:
         """Take in what the script gave to `start`, and fix what is not fixed yet.
 
         `ranks` is the number of processes, and `threads` what torch would use in one alone.
         """
         given = self.launch.given(keywords)
-        self._settle(keywords)
+        self._resolve_settings(keywords)
         lanes = self.settings.lanes if "lanes" in given else ranks
         if "OMP_NUM_THREADS" not in os.environ:
             # By lanes and not by processes: the result depends on it, and must not on their number.
             threads = max(1, threads // math.ceil(lanes / self.settings.nodes[1]))
-        fixed = {"seed": self.settings.seed, "lanes": lanes, "threads": threads, **more}
+        fixed: dict[str, Any] = {
+            Fixed.SEED: self.settings.seed,
+            Fixed.LANES: lanes,
+            Fixed.THREADS: threads,
+        }
+        if hash_seed is not None:
+            fixed[Fixed.HASH_SEED] = hash_seed
         keywords = {name: value for name, value in keywords.items() if name != "dir"}
         if self.record.fixed:
-            self._show(changes({"start": self._keywords}, {"start": keywords}))
+            self._report_changes(changes({"start": self._keywords}, {"start": keywords}))
         self._keywords = keywords
         self.update(fixed=fixed | self.record.fixed)
-        self._settle(keywords)
+        self._resolve_settings(keywords)
         if self.record.saved_step is None:
             self.accept()
 
-    def _settle(self, keywords: Mapping[str, Any]) -> None:
+    def _resolve_settings(self, keywords: Mapping[str, Any]) -> None:
+        """Compute `settings`, and refuse a seed or a number of lanes other than the run's own."""
         given = self.launch.given(keywords)
         asked = Settings.of(given)
-        fixed = {name: self.record.fixed[name] for name in _FIXED_SETTINGS if self.record.fixed}
+        stored = self.record.fixed
+        fixed = {name: stored[key] for name, key in _FIXED_SETTINGS.items()} if stored else {}
         for name, value in fixed.items():
             if name in given and getattr(asked, name) != value:
                 raise UsageError(
@@ -119,7 +184,8 @@ class RunFolder:
         self.settings = replace(asked, **fixed)
         self.metrics.feeds_tensorboard = self.settings.tensorboard
 
-    def _show(self, found: list[tuple[str, Any, Any]]) -> None:
+    def _report_changes(self, found: list[tuple[str, Any, Any]]) -> None:
+        """Print what differs from the launch before, and keep it for `accept` to journal."""
         for key, old, new in found:
             self.say(f"changed since the last launch: {key}: {old!r} -> {new!r}")
         self._changes += found
@@ -131,7 +197,7 @@ class RunFolder:
         checkpoint leaves no trace.
         """
         for key, old, new in self._changes:
-            self.journal.write("changed", step=step, key=key, old=repr(old), new=repr(new))
+            self.journal.write(Event.CHANGED, step=step, key=key, old=repr(old), new=repr(new))
         self._changes.clear()
         with contextlib.suppress(OSError):
             durable.replace_file(self.paths.config, dump(self.launch.saved_tree).encode())
@@ -139,6 +205,7 @@ class RunFolder:
         self.update(command=self.launch.command, keywords=self._keywords)
 
     def update(self, **fields: Any) -> None:
+        """Change fields of the record, and rewrite `run.json` if any of them differs."""
         with self._updating:
             old, self.record = self.record, replace(self.record, **fields)
             if self.record != old:
@@ -147,6 +214,7 @@ class RunFolder:
                     durable.replace_file(self.paths.record, self.record.render())
 
     def take_stop_request(self) -> bool:
+        """Remove the file that `onward stop` leaves, and tell whether it was there."""
         try:
             self.paths.stop_request.unlink()
         except OSError:
@@ -158,12 +226,16 @@ class RunFolder:
         number = self.record.launches
         if files := record_launch(self.paths, number, self.launch.script, sys.argv, config):
             self.say(f"changed since the last launch: {', '.join(files)}")
-            self.journal.write("source_changed", files=files)
+            self.journal.write(Event.SOURCE_CHANGED, files=files)
 
     def close(self, state: str, **facts: object) -> None:
+        """Record how the launch ended, as a `RunState`, and free the lock.
+
+        A failure drops the decisions since the last checkpoint: the user will mend their cause.
+        """
         self._provenance.join()
-        if state == "failed":
-            self.journal.forget_lessons(self.record.saved_step or 0)
+        if state == RunState.FAILED:
+            self.journal.drop_decisions(self.record.saved_step or 0)
         self.metrics.close()
         self.journal.write(state, step=self.record.step, **facts)
         self.update(state=state)

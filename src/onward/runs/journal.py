@@ -1,81 +1,88 @@
-"""The journal: what happened to a run, in order. It only grows."""
+"""Reads and appends to `journal.jsonl`: what happened to a run, in order. It only grows.
+
+A decision is an event that changes the result, such as a skipped sample. It is on disk before it
+takes effect, and a restart replays it at its step. `format.Event` names all events.
+"""
 
 import contextlib
 import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from types import UnionType
 
+from onward.format import DECISION_FACTS, Event
 from onward.runs import durable
 from onward.runs.lines import Entry, LineWriter, read_entries
 
-# Events that change the result. A restart replays each at its step.
-OUT_OF_MEMORY = "out_of_memory"
-UNREADABLE_SAMPLE = "unreadable_sample"
-NONFINITE_UPDATE = "nonfinite_update"
-POISONOUS_STEP = "poisonous_step"
-# What the replay of each needs, beside its step.
-_FACTS: dict[str, dict[str, type | UnionType]] = {
-    OUT_OF_MEMORY: {"work": int, "first_sample": int, "samples": int, "size": int | float},
-    UNREADABLE_SAMPLE: {"pass": str, "batch": int, "place": int},
-    NONFINITE_UPDATE: {"work": int, "cause": str},
-    POISONOUS_STEP: {},
-}
-LESSONS = tuple(_FACTS)
+DECISIONS = tuple(DECISION_FACTS)
 
-# Voids the decisions from its step on: the user will mend what they worked around.
-_FORGET = "lessons_dropped"
+OUT_OF_MEMORY = Event.OUT_OF_MEMORY
+UNREADABLE_SAMPLE = Event.UNREADABLE_SAMPLE
+NONFINITE_UPDATE = Event.NONFINITE_UPDATE
+POISONOUS_STEP = Event.SKIPPED_STEP
 
 
 def read_journal(path: Path) -> Iterator[Entry]:
+    """Yield the events, oldest first, without the lines that are torn or damaged."""
     return (entry for entry in read_entries(path) if isinstance(entry.get("event"), str))
 
 
-def is_lesson(entry: Entry) -> bool:
-    """A damaged one is passed over like a torn line. If its cause remains, it is learnt again."""
-    facts = _FACTS.get(entry["event"])
+def _is_decision(entry: Entry) -> bool:
+    """Tell whether an event is a decision with all the facts that its replay needs.
+
+    A damaged one is skipped like a torn line. If its cause remains, it is made again.
+    """
+    facts = DECISION_FACTS.get(entry["event"])
     return facts is not None and all(
-        isinstance(entry.get(name), kind) for name, kind in {"step": int, **facts}.items()
+        isinstance(entry.get(name), kind) for name, kind in {"step": (int,), **facts}.items()
     )
 
 
 def append_event(path: Path, event: str, facts: Entry) -> None:
-    """For a process that does not hold the run's folder, such as another rank under torchrun."""
-    line = json.dumps({"time": round(time.time(), 3), "event": event, **facts}) + "\n"
+    """Add an event from a process that does not hold the folder, such as a rank under torchrun."""
+    line = json.dumps(_entry(event, facts)) + "\n"
     with contextlib.suppress(OSError):
-        durable.append(path, line.encode(), wait=event in LESSONS)
+        durable.append(path, line.encode(), wait=event in DECISIONS)
+
+
+def _entry(event: str, facts: Entry) -> Entry:
+    return {"time": round(time.time(), 3), "event": event, **facts}
 
 
 class Journal:
+    """Appends to the journal, and tracks the decisions in force and the number of attempts."""
+
     def __init__(self, path: Path) -> None:
         self._file = LineWriter(path)
         self.decisions: list[Entry] = []
         self.attempts = 0
         for entry in read_journal(path):
-            self._take_in(entry)
+            self._apply(entry)
 
     def write(self, event: str, **facts: object) -> None:
         """Add an event. A decision is on disk when this returns, unless the disk refuses it."""
-        entry = {"time": round(time.time(), 3), "event": event, **facts}
-        self._take_in(entry)
+        entry = _entry(event, facts)
+        self._apply(entry)
         with contextlib.suppress(OSError):  # No checkpoint counts until `sync` has succeeded.
-            self._file.append([entry], wait=event in LESSONS)
+            self._file.append([entry], wait=event in DECISIONS)
 
-    def forget_lessons(self, first_step: int) -> None:
+    def drop_decisions(self, first_step: int) -> None:
+        """Void the decisions from this step on, so that no restart replays them."""
         if any(decision["step"] >= first_step for decision in self.decisions):
-            self.write(_FORGET, step=first_step)
+            self.write(Event.DECISIONS_DROPPED, step=first_step)
 
-    def _take_in(self, entry: Entry) -> None:
-        self.attempts += entry["event"] == "attempt"
+    def _apply(self, entry: Entry) -> None:
+        if entry["event"] == Event.ATTEMPT:
+            self.attempts += 1
         if not isinstance(entry.get("step"), int):
             return
-        if is_lesson(entry):
+        if _is_decision(entry):
             self.decisions.append(entry)
-        elif entry["event"] == _FORGET:
+        elif entry["event"] == Event.DECISIONS_DROPPED:
             self.decisions = [
                 decision for decision in self.decisions if decision["step"] < entry["step"]
             ]
 
     def sync(self) -> None:
+        """Put every event so far on disk, or raise an `OSError`."""
         self._file.append([], wait=True)

@@ -1,4 +1,4 @@
-"""One launch of a run: its command and config, and the settings that follow from them."""
+"""Describes one launch of a run: its command and config, and the settings they give."""
 
 import os
 from collections.abc import Mapping
@@ -12,22 +12,23 @@ from onward.config.merging import SETTINGS_SECTION
 from onward.config.settings import tidy
 from onward.config.tree import Config
 from onward.errors import UsageError
-from onward.runs.find import runs_root
-from onward.runs.numbering import model_folder, new_run_folder
+from onward.runs.find import model_folder, new_run_folder, runs_root
 from onward.runs.record import Command
 
 # The folder may be moved, and a run may come back on other machines.
-_PASSING = ("dir", "nodes", "node_rank", "host", "port")
+_NOT_SAVED = ("dir", "nodes", "node_rank", "host", "port")
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Holds what one command asks for, before any run folder is opened."""
+
     command: Command
     script: Path | None  # gives the run its family and model, and its source files
     tree: dict[Any, Any]  # the merged config, references unresolved
 
     def with_flags(self, flags: Mapping[str, object]) -> Self:
-        """Flags are the top layer of the config's `onward` section, and are saved with it."""
+        """Return a launch with these flags on top of the config's `onward` section."""
         section = self.tree.get(SETTINGS_SECTION) or {}
         if not isinstance(section, Mapping) or not (given := tidy(flags)):
             return self
@@ -40,23 +41,23 @@ class Launch:
 
     @property
     def config(self) -> Config:
-        """What the script sees as `run.config`."""
+        """Return what the script sees as `run.config`."""
         return Config({k: v for k, v in self._resolved.items() if k != SETTINGS_SECTION})
 
     @property
     def saved_tree(self) -> dict[Any, Any]:
-        """The config without what holds for this launch only."""
+        """Return the config without the settings that hold for this launch only."""
         tree = dict(self.tree)
         given = tree.pop(SETTINGS_SECTION, None) or {}
-        section = {k: v for k, v in given.items() if str(k).replace("-", "_") not in _PASSING}
+        section = {k: v for k, v in given.items() if str(k).replace("-", "_") not in _NOT_SAVED}
         return {**tree, SETTINGS_SECTION: section} if section else tree
 
     def given(self, keywords: Mapping[str, object]) -> dict[str, Any]:
-        """The settings that someone chose. Flags and config files beat the script's keywords."""
+        """Return the settings that someone chose. Flags and files beat the script's keywords."""
         return tidy(keywords) | tidy(self._resolved.get(SETTINGS_SECTION) or {})
 
     def make_folder(self, keywords: Mapping[str, object]) -> Path:
-        """The folder that was asked for, or else a new numbered one."""
+        """Make the folder that was asked for, or else a new numbered one."""
         given = {name: str(value) for name, value in self.given(keywords).items()}
         if "dir" not in given:
             root = runs_root(self.config, given.get("root"))

@@ -1,4 +1,4 @@
-"""Files of one JSON object per line, which a kill may have torn and a full disk may refuse."""
+"""Reads and appends JSON lines, in files that a kill may tear and a full disk may refuse."""
 
 import json
 import os
@@ -15,7 +15,7 @@ _BLOCK = 1 << 16
 
 
 def parse_line(line: bytes) -> Entry | None:
-    """The object on a line, or None if the line is torn or damaged."""
+    """Return the object on a line, or None if the line is torn or damaged."""
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError):
@@ -24,14 +24,14 @@ def parse_line(line: bytes) -> Entry | None:
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
-    """Every whole entry, oldest first. A missing file has none."""
+    """Yield every whole entry, oldest first. A missing file has none."""
     if path.exists():
         with path.open("rb") as file:
             yield from filter(None, map(parse_line, file))
 
 
 def lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset, newest first, reading no more of the file than is asked for."""
+    """Yield each line with its offset, newest first, reading only as far back as is asked for."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -59,6 +59,7 @@ class LineWriter:
             os.truncate(path, offset)
 
     def append(self, entries: list[Entry], *, wait: bool) -> None:
+        """Add entries, or raise an `OSError`. With `wait`, return once they are on disk."""
         with self._lock:
             self._waiting += "".join(json.dumps(entry) + "\n" for entry in entries).encode()
             durable.append(self.path, bytes(self._waiting), wait=wait)

@@ -1,4 +1,4 @@
-"""Reading `logs/`, while the run may still be adding to it."""
+"""Reads `logs/`, while the run may still be adding to it."""
 
 import contextlib
 import os
@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from onward.format import RunState
 from onward.runs.paths import RunPaths
-from onward.runs.status import read_standing
+from onward.runs.status import read_status
 
 _ATTEMPT = re.compile(r"attempt-([0-9]+)")
 _POLL = 0.2  # seconds
@@ -20,6 +21,7 @@ class Line(NamedTuple):
 
 
 def attempts_logged(paths: RunPaths, rank: int) -> list[int]:
+    """List the attempts that have a log of this rank."""
     names = []
     with contextlib.suppress(OSError):
         names = os.listdir(paths.logs)
@@ -28,7 +30,7 @@ def attempts_logged(paths: RunPaths, rank: int) -> list[int]:
 
 
 class LogReader:
-    """One rank's output, of one attempt or of each in turn. No line is given twice."""
+    """Reads one rank's output, of one attempt or of each in turn. No line is given twice."""
 
     def __init__(self, paths: RunPaths, rank: int, attempt: int | None) -> None:
         self._paths, self._rank, self._only = paths, rank, attempt
@@ -36,7 +38,7 @@ class LogReader:
         self._is_over = False
 
     def read(self, more_to_come: bool) -> Iterator[Line]:
-        """What is new. With `more_to_come`, a line that is still being written is held back."""
+        """Yield the new lines. With `more_to_come`, hold back one that is still being written."""
         attempts = [n for n in attempts_logged(self._paths, self._rank) if n >= self._attempt]
         for attempt in attempts:
             if self._only not in (None, attempt):
@@ -47,11 +49,12 @@ class LogReader:
             yield from self._lines(is_growing=more_to_come and attempt == attempts[-1])
 
     def follow(self) -> Iterator[Line]:
-        """Each new line as it comes, across restarts, until the run or the attempt has ended."""
+        """Yield lines as they come, across restarts, until the run or the attempt has ended."""
         while not self._is_over:
-            self._is_over = read_standing(self._paths.root).state != "running"
+            self._is_over = read_status(self._paths.root).state != RunState.RUNNING
             yield from self.read(more_to_come=not self._is_over)
-            time.sleep(0 if self._is_over else _POLL)
+            if not self._is_over:
+                time.sleep(_POLL)
 
     def _lines(self, is_growing: bool) -> Iterator[Line]:
         with self._paths.log(self._attempt, self._rank).open("rb") as file:

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line per step, in rising order, rolled back with the weights."""
+"""Writes `metrics.jsonl`: one line per step, in rising order, rolled back with the weights."""
 
 import contextlib
 import math
@@ -12,6 +12,8 @@ from onward.runs.vis import drop_images_after
 
 
 class MetricsFile:
+    """Appends rows and rolls them back, and keeps `vis/` and `tensorboard/` in line with them."""
+
     def __init__(self, paths: RunPaths) -> None:
         self._paths = paths
         self._file = LineWriter(paths.metrics)
@@ -41,10 +43,11 @@ class MetricsFile:
             self._tensorboard.remember_rollback(step)
 
     def sync(self) -> None:
+        """Put every row so far on disk, or raise an `OSError`."""
         self._file.append([], wait=True)
 
     def describe(self, step: int, command: Sequence[str], config: Mapping[Any, Any]) -> None:
-        """This launch's command and config are in force from this step on."""
+        """Show in TensorBoard that this command and config are in force from this step on."""
         self._tensorboard.describe(step, command, config)
 
     def close(self) -> None:
@@ -53,7 +56,7 @@ class MetricsFile:
 
 
 def _as_json(value: object) -> object:
-    """JSON has no word for NaN or infinity."""
+    """Replace NaN and infinity, which JSON cannot hold, with None."""
     if isinstance(value, list):
         return [_as_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""Every name inside a run folder."""
+"""Names every file and folder inside a run folder."""
 
 import re
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 MANIFEST = "manifest.json"
 STATE_FILE = "state.safetensors"
 BEST = "best"
+STARTING_WEIGHTS = "starting-weights"
 # Names a temporary folder of the supervisor's. Each loader worker has its own in it, by its id.
 SCRATCH_VARIABLE = "ONWARD_SCRATCH"
 
@@ -20,7 +21,7 @@ _STEP = re.compile(r"step-([0-9]+)")
 
 
 def rank_file(rank: int) -> str:
-    """The name of a rank's file in a checkpoint."""
+    """Return the name of a rank's state file in a checkpoint."""
     return f"rank-{rank:04d}.safetensors" if rank else STATE_FILE
 
 
@@ -29,7 +30,7 @@ def step_name(step: int) -> str:
 
 
 def step_of(name: str) -> int | None:
-    """The step in a checkpoint folder's name, or None for any other name."""
+    """Return the step in a checkpoint folder's name, or None for any other name."""
     match = _STEP.fullmatch(name)
     return int(match[1]) if match else None
 
@@ -65,7 +66,7 @@ class RunPaths:
 
     @property
     def stop_request(self) -> Path:
-        """Whoever creates this file asks the live launch to save and stop."""
+        """Asks the live launch to save and stop, by being there."""
         return self.root / ".stop"
 
     @property
@@ -90,8 +91,9 @@ class RunPaths:
 
     @property
     def shard(self) -> Path:
-        """For `onward splits`: links to the data of the present run."""
+        """Holds links to the data of the present run, for `onward splits`."""
         return self.root / "shard"
 
     def log(self, attempt: int, rank: int = 0) -> Path:
-        return self.logs / f"attempt-{attempt:03d}{f'.rank-{rank}' if rank else ''}.log"
+        suffix = f".rank-{rank}" if rank else ""
+        return self.logs / f"attempt-{attempt:03d}{suffix}.log"

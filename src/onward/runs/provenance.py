@@ -1,21 +1,35 @@
-"""The record of each launch: enough to say later what ran, and what changed since."""
+"""Records each launch in `source/launch-NNN/`: enough to say what ran, and what changed since.
 
+The record has the project's source files, the config, the git checkout, the installed packages and
+the hardware. Files that hold secrets are left out, and the values of secret variables are blanked.
+"""
+
+import ast
+import contextlib
+import fnmatch
+import itertools
 import json
 import logging
 import os
 import platform
 import re
-from collections.abc import Sequence
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import psutil
 import xxhash
 
-from onward.runs import durable, environment
+from onward.format import GIT_CHECKOUT, GPU_COLUMNS, HARDWARE, LAUNCH_RECORD, SOURCES
+from onward.runs import durable
 from onward.runs.paths import RunPaths
-from onward.runs.source_files import Sources, collect_sources
 
 _log = logging.getLogger(__name__)
 
@@ -25,9 +39,40 @@ _URL_PASSWORD = re.compile(r"://[^/:@]*:([^/@]+)@")
 _SHORTEST_SECRET = 8
 _REDACTED = "<redacted>"
 
+MAX_FILE_BYTES = 2**20
+MAX_TOTAL_BYTES = 16 * 2**20
+MAX_FILES = 1000
+MAX_ENTRIES = 20_000
+MAX_ENTRIES_PER_FOLDER = 1000
+
+_SECRET_NAMES = [
+    ".env*",
+    "*.env",
+    "*secret*",
+    "*credential*",
+    "*.pem",
+    "*.key",
+    ".netrc",
+    ".pypirc",
+]
+_CODE = {".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh"}
+# Not JSON, which in a project's folders is far more often data or a service's key than a config.
+_SETTINGS = ["*.yml", "*.yaml", "*.toml", "setup.cfg", "requirements*.txt"]
+_FOREIGN_FOLDERS = {"__pycache__", "site-packages", "node_modules", "build", "wandb", "mlruns"}
+_ENVIRONMENT_MARKS = ["pyvenv.cfg", "conda-meta"]
+_DATA_FOLDERS = {"data", "dataset", "datasets"}
+
+MAX_OUTPUT_BYTES = 4 * 2**20
+_TIMEOUT_SECONDS = 5
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/]*@|[?#].*")
+_DISTRIBUTION = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
+
 
 @dataclass(frozen=True)
 class LaunchPaths:
+    """Names the files of one launch's record."""
+
     root: Path
 
     @classmethod
@@ -51,6 +96,48 @@ class LaunchPaths:
         return self.root / "files"
 
 
+@dataclass(frozen=True)
+class _Sources:
+    """Describes the source files that were copied. `launch.json` holds it under `source`."""
+
+    folder: str
+    complete: bool  # False where a limit left files out
+    checksums: dict[str, str]  # by path below `folder`
+
+
+@dataclass(frozen=True)
+class _Checkout:
+    commit: str
+    branch: str
+    remotes: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Hardware:
+    host: str
+    system: str
+    cpu: str
+    cpu_count: int | None
+    memory_bytes: int
+    gpus: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class _LaunchRecord:
+    """Holds the content of `launch.json`, with its sections under their stored keys."""
+
+    number: int
+    time: str
+    command: list[str]
+    cwd: str
+    script: str | None
+    git: dict[str, Any] | None
+    python: str
+    packages: dict[str, str]
+    hardware: dict[str, Any]
+    source: dict[str, Any]
+
+
 def record_launch(
     paths: RunPaths, launch: int, script: Path | None, command: Sequence[str], config_text: str
 ) -> list[str]:
@@ -59,55 +146,80 @@ def record_launch(
     try:
         cwd = Path.cwd()
         script = script.resolve() if script else None
-        sources = collect_sources(script, cwd, paths.root.resolve())
-        changed = _changed(_previous_record(paths, launch), sources)
-        facts = {
-            "launch": launch,
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "command": list(command),
-            "cwd": str(cwd),
-            "script": script and str(script),
-        }
-        _store(LaunchPaths.of(paths, launch), facts, sources, config_text)
+        folder = _project_folder(script, cwd)
+        files, complete = _collect_sources(script, folder, paths.root.resolve())
+        checksums = {name: xxhash.xxh3_64_hexdigest(content) for name, content in files.items()}
+        sources = _Sources(str(folder), complete, checksums)
+        if previous := _previous_sources(paths, launch):
+            changed = _changed_files(previous, sources)
+
+        began = datetime.now(UTC).isoformat(timespec="seconds")
+        target, checkout = LaunchPaths.of(paths, launch), _git_checkout(folder)
+        _store_files(target, files, config_text, _git_diff(folder) if checkout else None)
+        record = _LaunchRecord(
+            number=launch,
+            time=began,
+            command=list(command),
+            cwd=str(cwd),
+            script=str(script) if script else None,
+            git=GIT_CHECKOUT.dump(checkout) if checkout else None,
+            python=platform.python_version(),
+            packages=_package_versions(),
+            hardware=HARDWARE.dump(_hardware()),
+            source=SOURCES.dump(sources),
+        )
+        content = json.dumps(LAUNCH_RECORD.dump(record), indent=2).encode()
+        # Written last, so that a launch that was cut short is never compared with.
+        durable.replace_file(target.record, _without(_secrets(), content))
     except Exception as error:
         # Whatever it is, a missing record is a smaller loss than a job that does not start.
         _log.warning("The record of this launch in %s is incomplete: %s", paths.source, error)
     return changed
 
 
-def _store(target: LaunchPaths, facts: dict[str, Any], sources: Sources, config_text: str) -> None:
-    secrets = _secrets()
-    checkout = environment.git_checkout(sources.folder)
-    diff = environment.git_diff(sources.folder) if checkout else None
-    contents = {target.files / name: content for name, content in sources.files.items()}
+def _store_files(
+    target: LaunchPaths, files: dict[str, bytes], config_text: str, diff: bytes | None
+) -> None:
+    contents = {target.files / name: content for name, content in files.items()}
     contents[target.config] = config_text.encode(errors="backslashreplace")
     if diff:
         contents[target.diff] = diff
+    secrets = _secrets()
     for path, content in contents.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(_without(secrets, content))
-    record = facts | {
-        "git": checkout,
-        "python": platform.python_version(),
-        "packages": environment.package_versions(),
-        "hardware": environment.hardware(),
-        "source": {
-            "folder": str(sources.folder),
-            "complete": sources.complete,
-            "files": _checksums(sources),
-        },
-    }
-    # Written last, so that a launch that was cut short is never compared with.
-    durable.replace_file(target.record, _without(secrets, json.dumps(record, indent=2).encode()))
+
+
+def _previous_sources(paths: RunPaths, launch: int) -> _Sources | None:
+    """Return the source files of the last earlier launch whose record can be read."""
+    for earlier in reversed(range(launch)):
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+            stored = json.loads(LaunchPaths.of(paths, earlier).record.read_bytes())
+            record = _LaunchRecord(**LAUNCH_RECORD.load(stored))
+            return _Sources(**SOURCES.load(record.source))
+    return None
+
+
+def _changed_files(previous: _Sources, present: _Sources) -> list[str]:
+    before, now = previous.checksums, present.checksums
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    # A file that a limit left out of one of the two lists is neither new nor gone.
+    changed += [name for name in before if not os.path.exists(Path(present.folder, name))]
+    if previous.complete:
+        changed += [name for name in now if name not in before]
+    return sorted(changed)
+
+
+# Blanking out secrets
 
 
 def without_secrets(text: str) -> str:
-    """Text with the values of this process's secret variables blanked out."""
+    """Blank out the values of this process's secret variables."""
     return os.fsdecode(_without(_secrets(), os.fsencode(text)))
 
 
 def _secrets() -> list[bytes]:
-    """The environment is never stored, but a shell may have expanded it into the command line."""
+    """List the values of secret variables, which a shell may have expanded into the command."""
     values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     values += _URL_PASSWORD.findall(" ".join(os.environ.values()))
     values = [value for value in values if len(value) >= _SHORTEST_SECRET]
@@ -121,26 +233,212 @@ def _without(secrets: list[bytes], content: bytes) -> bytes:
     return content
 
 
-def _checksums(sources: Sources) -> dict[str, str]:
-    return {name: xxhash.xxh3_64_hexdigest(content) for name, content in sources.files.items()}
+# Collecting the project's source files
 
 
-def _previous_record(paths: RunPaths, launch: int) -> Any:
-    for earlier in reversed(range(launch)):
-        try:
-            return json.loads(LaunchPaths.of(paths, earlier).record.read_bytes())
-        except (OSError, ValueError):
+def _collect_sources(script: Path | None, folder: Path, run: Path) -> tuple[dict[str, bytes], bool]:
+    """Read the script, the modules that it imports, and then the rest of its project, top down.
+
+    Return the contents by path below `folder`, and whether every file fitted within the limits.
+    """
+    paths = list(_imported_from(script, folder)) if script else []
+    complete = True
+    if not _is_shared(folder):
+        rest, complete = _search(folder, run)
+        paths += rest
+    files: dict[str, bytes] = {}
+    bytes_left = MAX_TOTAL_BYTES
+    for path in dict.fromkeys(paths):
+        if (content := _read(path)) is None:
             continue
+        bytes_left -= len(content)
+        if bytes_left < 0 or len(files) == MAX_FILES:
+            return files, False
+        files[path.relative_to(folder).as_posix()] = content
+    return files, complete
+
+
+def _project_folder(script: Path | None, cwd: Path) -> Path:
+    if script is None or (script.is_relative_to(cwd) and not _is_shared(cwd)):
+        return cwd
+    return script.parent
+
+
+def _is_shared(folder: Path) -> bool:
+    """Tell whether a folder holds much that has nothing to do with any one project."""
+    commons = [os.path.expanduser("~"), tempfile.gettempdir(), "/tmp"]
+    return any(Path(common).resolve().is_relative_to(folder.resolve()) for common in commons)
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
+            return path.read_bytes()
+    except OSError:
+        pass
     return None
 
 
-def _changed(previous: Any, sources: Sources) -> list[str]:
-    if previous is None:
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(name.lower(), pattern) for pattern in patterns)
+
+
+def _imported_from(script: Path, folder: Path) -> Iterator[Path]:
+    """Yield the script, and the project's modules that it reaches by import statements."""
+    waiting, seen = deque([script]), {script}
+    while waiting and len(seen) <= MAX_FILES:
+        yield (file := waiting.popleft())
+        for level, names in _imports(file):
+            bases = file.parents[level - 1 : level] if level else (script.parent, folder)
+            for module in (path for base in bases for path in _module_files(base, names)):
+                is_new = module not in seen and module.is_relative_to(folder)
+                if is_new and not _matches(module.name, _SECRET_NAMES):
+                    seen.add(module)
+                    waiting.append(module)
+
+
+def _imports(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield the leading dots and the names of everything that a file may import as a module."""
+    try:
+        tree = ast.parse(_read(file) or b"")
+    except (SyntaxError, ValueError, RecursionError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = node.module.split(".") if node.module else []
+            yield from ((node.level, [*package, alias.name]) for alias in node.names)
+
+
+def _module_files(base: Path, names: list[str]) -> Iterator[Path]:
+    for name in names:
+        yield from filter(os.path.isfile, [base / f"{name}.py", base / name / "__init__.py"])
+        base /= name
+
+
+def _search(top: Path, run: Path) -> tuple[list[Path], bool]:
+    """Return the source files below a folder, and whether the search saw everything."""
+    found = []
+    waiting, entries_left, complete = deque([top]), MAX_ENTRIES, True
+    while waiting and entries_left > 0:
+        folder = waiting.popleft()
+        entries = _entries(folder)
+        entries_left -= len(entries) + 1
+        if len(entries) == MAX_ENTRIES_PER_FOLDER:
+            complete = False
+        holds_data = not _DATA_FOLDERS.isdisjoint(folder.relative_to(top).parts)
+        for entry in entries:
+            if entry.name.startswith(".") or _matches(entry.name, _SECRET_NAMES):
+                continue
+            path = Path(entry.path)
+            if entry.is_dir(follow_symlinks=False):
+                if path != run and not _is_foreign(path):
+                    waiting.append(path)
+            elif path.suffix in _CODE or (not holds_data and _matches(entry.name, _SETTINGS)):
+                found.append(path)
+    return found, complete and not waiting
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(itertools.islice(entries, MAX_ENTRIES_PER_FOLDER), key=lambda e: e.name)
+    except OSError:
         return []
-    before, now = previous["source"]["files"], _checksums(sources)
-    changed = [name for name in now if name in before and before[name] != now[name]]
-    # A file that a limit left out of one of the two lists is neither new nor gone.
-    changed += [name for name in before if not os.path.exists(sources.folder / name)]
-    if previous["source"]["complete"]:
-        changed += [name for name in now if name not in before]
-    return sorted(changed)
+
+
+def _is_foreign(folder: Path) -> bool:
+    marks = [RunPaths(folder).record, *(folder / name for name in _ENVIRONMENT_MARKS)]
+    return folder.name in _FOREIGN_FOLDERS or any(map(os.path.exists, marks))
+
+
+# Describing the checkout, the packages and the hardware
+
+
+def _output(command: list[str], cwd: Path | None = None) -> bytes | None:
+    """Return the start of a program's output, or None if it is missing, fails or is too slow."""
+    try:
+        process = subprocess.Popen(
+            command,
+            cwd=cwd,
+            # Otherwise git takes the index's lock, and the user's own commit may fail on it.
+            env=os.environ | {"GIT_OPTIONAL_LOCKS": "0"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+    except OSError:
+        return None
+    deadline = threading.Timer(_TIMEOUT_SECONDS, process.kill)
+    deadline.daemon = True
+    deadline.start()
+    with process:
+        output = process.stdout.read(MAX_OUTPUT_BYTES) if process.stdout else b""
+    deadline.cancel()
+    return output if process.returncode == 0 or len(output) == MAX_OUTPUT_BYTES else None
+
+
+def _lines(command: list[str], cwd: Path | None = None) -> list[str]:
+    return (_output(command, cwd) or b"").decode(errors="replace").splitlines()
+
+
+def _git_checkout(folder: Path) -> _Checkout | None:
+    """Describe the repository that holds a folder, if one does, without any credentials."""
+    head = _lines(["git", "rev-parse", "HEAD", "--abbrev-ref", "HEAD"], folder)
+    if len(head) != 2:
+        return None
+    remotes: dict[str, str] = {}
+    for line in _lines(["git", "remote", "--verbose"], folder):
+        name, _, url = line.removesuffix(" (fetch)").partition("\t")
+        remotes.setdefault(name, _CREDENTIALS.sub("", url))
+    return _Checkout(commit=head[0], branch=head[1], remotes=remotes)
+
+
+def _git_diff(folder: Path) -> bytes | None:
+    """Return the uncommitted changes, staged or not, but none to files that hold secrets."""
+    top = _lines(["git", "rev-parse", "--show-toplevel"], folder)
+    # A repository of the whole home folder tracks shell profiles, and the keys in them.
+    if not top or _is_shared(Path(top[0])):
+        return None
+    plain_patch = ["--no-color", "--no-ext-diff", "--no-textconv"]
+    excluded = [
+        f":(exclude,glob,icase)**/{name}{inside}"
+        for name in _SECRET_NAMES
+        for inside in ("", "/**")
+    ]
+    diff = _output(["git", "diff", *plain_patch, "HEAD", "--", ".", *excluded], Path(top[0]))
+    if diff and len(diff) == MAX_OUTPUT_BYTES:
+        return diff + b"\n[The rest of the diff is left out for its size.]\n"
+    return diff
+
+
+def _package_versions() -> dict[str, str]:
+    """Read versions off the metadata folders' names: opening each takes a second on a cluster."""
+    versions: dict[str, str] = {}
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            for match in filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder or "."))):
+                versions.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), match[2])
+    return dict(sorted(versions.items()))
+
+
+def _hardware() -> _Hardware:
+    query = "--query-gpu=name,memory.total,driver_version"
+    gpus = _lines(["nvidia-smi", query, "--format=csv,noheader"])
+    return _Hardware(
+        host=platform.node(),
+        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu=_cpu_name(),
+        cpu_count=os.cpu_count(),
+        memory_bytes=psutil.virtual_memory().total,
+        gpus=[dict(zip(GPU_COLUMNS, line.split(", "), strict=False)) for line in gpus],
+    )
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,23 +1,23 @@
-"""`run.json`: how a run was launched, what is fixed for it, and how it stands."""
+"""Reads and renders `run.json`: how a run was launched, what is fixed for it, and its progress."""
 
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
+from onward.format import COMMAND, FORMAT, RECORD, Best, Fixed, Header, JobKind, RunState
 
-# The version of everything in a run folder, checkpoints included.
-FORMAT = 1
+STORED_STATES = (RunState.RUNNING, RunState.FINISHED, RunState.STOPPED, RunState.FAILED)
 
 
 @dataclass(frozen=True)
 class Command:
-    """What `onward resume` launches again."""
+    """Holds what `onward resume` launches again."""
 
-    kind: str  # the name of a job, or "interactive" where there is nothing to launch
+    kind: str  # a `JobKind`
     words: list[str]  # for a script: its path, then its arguments
     cwd: str
     options: dict[str, Any] = field(default_factory=dict)  # the job's own
@@ -25,19 +25,20 @@ class Command:
 
 @dataclass(frozen=True)
 class Record:
+    """Holds the content of `run.json`. `format.RECORD` gives each attribute's key."""
+
     command: Command
     created: float
     launches: int = 0
     keywords: dict[str, Any] = field(default_factory=dict)  # what the script gave to `start`
-    # What changes the result and so stays as at first: seed, lanes, threads, hash_seed.
-    fixed: dict[str, Any] = field(default_factory=dict)
-    state: str = "running"  # or finished, stopped, failed
+    fixed: dict[str, Any] = field(default_factory=dict)  # by the keys of `Fixed`
+    state: str = RunState.RUNNING
     step: int = 0
     epoch: int = 0
     saved_step: int | None = None
     restarts: int = 0
     last_step: int | None = None  # where the current loop is expected to end
-    best: dict[str, Any] | None = None  # of `--best`: metric, value and step
+    best: dict[str, Any] | None = None  # for `--best`, by the keys of `Best`
     # Where the wall time has gone: starting, training, data, validation, saving, restarting,
     # repeated and other.
     seconds: dict[str, float] = field(default_factory=dict)
@@ -47,25 +48,35 @@ class Record:
     updated: float = 0.0
 
     def render(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
+        """Return the content of `run.json`, in today's format."""
+        stored = {
+            key: COMMAND.dump(value) if isinstance(value, Command) else value
+            for key, value in RECORD.dump(self).items()
+        }
+        return json.dumps({Header.FORMAT: FORMAT, **stored}, indent=2).encode() + b"\n"
 
 
 def read_record(path: Path) -> Record:
+    """Read `run.json`. Raise an `OnwardError` if it is missing, damaged or of a later format."""
     try:
-        fields = dict(json.loads(path.read_bytes()))
-        version = fields.pop("format")
+        stored = dict(json.loads(path.read_bytes()))
+        version = stored.pop(Header.FORMAT)
         if version > FORMAT:
             raise OnwardError(
                 f"{path.parent} has format {version}, and this Onward reads up to {FORMAT}. "
                 "Upgrade Onward."
             )
-        record = Record(**{**fields, "command": Command(**fields["command"])})
-        if not (_is_sound(record) and _is_launchable(record.command) and _is_fixed(record.fixed)):
+        fields = RECORD.load(stored)
+        command = Command(**COMMAND.load(fields.pop("command")))
+        record = Record(command, **fields)
+        if not (
+            _is_sound(record) and _is_launchable(record.command) and _is_valid_fixed(record.fixed)
+        ):
             raise ValueError
         return record
     except OSError as error:
         raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise OnwardError(
             f"{path} is damaged, or is not the record of an Onward run. Put back a copy, "
             "or delete it and repeat the run's command with --dir: the checkpoints are unharmed."
@@ -73,36 +84,37 @@ def read_record(path: Path) -> Record:
 
 
 def _is_sound(record: Record) -> bool:
-    best = record.best or {"metric": ""}
+    """Tell whether every value has the type and range that the readers count on."""
+    best = record.best or {Best.METRIC: ""}
     if not all(isinstance(v, dict) for v in (best, record.seconds, record.fixed, record.keywords)):
         return False
     counts = [record.step, record.epoch, record.restarts, record.launches, record.pid]
     counts += [n for n in (record.last_step, record.saved_step) if n is not None]
     times = [record.created, record.updated, *record.seconds.values()]
     return (
-        record.state in ("running", "finished", "stopped", "failed")
-        and all(isinstance(n, int) and 0 <= n < 1 << 63 for n in (*counts, best.get("step", 0)))
+        record.state in STORED_STATES
+        and all(isinstance(n, int) and 0 <= n < 1 << 63 for n in (*counts, best.get(Best.STEP, 0)))
         and all(isinstance(seconds, int | float) and 0 <= seconds < 1e11 for seconds in times)
-        and isinstance(best.get("value"), int | float | None)
-        and all(isinstance(text, str) for text in (record.host, best.get("metric")))
+        and isinstance(best.get(Best.VALUE), int | float | None)
+        and all(isinstance(text, str) for text in (record.host, best.get(Best.METRIC)))
     )
 
 
 def _is_launchable(command: Command) -> bool:
-    """Raises a `TypeError` or `ValueError` for a word that no command line can hold."""
+    """Check a command. A word that no command line can hold may raise instead."""
     return (
         isinstance(command.words, list)
         and isinstance(command.options, dict)
-        and (bool(command.words) or command.kind not in ("script", "program"))
+        and (bool(command.words) or command.kind not in (JobKind.SCRIPT, JobKind.PROGRAM))
         and all(b"\0" not in os.fsencode(w) for w in (command.kind, command.cwd, *command.words))
     )
 
 
-def _is_fixed(fixed: dict[str, Any]) -> bool:
-    """It is empty until the script has called `start`."""
+def _is_valid_fixed(fixed: dict[str, Any]) -> bool:
+    """Check the fixed settings, which are empty until the script has called `start`."""
     return not fixed or (
-        all(type(fixed[name]) is int for name in ("seed", "lanes", "threads"))
-        and fixed["seed"] >= 0
-        and all(0 < fixed[name] < 1 << 31 for name in ("lanes", "threads"))
-        and bool(re.fullmatch("[0-9]{1,10}", fixed.get("hash_seed", "0")))
+        all(type(fixed[name]) is int for name in (Fixed.SEED, Fixed.LANES, Fixed.THREADS))
+        and fixed[Fixed.SEED] >= 0
+        and all(0 < fixed[name] < 1 << 31 for name in (Fixed.LANES, Fixed.THREADS))
+        and bool(re.fullmatch("[0-9]{1,10}", fixed.get(Fixed.HASH_SEED, "0")))
     )

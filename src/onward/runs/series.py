@@ -1,4 +1,4 @@
-"""How logged names and values become curves, for every viewer alike."""
+"""Turns logged names and values into curves, for every viewer alike."""
 
 import math
 import sys
@@ -11,13 +11,13 @@ _MOST_CURVES = 32
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """The loader and the measure: `val/loss` has both, and `loss` has no loader."""
+    """Return the loader and the measure: `val/loss` has both, and `loss` has no loader."""
     loader, _, measure = name.partition("/")
     return (loader, measure) if loader and measure else ("", name)
 
 
 def numbers_in(row: Entry) -> Iterator[tuple[str, float]]:
-    """A row's numbers by name. A list's are `name/0`, `name/1` and so on, and null is NaN."""
+    """Yield a row's numbers by name. A list's are `name/0`, `name/1` and so on; null is NaN."""
     for name, value in row.items():
         if type(value) is float:
             yield name, value

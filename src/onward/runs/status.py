@@ -1,4 +1,4 @@
-"""How a run stands, as seen from outside. Finding out takes no lock and writes nothing."""
+"""Finds a run's status from outside, without taking its lock or writing anything."""
 
 import contextlib
 import socket
@@ -9,10 +9,13 @@ from pathlib import Path
 import psutil
 
 from onward.errors import OnwardError
+from onward.format import RunState
 from onward.runs.paths import RunPaths
-from onward.runs.record import Command, Record, read_record
+from onward.runs.record import STORED_STATES, Command, Record, read_record
 
-STATES = ("running", "finished", "stopped", "failed", "dead", "damaged")
+DEAD = "dead"  # The record says "running", but the launch is gone.
+DAMAGED = "damaged"  # The record cannot be read.
+STATES = (*STORED_STATES, DEAD, DAMAGED)
 
 # A live launch rewrites its record every few seconds. The rest allows for clocks and file caches.
 _SILENCE = 120.0
@@ -27,17 +30,18 @@ class RunStatus:
     trouble: str | None = None  # why the record cannot be used
 
 
-def read_standing(folder: Path) -> RunStatus:
+def read_status(folder: Path) -> RunStatus:
+    """Read a run's record, and check that a launch which it calls running is alive."""
     paths = RunPaths(folder)
     try:
         record = read_record(paths.record)
-        if record.state == "running" and not _is_alive(paths, record):
+        if record.state == RunState.RUNNING and not _is_alive(paths, record):
             # It may have ended in good order, or been launched again, since the first reading.
             before, record = record, read_record(paths.record)
             if record == before:
-                return RunStatus(paths, "dead", record)
+                return RunStatus(paths, DEAD, record)
     except OnwardError as error:
-        return RunStatus(paths, "damaged", Record(Command("", [], ""), 0.0), str(error))
+        return RunStatus(paths, DAMAGED, Record(Command("", [], ""), 0.0), str(error))
     return RunStatus(paths, record.state, record)
 
 

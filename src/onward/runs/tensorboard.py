@@ -1,7 +1,8 @@
-"""`tensorboard/` follows `metrics.jsonl`, in a thread of its own, a few seconds behind.
+"""Copies `metrics.jsonl` to `tensorboard/`, in a thread of its own, a few seconds behind.
 
 Nothing waits in memory: whatever a kill or a full disk kept from being written is read again from
-`metrics.jsonl`. The modules that need protobuf are imported by that thread, when it first wakes.
+`metrics.jsonl`. That thread imports `event_files` when it first wakes, so that no launch and no
+command waits for TensorBoard's modules.
 """
 
 import bisect
@@ -30,7 +31,12 @@ _BOOKMARK = ".next-step"
 
 
 class TensorBoard:
-    """No method but `close` waits for anything."""
+    """Follows the metrics, so that each step is in the event files exactly once.
+
+    The bookmark file holds the first step that has not been written yet. At the start, and after a
+    rollback or a failed write, the thread cuts every event file back to that step and copies the
+    rows from there. No method but `close` waits for it.
+    """
 
     def __init__(self, paths: RunPaths) -> None:
         self._paths = paths
@@ -46,26 +52,29 @@ class TensorBoard:
         self._offset: int | None = None  # in `metrics.jsonl`; None while it has to be found anew
 
     def describe(self, step: int, command: Sequence[str], config: Mapping[Any, Any]) -> None:
+        """Note the command and config that are in force from this step on."""
         if not self._launch or self._launch[1:] != (command, config):
             self._launch = (step, command, config)
 
     def rows_arrived(self, last_step: int) -> None:
+        """Note that `metrics.jsonl` has just grown up to this step."""
         self._arrivals.append((last_step, time.time()))
         self._start()
 
     def rolled_back(self, step: int) -> None:
-        """`metrics.jsonl` has just lost this step and all later ones."""
+        """Note that `metrics.jsonl` has just lost this step and all later ones."""
         self._arrivals = [arrival for arrival in self._arrivals if arrival[0] < step]
         self._rollbacks.put(step)
         self._start()
 
     def remember_rollback(self, step: int) -> None:
-        """For a launch with TensorBoard off: the next one with it on writes these steps anew."""
+        """Move the bookmark back while TensorBoard is off, so that a later launch rewrites."""
         if step < self._read_bookmark():
             with contextlib.suppress(OSError):
                 self._write_bookmark(step)
 
     def close(self) -> None:
+        """Write what is left, and end the thread."""
         self._closing.set()
         if self._thread:
             self._thread.join()
@@ -111,13 +120,16 @@ class TensorBoard:
             if path.is_dir():
                 self._folder(path.name).cut(self._next_step)
         self._write_bookmark(self._next_step)
-        for offset, line in lines_from_end(self._paths.metrics) if self._next_step else ():
+        if not self._next_step:
+            return 0
+        for offset, line in lines_from_end(self._paths.metrics):
             if (row := _row(line)) and row["step"] < self._next_step:
                 return offset + len(line)
         return 0
 
     def _copy_rows(self, offset: int) -> bool:
-        from onward.runs.summaries import row_events
+        """Copy the next chunk of rows, and tell whether there was one."""
+        from onward.runs.event_files import row_events
 
         if not self._paths.metrics.exists():
             return False
@@ -139,12 +151,12 @@ class TensorBoard:
 
     def _time_of(self, step: int) -> float:
         arrivals = self._arrivals
-        place = bisect.bisect_left(arrivals, (step,))
-        return arrivals[place][1] if place < len(arrivals) else time.time()
+        index = bisect.bisect_left(arrivals, (step,))
+        return arrivals[index][1] if index < len(arrivals) else time.time()
 
     def _write_launch(self) -> None:
-        """The texts lie in the top folder, which no rollback touches."""
-        from onward.runs.summaries import launch_event
+        """Write the launch's texts to the top folder, which no rollback touches."""
+        from onward.runs.event_files import launch_event
 
         if (launch := self._launch) and launch is not self._launch_written:
             self._folder("").cut(launch[0])

@@ -1,4 +1,4 @@
-"""`vis/`: the logged images, as `<name>/step-NNNNNNNNN.png`. A row of metrics holds the path."""
+"""Stores logged images as `vis/<name>/step-NNNNNNNNN.png`. A row of metrics holds the path."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _LONGEST = 50  # characters, of up to four bytes each
 
 
 def folder_name(text: str) -> str:
-    """A name that stays inside its parent, and that differs for different texts."""
+    """Make a name that stays inside its parent, and that differs for different texts."""
     name = _UNFIT.sub("_", text)[:_LONGEST]
     if name and name == text:
         return name
@@ -21,17 +21,18 @@ def folder_name(text: str) -> str:
 
 
 def image_path(name: str, step: int) -> str:
-    """From the run's folder."""
+    """Return an image's path, relative to the run folder."""
     folder = RunPaths(Path()).vis.joinpath(*map(folder_name, name.split("/")))
     return (folder / f"{step_name(step)}.png").as_posix()
 
 
 def is_image(name: str, step: int, value: str) -> bool:
+    """Tell whether a logged text is the path of the image with this name and step."""
     return value.endswith(".png") and value == image_path(name, step)
 
 
 def write_image(path: Path, png: bytes) -> None:
-    """Whole or not at all, without making the training wait for the disk."""
+    """Write an image whole or not at all, without making the training wait for the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(".draft")
     try:
@@ -42,7 +43,7 @@ def write_image(path: Path, png: bytes) -> None:
 
 
 def drop_images_after(paths: RunPaths, step: int) -> None:
-    """The step's own images stay, as the row that names them is part of the snapshot."""
+    """Delete the images of later steps. This step's stay, as the snapshot holds their row."""
     for folder, _, names in os.walk(paths.vis):
         for name in names:
             if name.endswith(".png") and (step_of(name.removesuffix(".png")) or 0) > step:

@@ -7,7 +7,7 @@ from pathlib import Path
 from onward.errors import announce
 from onward.runs.folder import RunFolder
 from onward.runs.journal import append_event
-from onward.runs.status import read_standing
+from onward.runs.status import read_status
 from onward.slurm.commands import Allocation, JobStatus, SlurmError, job_status, requeue
 from onward.slurm.notes import Notes
 from onward.slurm.watch import ReceivedSignals, Stop, judge
@@ -67,4 +67,4 @@ def _wait_for_others(notes: Notes, status: JobStatus, signals: ReceivedSignals) 
 
 def _others_are_running(notes: Notes) -> bool:
     folders = (note.folder for note in notes.others() if note.turn == notes.own.turn)
-    return any(folder and read_standing(Path(folder)).state == "running" for folder in folders)
+    return any(folder and read_status(Path(folder)).state == "running" for folder in folders)

@@ -1,1 +1,1 @@
-"""Snapshots in memory and checkpoints on disk."""
+"""Holds snapshots in memory and checkpoints on disk."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onward.errors import OnwardError
+from onward.format import FileEntry
 from onward.runs.paths import DAMAGED, MANIFEST, STATE_FILE, RunPaths, step_of
 from onward.runs.record import read_record
-from onward.store.checkpoints import Checkpoints
-from onward.store.manifest import Damaged, Manifest, verify
+from onward.store.checkpoints import Checkpoints, Damaged, Manifest, verify
 
 
 class Moved(Exception):
@@ -16,6 +16,8 @@ class Moved(Exception):
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds the result for one checkpoint. With no `damage`, it is sound."""
+
     name: str
     damage: str | None = None
     step: int | None = None
@@ -24,7 +26,7 @@ class Finding:
 
 
 def identity(folder: Path) -> tuple[int, int] | None:
-    """Changes when the folder is renamed, or another takes its name."""
+    """Return a value that changes when the folder is renamed, or another takes its name."""
     try:
         status = folder.stat()
     except FileNotFoundError:
@@ -33,7 +35,7 @@ def identity(folder: Path) -> tuple[int, int] | None:
 
 
 def verify_in_place(folder: Path) -> Manifest:
-    """Like `verify`, but what only looks like damage, as the folder has moved, raises `Moved`."""
+    """Verify a checkpoint, and raise `Moved` if it only looks damaged because it has moved."""
     before = identity(folder)
     try:
         return verify(folder)
@@ -43,14 +45,15 @@ def verify_in_place(folder: Path) -> Manifest:
         raise
 
 
-def audit(place: Path) -> list[Finding]:
+def audit(location: Path) -> list[Finding]:
     """Check a run, a `checkpoints` folder or one checkpoint."""
-    paths = RunPaths(place)
+    paths = RunPaths(location)
     if paths.record.exists() or paths.checkpoints.is_dir():
         return _audit_run(paths)
-    if _has_own_files(place):
-        return [finding] if (finding := _audit_checkpoint(place)) else []
-    return _audit_folder(place)
+    if _has_own_files(location):
+        finding = _audit_checkpoint(location)
+        return [finding] if finding else []
+    return _audit_folder(location)
 
 
 def _has_own_files(folder: Path) -> bool:
@@ -58,7 +61,7 @@ def _has_own_files(folder: Path) -> bool:
 
 
 def _audit_checkpoint(folder: Path) -> Finding | None:
-    """None if the checkpoint has been pruned."""
+    """Check one checkpoint. Return None if it has been pruned meanwhile."""
     while folder.exists():
         try:
             manifest = verify_in_place(folder)
@@ -66,13 +69,13 @@ def _audit_checkpoint(folder: Path) -> Finding | None:
             continue
         except Damaged as damage:
             return Finding(folder.name, str(damage), step_of(folder.name))
-        size = sum(file["bytes"] for file in manifest.files.values())
+        size = sum(file[FileEntry.SIZE] for file in manifest.files.values())
         return Finding(folder.name, None, manifest.step, len(manifest.files), size)
     return None
 
 
 def _audit_folder(folder: Path) -> list[Finding]:
-    """Every checkpoint in a `checkpoints` folder, apart from drafts and those set aside."""
+    """Check every checkpoint in a `checkpoints` folder, apart from drafts and those set aside."""
     return [finding for path in _listed(folder) if (finding := _audit_checkpoint(path))]
 
 
@@ -90,7 +93,7 @@ def _listed(folder: Path) -> list[Path]:
 
 
 def _audit_run(paths: RunPaths) -> list[Finding]:
-    """The checkpoints, and whether the newest that the record knows of is still there."""
+    """Check a run's checkpoints, and that the newest one in its record is still there."""
     try:
         # Read first: a step is recorded only once it is on disk.
         saved_step = read_record(paths.record).saved_step
@@ -107,5 +110,5 @@ def _audit_run(paths: RunPaths) -> list[Finding]:
 
 
 def set_aside(run: Path) -> list[str]:
-    """The damaged checkpoints that a resume has already found and passed over."""
+    """List the damaged checkpoints that a resume has already found and passed over."""
     return sorted(path.name for path in RunPaths(run).checkpoints.glob(f"{DAMAGED}*"))

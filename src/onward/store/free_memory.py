@@ -1,4 +1,4 @@
-"""How much memory this process may still take: the machine's, or less inside a control group."""
+"""Measures the memory that this process may still take, on its machine and in its cgroups."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ _V2 = _Files("memory.max", "memory.current", "memory.events", ("active_file", "i
 
 @functools.cache
 def _groups() -> list[tuple[Path, _Files]]:
-    """The memory control groups that this process is in, innermost first."""
+    """List the memory control groups that this process is in, innermost first."""
     groups = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -45,20 +45,21 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 def available_memory() -> int:
+    """Return the bytes that are free under the tightest limit. File caches count as free."""
     machine = psutil.virtual_memory()
-    room = machine.available
+    free = machine.available
     for folder, files in _groups():
         with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads as "max".
             limit = int((folder / files.limit).read_text())
             if limit < machine.total:
                 counters = _counters(folder / "memory.stat")
                 cache = sum(counters[key] for key in files.cache_keys)
-                room = min(room, limit - int((folder / files.usage).read_text()) + cache)
-    return max(room, 0)
+                free = min(free, limit - int((folder / files.usage).read_text()) + cache)
+    return max(free, 0)
 
 
 def kernel_kills() -> int:
-    """How many processes the kernel has killed for memory: in this control group, if it tells."""
+    """Count the kernel's kills for memory: in this control group if it tells, else on the host."""
     for path in [*(folder / files.events for folder, files in _groups()), Path("/proc/vmstat")]:
         with contextlib.suppress(OSError, ValueError, KeyError):
             return _counters(path)["oom_kill"]

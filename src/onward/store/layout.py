@@ -1,10 +1,12 @@
-"""The layout of a snapshot in memory. It is a safetensors file, so saving it converts nothing."""
+"""Lays out a state file. It is a safetensors file in memory too, so saving it converts nothing."""
 
 import json
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from onward.format import StateFileMetadata
 
 # The tensor of bytes that holds, as JSON, all state that is not a tensor.
 TREE = "__tree__"
@@ -28,8 +30,9 @@ class Layout:
 
 
 def lay_out(specs: Sequence[Spec], weights: Sequence[str]) -> Layout:
-    """Place the tensors. `weights` names those that must be finite for the image to count."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt", "weights": json.dumps(weights)}}
+    """Give each tensor its offset. `weights` names those that `first_nonfinite` will scan."""
+    metadata = {StateFileMetadata.FRAMEWORK: "pt", StateFileMetadata.WEIGHTS: json.dumps(weights)}
+    entries: dict[str, Any] = {"__metadata__": metadata}
     starts, end = {}, 0
     # The format allows no gaps, so wide types go first to keep every tensor aligned.
     for spec in sorted(specs, key=lambda spec: (-spec.item_size, spec.size % _ALIGNMENT != 0)):
@@ -46,10 +49,10 @@ def lay_out(specs: Sequence[Spec], weights: Sequence[str]) -> Layout:
     return Layout(header, offsets, len(header) + end)
 
 
-def read_header(image: memoryview) -> tuple[dict[str, Any], int]:
-    """The header's entries by name, and where the data begins."""
-    (length,) = struct.unpack_from("<Q", image)
-    return json.loads(bytes(image[8 : 8 + length])), 8 + length
+def read_header(content: memoryview) -> tuple[dict[str, Any], int]:
+    """Return the header's entries by name, and the offset at which the data begins."""
+    (length,) = struct.unpack_from("<Q", content)
+    return json.loads(bytes(content[8 : 8 + length])), 8 + length
 
 
 # By type: a NumPy type of the same width, and the bits that are all set in NaN and infinity.
@@ -62,13 +65,13 @@ _EXPONENTS = {
 _CHUNK = 1 << 18
 
 
-def first_nonfinite(image: memoryview) -> str | None:
-    """The name of a weight that holds NaN or infinity, if there is one."""
+def first_nonfinite(content: memoryview) -> str | None:
+    """Return the name of a weight that holds NaN or infinity, if there is one."""
     import numpy  # Not at the top: the launch should not wait for it.
 
-    entries, header_size = read_header(image)
-    data = image[header_size:]
-    names: list[str] = json.loads(entries["__metadata__"]["weights"])
+    entries, header_size = read_header(content)
+    data = content[header_size:]
+    names: list[str] = json.loads(entries["__metadata__"][StateFileMetadata.WEIGHTS])
     for name in names:
         if entries[name]["dtype"] not in _EXPONENTS:
             continue

@@ -1,4 +1,4 @@
-"""Files with no name that live in memory, and are not bound by the size of `/dev/shm`."""
+"""Creates nameless files in memory, which are not bound by the size of `/dev/shm`."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ HAS_MEMORY_FILES = _memfd_create is not None
 
 
 def memory_file(label: str) -> int:
-    """The descriptor of a new, empty one."""
+    """Create an empty memory file, and return its descriptor."""
     assert _memfd_create
     if (descriptor := int(_memfd_create(label.encode(), _CLOSE_ON_EXEC))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

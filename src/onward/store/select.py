@@ -11,16 +11,15 @@ from onward.errors import CheckpointError, UsageError, announce, suggestion
 from onward.runs.find import LATEST, find_run
 from onward.runs.paths import BEST, MANIFEST, STATE_FILE, RunPaths, step_of
 from onward.store.audit import Moved, verify_in_place
-from onward.store.checkpoints import Checkpoints
+from onward.store.checkpoints import Checkpoints, Damaged, Manifest, read_manifest
 from onward.store.foreign import folders as other_tools
-from onward.store.manifest import Damaged, Manifest, read_manifest
 
 Source = str | int | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Which of a source's checkpoints is wanted. With nothing given, it is the newest."""
+    """Says which of a source's checkpoints is wanted. With nothing given, it is the newest."""
 
     name: str | None = None
     epoch: int | None = None
@@ -41,19 +40,19 @@ def split_source(source: Source, choice: Choice) -> tuple[str, Choice]:
     if not isinstance(source, str | int | os.PathLike) or source == "":
         raise UsageError(f"The source is {source!r}; expected a run, a folder or a file's path.")
     spec = os.path.expanduser(str(source) if isinstance(source, int) else source)
-    place, _, word = spec.rpartition(":")
-    if not place or not word or os.sep in word or os.path.exists(spec):
+    location, _, word = spec.rpartition(":")
+    if not location or not word or os.sep in word or os.path.exists(spec):
         return spec, choice
     if choice != Choice():
         raise UsageError(f"{spec!r} says which checkpoint already. Give no name, epoch or step.")
     if number := re.fullmatch(r"(epoch|step)-([0-9]+)", word):
         value = int(number[2])
-        return place, Choice(epoch=value) if number[1] == "epoch" else Choice(step=value)
-    return place, Choice(name=word)
+        return location, Choice(epoch=value) if number[1] == "epoch" else Choice(step=value)
+    return location, Choice(name=word)
 
 
 def locate(spec: str, root: Path | None = None) -> Path:
-    """The file or folder that holds the checkpoints. A path beats a run's number or name."""
+    """Find the file or folder that holds the checkpoints. A path beats a run's number or name."""
     path = Path(os.path.abspath(spec))
     if os.path.isfile(path):
         is_part = path.name in (MANIFEST, STATE_FILE) and is_checkpoint(path.parent)
@@ -72,19 +71,20 @@ def locate(spec: str, root: Path | None = None) -> Path:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Tell whether a folder is one checkpoint of Onward's, sound or not."""
     # Other tools write a manifest.json too, and a damaged checkpoint may lack either file.
     has_manifest = (path / MANIFEST).exists()
     return (path / STATE_FILE).exists() or (has_manifest and not other_tools.files_in(path))
 
 
 def _is_onwards(path: Path) -> bool:
-    """Whether this is a run, its `checkpoints` folder, or one checkpoint."""
+    """Tell whether this is a run, its `checkpoints` folder, or one checkpoint."""
     checkpoints = _checkpoints_of(path)
     return is_checkpoint(path) or RunPaths(path).record.exists() or bool(checkpoints.by_step())
 
 
 def holds_other_files(path: Path) -> bool:
-    """Whether the checkpoints here are another tool's, as in the run of an unchanged program."""
+    """Tell whether the checkpoints here are another tool's, as in a plain program's run."""
     checkpoints = _checkpoints_of(path)
     has_own = is_checkpoint(path) or checkpoints.by_step() or checkpoints.named()
     return not has_own and bool(other_tools.files_in(path))
@@ -101,36 +101,38 @@ def _checkpoints_of(path: Path) -> Checkpoints:
 def choose_checkpoint(
     source: Source, *, name: str | None = None, epoch: int | None = None, step: int | None = None
 ) -> tuple[Path, Manifest]:
-    """A checkpoint of Onward's whose checksums hold. Without a choice it is the newest such one."""
+    """Return a checkpoint of Onward's whose checksums hold: by default, the newest such one."""
     spec, choice = split_source(source, Choice(name, epoch, step))
-    place = locate(spec)
+    location = locate(spec)
     while True:
         with contextlib.suppress(Moved):  # The run goes on, so there is a newer one to look at.
-            return _first_sound(_candidates(place, choice))
+            return _first_sound(_candidates(location, choice))
 
 
-def _candidates(place: Path, choice: Choice) -> list[Path]:
-    checkpoints = _checkpoints_of(place)
-    single = is_checkpoint(place)
-    by_step = [place] if single else checkpoints.by_step()
+def _candidates(location: Path, choice: Choice) -> list[Path]:
+    checkpoints = _checkpoints_of(location)
+    single = is_checkpoint(location)
+    by_step = [location] if single else checkpoints.by_step()
     every = by_step if single else [*by_step, *checkpoints.named()]
     names = [path.name for path in every]
     if choice.name not in (None, LATEST):
         found = [path for path in every if path.name == choice.name]
         wanted = f"named {choice.name!r}.{suggestion(str(choice.name), names)}"
-        wanted += " Only a run with --best keeps one." * (choice.name == BEST)
+        if choice.name == BEST:
+            wanted += " Only a run with --best keeps one."
     elif choice.step is not None:
         found = [path for path in every if _is_at(path, choice)]
         wanted = f"at step {choice.step}."
     elif choice.epoch is not None:
         found = [path for path in every if _is_at(path, choice)]
         wanted = f"at the end of epoch {choice.epoch}."
-        names = names if found else list(map(_with_epoch, every))
+        if not found:
+            names = [_with_epoch(path) for path in every]
     else:
         found, wanted = by_step, "yet."
     if not found:
         listing = f" There are: {', '.join(names)}." if names else ""
-        raise CheckpointError(f"{place} has no checkpoint {wanted}{listing}")
+        raise CheckpointError(f"{location} has no checkpoint {wanted}{listing}")
     return found
 
 

@@ -1,4 +1,4 @@
-"""The memory that snapshots go into: up to two slots, so that a kill in mid-copy leaves one."""
+"""Provides the memory that snapshots go into: two slots, so that a kill in mid-copy leaves one."""
 
 import contextlib
 import mmap
@@ -13,7 +13,7 @@ from onward.store.memory_files import HAS_MEMORY_FILES, memory_file
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What a slot holds."""
+    """Describes the state in a slot. The checkpoint's manifest is made from it."""
 
     step: int
     epoch: int
@@ -25,7 +25,10 @@ class Snapshot:
 
 
 class Slot:
-    """One snapshot's files. They live in this process's memory, and a worker opens them by path."""
+    """Holds one snapshot's files in this process's memory. A worker opens them by path.
+
+    `SnapshotStore` describes its states, and changes them under its own lock.
+    """
 
     def __init__(self) -> None:
         self._descriptors: dict[str, int] = {}
@@ -35,7 +38,12 @@ class Slot:
 
     @property
     def resumable(self) -> bool:
+        """Tell whether a run can go on from this slot."""
         return self.snapshot is not None and self.snapshot.name is None
+
+    @property
+    def being_checked(self) -> bool:
+        return self.busy and self.snapshot is None
 
     @property
     def files(self) -> dict[str, Path]:
@@ -44,9 +52,11 @@ class Slot:
 
     @property
     def memory(self) -> int:
+        """Count the bytes that the files really occupy."""
         return sum(os.fstat(number).st_blocks * 512 for number in self._descriptors.values())
 
     def resize(self, sizes: Mapping[str, int]) -> None:
+        """Forget the snapshot, and hold exactly these files. Pages that remain are reused."""
         self.snapshot = None
         for name in self._descriptors.keys() - sizes.keys():
             # Truncating frees the memory even while a worker still has the file mapped.
@@ -58,27 +68,27 @@ class Slot:
             os.ftruncate(self._descriptors[name], size)
 
 
-def affordable_slots(size: int, room: int) -> int:
-    """How many snapshots of this size to hold, where `room` is what they could take at most."""
+def affordable_slots(size: int, free: int) -> int:
+    """Return how many snapshots of this size to hold, if `free` bytes could be had for them."""
     if not HAS_MEMORY_FILES:
         return 0
     # Half of what is free stays free: a later batch may be larger than any so far.
-    return min(2, room // 2 // size)
+    return min(2, free // 2 // size)
 
 
 def slot_to_fill(slots: list[Slot]) -> Slot | None:
-    """The slot that can be overwritten with the least loss, or None if one must wait."""
+    """Pick the slot that can be overwritten with the least loss, or None if one must wait."""
 
     def spare(slot: Slot) -> bool:
         others = [other for other in slots if other is not slot]
         return not slot.resumable or not others or any(other.resumable for other in others)
 
-    free = [slot for slot in slots if not slot.busy and spare(slot)]
-    return min(free, key=lambda slot: (slot.resumable, slot.serial), default=None)
+    candidates = [slot for slot in slots if not slot.busy and spare(slot)]
+    return min(candidates, key=lambda slot: (slot.resumable, slot.serial), default=None)
 
 
 def map_file(path: Path) -> memoryview:
-    """A file's bytes, without a copy. The mapping ends with the last view of it."""
+    """Map a file's bytes, without a copy. The mapping ends with the last view of it."""
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with contextlib.suppress(OSError):

@@ -1,8 +1,4 @@
-"""The store holds a run's state outside the training loop, and puts it on disk.
-
-It lives in the supervisor, where workers call it over a socket. With no supervisor it lives in
-the script's own process. Any thread may call it.
-"""
+"""Holds a run's state outside the training loop, and puts it on disk in the background."""
 
 import contextlib
 import queue
@@ -16,12 +12,15 @@ from pathlib import Path
 
 from onward.config.units import format_size
 from onward.errors import CheckpointError, OnwardError
+from onward.format import Event
 from onward.runs.folder import RunFolder
 from onward.runs.lines import Entry
+from onward.store.checkpoints import CheckpointWriter, StateFiles
 from onward.store.free_memory import available_memory
 from onward.store.layout import first_nonfinite
 from onward.store.slots import Slot, Snapshot, affordable_slots, map_file, slot_to_fill
-from onward.store.writer import Images, Writer
+
+_Jobs = queue.SimpleQueue[Callable[[], None] | None]  # None ends the thread
 
 
 class Poisoned(OnwardError):
@@ -37,7 +36,7 @@ class Poisoned(OnwardError):
 
 @dataclass(frozen=True)
 class SnapshotFiles:
-    """Where a snapshot's files are, by their names in a checkpoint."""
+    """Gives the paths of a snapshot's files, by their names in a checkpoint."""
 
     files: dict[str, Path]
     in_memory: bool
@@ -46,11 +45,34 @@ class SnapshotFiles:
 
 
 class SnapshotStore:
+    """Keeps a run's snapshots in memory that outlives the workers, and saves them as checkpoints.
+
+    It lives in the supervisor, where workers call it over a socket, or with no supervisor in the
+    script's own process. Any thread may call it. To take a snapshot, a worker calls `claim`, writes
+    the files that it is given, and calls `publish`. After a restart it reads `newest`.
+
+    There are two slots of memory. Each goes through these states:
+
+        empty     It holds nothing to go on from. `claim` makes it claimed.
+        claimed   A worker fills it. `publish` makes it checking; if the worker dies, it is empty.
+        checking  A thread scans its weights. With NaN or infinity it is empty, and `claim` and
+                  `flush` raise `Poisoned` until `newest` is called. If a save is asked for or
+                  due it is saving, and otherwise ready.
+        saving    Another thread writes it to disk. Then it is ready, even if the disk refused.
+        ready     `flush` or `flush_async` makes it saving, and `claim` makes it claimed.
+
+    A run can go on from a slot that is ready or saving, unless its snapshot is a named one. `claim`
+    never takes the only such slot of two, so a kill in mid-copy leaves a whole snapshot.
+
+    When memory is short the store gives up one slot or both, for the rest of the launch. With none,
+    `claim` hands out a draft folder on disk, and `publish` checks and commits that.
+    """
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._writer = Writer(folder)
+        self._writer = CheckpointWriter(folder)
         self._slots = [Slot(), Slot()]
-        self._slots_judged = (0, 0.0)  # for which size, and when
+        self._slots_fitted = (0, 0.0)  # for which size, and when
         self._claimed: Slot | Path | None = None
         self._serial = 0
         self._saved_serial = 0
@@ -65,14 +87,15 @@ class SnapshotStore:
     # Going on from saved state
 
     def newest(self) -> SnapshotFiles | None:
-        """The state to go on from: in memory if possible, else on disk. None for a new run."""
+        """Return the state to go on from, in memory or else on disk. None for a new run."""
         with self._changed:
-            self._changed.wait_for(lambda: all(s.snapshot or not s.busy for s in self._slots))
+            self._changed.wait_for(lambda: not any(slot.being_checked for slot in self._slots))
             self._poisoned = None
             if slot := self._newest_slot():
                 assert slot.snapshot
                 return SnapshotFiles(slot.files, True, slot.snapshot.step, slot.snapshot.time)
-            self._changed.wait_for(lambda: not self._jobs_left)
+            self._wait_until_idle()
+            self._poisoned = None  # A draft on disk may have been checked only now.
         if found := self._writer.checkpoints.newest_sound(self._report_damage):
             path, manifest = found
             self._folder.update(saved_step=manifest.step)
@@ -88,29 +111,38 @@ class SnapshotStore:
 
     def _report_damage(self, path: Path, reason: str) -> None:
         self._folder.say(f"checkpoint {path.name} is damaged: {reason}")
-        self._folder.journal.write("damaged_checkpoint", name=path.name, cause=reason)
+        self._folder.journal.write(Event.DAMAGED_CHECKPOINT, name=path.name, cause=reason)
 
     def began(self, step: int, size: int) -> None:
-        """A worker stands at this step, with so many bytes of state, and is about to train."""
+        """Roll the metrics back to the step at which a worker is about to train.
+
+        Its state, of `size` bytes, has loaded, so the launch's config is accepted too.
+        """
         self._folder.metrics.roll_back(step)
         self._folder.accept(step)
-        self._writer.check_room(size)
+        self._writer.check_disk_space(size)
 
     # The record of the run
 
     def log(self, rows: list[Entry]) -> None:
+        """Append rows to the metrics."""
         self._folder.metrics.append(rows)
 
     def log_event(self, event: str, facts: Entry) -> None:
+        """Append an event to the journal. A decision is synced before this returns."""
         self._folder.journal.write(event, **facts)
 
-    # Taking a snapshot: claim a place, fill it, publish it
+    # Taking a snapshot: claim its files, fill them, publish it
 
     def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
-        """A place for files of these sizes. Without `wait`, None unless one is free right now."""
+        """Return files of these sizes to fill, and drop an earlier claim that was not published.
+
+        Without `wait`, return None unless a slot is free right now, or with no slots a save is due.
+        Without `in_memory`, give up the slots. A disk that refuses a draft raises an `OSError`.
+        """
         with self._changed:
             self._drop_claim()
-            self._judge_slots(sum(sizes.values()))
+            self._fit_slots_to_memory(sum(sizes.values()))
             if not in_memory:
                 self._shrink_to(0)
             if wait:
@@ -127,7 +159,7 @@ class SnapshotStore:
             return SnapshotFiles({name: draft / name for name in sizes}, in_memory=False)
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:
-        """The claimed place is filled. With `save` it goes to disk, whether due or not."""
+        """Take over the filled files. With `save` they go to disk, whether that is due or not."""
         with self._changed:
             claimed, self._claimed = self._claimed, None
             assert claimed is not None
@@ -139,7 +171,7 @@ class SnapshotStore:
             self._submit(self._checks, partial(self._check, claimed, snapshot, save))
 
     def give_up(self, snapshot: Snapshot, error: OSError) -> None:
-        """The disk refused a snapshot that had no room in memory."""
+        """Drop the claim, and record that the disk refused its files."""
         with self._changed:
             self._drop_claim()
         self._writer.failed(snapshot, error)
@@ -155,26 +187,28 @@ class SnapshotStore:
                 self._submit(self._writes, partial(self._save, slot))
 
     def flush(self) -> str | None:
-        """Wait until the newest state and every named one is on disk. If one is not, say why."""
+        """Wait until the newest snapshot and every named one is on disk. If not, return why."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._jobs_left)
+            self._wait_until_idle()
             self.flush_async()
             self._submit(self._writes, self._writer.save_pending_named)
-            self._changed.wait_for(lambda: not self._jobs_left)
+            self._wait_until_idle()
             if self._poisoned:
                 raise self._poisoned
             slot = self._newest_slot()
             if slot and slot.serial <= self._saved_serial and not self._writer.pending_named:
                 return None
-            return self._writer.trouble
+            return self._writer.failure
 
     @property
     def busy(self) -> bool:
+        """Tell whether a snapshot is being checked or saved."""
         return self._jobs_left > 0
 
     def close(self) -> None:
+        """Finish the work in hand, free the slots and end the threads. Nothing more is saved."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._jobs_left)
+            self._wait_until_idle()
             self._drop_claim()
             for slot in self._slots:
                 slot.resize({})
@@ -182,6 +216,9 @@ class SnapshotStore:
         self._writes.put(None)
 
     # Under the lock
+
+    def _wait_until_idle(self) -> None:
+        self._changed.wait_for(lambda: not self._jobs_left)
 
     def _newest_slot(self) -> Slot | None:
         return max((s for s in self._slots if s.resumable), key=lambda s: s.serial, default=None)
@@ -194,65 +231,71 @@ class SnapshotStore:
             shutil.rmtree(self._claimed, ignore_errors=True)
         self._claimed = None
 
-    def _judge_slots(self, size: int) -> None:
-        """Give up slots that the machine can no longer spare."""
-        judged_size, judged_at = self._slots_judged
-        if size <= judged_size and time.monotonic() < judged_at + 1:
+    def _fit_slots_to_memory(self, size: int) -> None:
+        """Give up slots that the machine can no longer spare. Look once a second, or on growth."""
+        fitted_size, fitted_at = self._slots_fitted
+        if size <= fitted_size and time.monotonic() < fitted_at + 1:
             return
-        self._slots_judged = (size, time.monotonic())
-        self._writer.check_room(size)
-        room = available_memory() + sum(slot.memory for slot in self._slots)
-        count = affordable_slots(size, room)
+        self._slots_fitted = (size, time.monotonic())
+        self._writer.check_disk_space(size)
+        free = available_memory() + sum(slot.memory for slot in self._slots)
+        count = affordable_slots(size, free)
         if count < len(self._slots):
             self._shrink_to(count)
+            effect = "one snapshot is held instead of two" if count else "saves go straight to disk"
             self._folder.say(
-                f"{format_size(room)} of memory is free for a state of {format_size(size)}, so "
-                + ("one snapshot is held instead of two" if count else "saves go straight to disk")
+                f"{format_size(free)} of memory is free for a state of {format_size(size)}, "
+                f"so {effect}"
             )
 
     def _shrink_to(self, count: int) -> None:
         while len(self._slots) > count:
-            self._changed.wait_for(lambda: not self._jobs_left)
+            self._wait_until_idle()
             self._slots.sort(key=lambda slot: (slot.resumable, slot.serial), reverse=True)
             self._slots.pop().resize({})
 
     # In the background
 
     def _check(self, slot: Slot, snapshot: Snapshot, save: bool) -> None:
-        images = _images(slot.files)  # Mapping takes as long as the check, so a save reuses it.
-        finite = self._is_finite(snapshot, images)
+        # Mapping takes as long as the check, so a save reuses it.
+        contents = _map_files(slot.files)
+        finite = self._is_finite(snapshot, contents)
         with self._changed:
             slot.snapshot = snapshot if finite else None
-            slot.busy = finite and (save or (self._writer.due and self._jobs_left == 1))
+            is_only_job = self._jobs_left == 1  # A save that is merely due does not queue up.
+            slot.busy = finite and (save or (self._writer.due and is_only_job))
             if slot.busy:
-                self._submit(self._writes, partial(self._save, slot, images))
+                self._submit(self._writes, partial(self._save, slot, contents))
 
-    def _is_finite(self, snapshot: Snapshot, images: Images) -> bool:
-        weight = next(filter(None, map(first_nonfinite, images.values())), None)
-        if weight and not self._poisoned:
-            self._poisoned = Poisoned(weight, snapshot.step)
-        return weight is None
+    def _is_finite(self, snapshot: Snapshot, contents: StateFiles) -> bool:
+        """Scan the weights, and keep the first failure for `claim` or `flush` to raise."""
+        for content in contents.values():
+            if weight := first_nonfinite(content):
+                self._poisoned = self._poisoned or Poisoned(weight, snapshot.step)
+                return False
+        return True
 
-    def _save(self, slot: Slot, images: Images | None = None) -> None:
+    def _save(self, slot: Slot, contents: StateFiles | None = None) -> None:
         assert slot.snapshot
         try:
-            if self._writer.save(slot.snapshot, images or _images(slot.files)) and slot.resumable:
+            is_saved = self._writer.save(slot.snapshot, contents or _map_files(slot.files))
+            if is_saved and slot.resumable:
                 self._saved_serial = slot.serial
         finally:
             slot.busy = False
 
     def _commit_draft(self, draft: Path, snapshot: Snapshot) -> None:
-        images = _images({path.name: path for path in draft.iterdir()})
-        if self._is_finite(snapshot, images):
-            self._writer.save(snapshot, images, draft)
+        contents = _map_files({path.name: path for path in draft.iterdir()})
+        if self._is_finite(snapshot, contents):
+            self._writer.save(snapshot, contents, draft)
         else:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _submit(self, jobs: "_Jobs", job: Callable[[], None]) -> None:
+    def _submit(self, jobs: _Jobs, job: Callable[[], None]) -> None:
         self._jobs_left += 1
         jobs.put(job)
 
-    def _start_thread(self) -> "_Jobs":
+    def _start_thread(self) -> _Jobs:
         # Not an executor: those refuse work once the interpreter exits, as the last save may.
         jobs: _Jobs = queue.SimpleQueue()
 
@@ -261,20 +304,17 @@ class SnapshotStore:
                 try:
                     job()
                 except Exception as error:
-                    self._writer.trouble = f"cannot save: {error!r}"
-                    self._folder.say(self._writer.trouble)
+                    self._writer.failure = f"cannot save: {error!r}"
+                    self._folder.say(self._writer.failure)
                 finally:
                     with self._changed:
                         self._jobs_left -= 1
                         self._changed.notify_all()
                 del job  # It may hold a mapping, which would count as this process's memory.
 
-        threading.Thread(target=work, name="onward-keeper", daemon=True).start()
+        threading.Thread(target=work, name="onward-store", daemon=True).start()
         return jobs
 
 
-_Jobs = queue.SimpleQueue[Callable[[], None] | None]
-
-
-def _images(files: Mapping[str, Path]) -> Images:
+def _map_files(files: Mapping[str, Path]) -> StateFiles:
     return {name: map_file(path) for name, path in files.items()}

@@ -1,4 +1,4 @@
-"""A run's own copy of the weights that it began with, and what the journal says of them.
+"""Keeps a run's own copy of the weights that it began with, and reads their journal event.
 
 Saved state covers only what the script tracks. With this copy, an untracked teacher or anything
 else that was derived from the weights is the same after a restart, even if the source is gone.
@@ -11,18 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onward.errors import CheckpointError
+from onward.format import Event, FileEntry
 from onward.runs import durable
 from onward.runs.journal import read_journal
-from onward.runs.paths import STATE_FILE, RunPaths
-from onward.store.checkpoints import Checkpoints
-from onward.store.manifest import Manifest, file_checksum
+from onward.runs.paths import STARTING_WEIGHTS, STATE_FILE, RunPaths
+from onward.store.checkpoints import Checkpoints, Manifest, file_checksum
 
-NAME = "starting-weights"
-EVENT = "weights"
+NAME = STARTING_WEIGHTS
+EVENT = Event.WEIGHTS
 
 
 @dataclass(frozen=True)
 class Beginning:
+    """Says where a run's starting weights came from."""
+
     source: str  # as the user wrote it
     path: str  # the checkpoint or file that this led to
     untracked: bool  # whether a module took weights that no snapshot holds
@@ -34,15 +36,15 @@ def folder_of(paths: RunPaths) -> Path:
 
 
 def read_beginning(paths: RunPaths, asked: bool) -> Beginning | None:
-    """None if the run's last start from step 0 was without weights."""
+    """Find the starting weights in the journal. None if the last start from step 0 had none."""
     last, is_this_launch = None, False
     likely = asked or folder_of(paths).exists()
     for entry in read_journal(paths.journal):
-        if entry["event"] == EVENT:
+        if entry["event"] == Event.WEIGHTS:
             last, is_this_launch = entry, True
-        elif entry["event"] == "launch":
+        elif entry["event"] == Event.LAUNCH:
             is_this_launch = False
-        elif not likely and entry["event"] == "checkpoint":
+        elif not likely and entry["event"] == Event.CHECKPOINT:
             break  # Most runs have no weights, and their restarts need not read a long journal.
     if not last or not last.get("source"):
         return None
@@ -50,14 +52,24 @@ def read_beginning(paths: RunPaths, asked: bool) -> Beginning | None:
 
 
 def write_copy(paths: RunPaths, write_state: Callable[[Path], None]) -> None:
-    """It is a named checkpoint, so it is checksummed, appears whole and is never pruned."""
+    """Store the weights as a named checkpoint: checksummed, whole or absent, and never pruned."""
     checkpoints, draft = Checkpoints(paths.checkpoints), None
     try:
         draft = checkpoints.draft()
-        write_state(file := draft / STATE_FILE)
+        file = draft / STATE_FILE
+        write_state(file)
         durable.sync(file)
-        files = {STATE_FILE: {"bytes": file.stat().st_size, "xxh3": file_checksum(file)}}
-        checkpoints.commit(draft, Manifest(0, 0, False, NAME, time.time(), {}, files))
+        entry = {FileEntry.SIZE: file.stat().st_size, FileEntry.CHECKSUM: file_checksum(file)}
+        manifest = Manifest(
+            step=0,
+            epoch=0,
+            epoch_ended=False,
+            name=NAME,
+            time=time.time(),
+            metrics={},
+            files={STATE_FILE: entry},
+        )
+        checkpoints.commit(draft, manifest)
     except OSError as error:
         if draft:
             shutil.rmtree(draft, ignore_errors=True)

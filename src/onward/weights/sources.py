@@ -13,8 +13,8 @@ from onward.state.decode import Decoder
 from onward.state.encode import Encoder
 from onward.state.file import StateFile, StoredStateFile
 from onward.store.audit import identity
+from onward.store.checkpoints import read_manifest
 from onward.store.foreign import folders
-from onward.store.manifest import read_manifest
 from onward.store.select import Choice, choose_checkpoint, holds_other_files
 from onward.weights.constructors import from_pytracking, from_ritm
 from onward.weights.fit import Weights, is_weights, plain_weights

@@ -14,7 +14,7 @@ from onward.config.tree import Tree, plain
 from onward.errors import UsageError, announce
 from onward.runs.find import all_runs, runs_root
 from onward.runs.launch import Launch
-from onward.runs.numbering import new_run_folder
+from onward.runs.find import new_run_folder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
 from onward.store.checkpoints import Checkpoints

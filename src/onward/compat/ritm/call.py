@@ -15,7 +15,7 @@ from onward.config.tree import Config
 from onward.errors import UsageError, suggestion
 from onward.protocol.messages import ConfigRequest, RunInfo
 from onward.protocol.target import KEYS_VARIABLE, NO_RESUME, RITM_DEFAULTS, calls_start
-from onward.runs.numbering import split_folder_name
+from onward.runs.find import split_folder_name
 from onward.runs.paths import RunPaths
 from onward.worker.connection import SupervisorConnection
 

@@ -13,7 +13,7 @@ from onward.jobs.handover import Handover
 from onward.jobs.program import announce_folder
 from onward.protocol.target import KEYS_VARIABLE, NO_RESUME, calls_start, split_target
 from onward.runs import durable
-from onward.runs.numbering import split_folder_name
+from onward.runs.find import split_folder_name
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
 from onward.store.foreign.folders import by_number, choose_files, matching

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from onward.config.settings import Settings
 from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
 from onward.protocol.store_api import NonZeroRankStore
-from onward.runs.journal import LESSONS
+from onward.runs.journal import DECISIONS
 from onward.runs.launch import Launch
 from onward.runs.lines import Entry
 from onward.runs.paths import RunPaths
@@ -94,7 +94,7 @@ class RemoteJournal:
             number = next(self._numbers)
             unread = [note for note in self._round.notice.notes if note[0] > self._noted()]
             self._round.post(notes=(*unread, (number, event, facts)))
-        while event in LESSONS and self._noted() < number:
+        while event in DECISIONS and self._noted() < number:
             if self._round.is_lost or self._round.is_silent(LEADER):
                 raise ConnectionError("lost contact with machine 0")
             time.sleep(PAUSE)
