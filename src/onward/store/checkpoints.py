@@ -289,9 +289,9 @@ class CheckpointWriter:
     """Turns snapshots into checkpoints, and keeps track of a disk that refuses them.
 
     A refused save does not stop the training. It sets `failure`, and makes another save `due` after
-    a pause that doubles each time. A refused named snapshot is copied into `pending_named`, since no
-    later one can stand in for it. The next unnamed save that succeeds clears `failure` and writes
-    those. One thread at a time may call it; any may read its attributes.
+    a pause that doubles each time. A refused named snapshot is copied into `pending_named`, since
+    no later one can stand in for it. The next unnamed save that succeeds clears `failure` and
+    writes those. One thread at a time may call it; any may read its attributes.
     """
 
     def __init__(self, folder: "RunFolder") -> None:
