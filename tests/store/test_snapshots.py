@@ -235,6 +235,16 @@ class StoreAndModel(RuleBasedStateMachine):
             self.paths.checkpoints.touch()
 
     @precondition(lambda self: not self.refusing)
+    @rule(save_first=st.booleans())
+    def name_a_snapshot_during_an_outage(self, save_first):
+        """Chance alone seldom puts these five in a row."""
+        self.take_a_snapshot(wait=True, save=save_first)
+        self.lose_or_regain_the_disk()
+        self.take_a_named_snapshot("first")
+        self.lose_or_regain_the_disk()
+        self.flush()
+
+    @precondition(lambda self: not self.refusing)
     @rule(in_memory=st.booleans())
     def reopen(self, in_memory):
         self.close()
