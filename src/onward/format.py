@@ -39,6 +39,50 @@ class JobKind:
     INTERACTIVE: Final = "interactive"  # a notebook or the like, with nothing to launch
 
 
+class JobOption:
+    """The keys of `command.options` in `run.json`."""
+
+    CHECKPOINTS: Final = "checkpoints"
+    RESUME_WITH: Final = "resume_with"
+    OUTPUT: Final = "output"  # the folder in which `cycle` or `splits` has the program save
+    # RITM's flags for a function, and when they were typed.
+    KEYS: Final = "keys"
+    ASKED_AT: Final = "asked_at"
+    TEMP_MODEL_PATH: Final = "temp_model_path"
+
+
+# The other options of `cycle` and `splits`, and the file that `splits` leaves for a finished shard.
+CYCLE_OPTIONS = Fields(
+    config="config",
+    only_training="only_training",
+    s3dis_gt_pcd="s3dis_gt_pcd",
+    train="train",
+    evaluate="evaluate",
+    checkpoints="checkpoints",
+    current="current",
+    limit_file="limit_file",
+    resume_with="resume_with",
+    limit_with="limit_with",
+    trained_code="trained_code",
+    evaluated_code="evaluated_code",
+    oom_code="oom_code",
+    finished_code="finished_code",
+)
+SPLITS_OPTIONS = Fields(
+    command_file="command_file",
+    n_reps="n_reps",
+    delete_old="delete_old",
+    shuffle="shuffle",
+    data_flag="data_flag",
+    dump_flag="dump_flag",
+    reload_flag="reload_flag",
+    checkpoint="checkpoint",
+)
+SHARD_RECEIPT = Fields(
+    shard="shard", checkpoint="checkpoint", command="command", experiment="experiment"
+)
+
+
 class Event:
     """`event` in a line of the journal."""
 
@@ -73,6 +117,8 @@ class Event:
     HANDED_OVER: Final = "handed_over"
     PASSED_OVER: Final = "passed_over"
     TRAINED: Final = "trained"
+    EVALUATING: Final = "evaluating"
+    EVALUATED: Final = "evaluated"
     SHARD_FINISHED: Final = "shard_finished"
 
     REPLAYED: Final = "replayed"  # only in the scratch folder of `onward replay`

@@ -26,10 +26,8 @@ def onward_config(tmp_path):
 
 def test_a_scripts_config_is_merged_in_any_locale(onward_config):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    result = onward_config("train.py:main", "--set", "lr=1e-4", "--json", **ascii_only)
+    result = onward_config("train.py", "--set", "lr=1e-4", "--json", **ascii_only)
     assert json.loads(result.stdout) == {
-        "workers": 4,
-        "batch_size": -1,
         "lr": 1e-4,
         "place": "café",
         "opt": {"lr": 1e-4, "steps": [{"size": 1}]},

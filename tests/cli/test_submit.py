@@ -64,7 +64,7 @@ def test_the_options_of_sbatch_become_directives(tmp_path):
     [
         "--nodes 2 --no-tensorboard --deterministic -c more.yml --set lr=2 --set +a=- train.py",
         """--name '$(x) "y"' train.py --time 5 --dry-run -- "it's" '' '*'""",
-        "train.py:main --batch-size -1 --exp-name wide -- --own",
+        "train.py:main --seed 1 --name wide -- --own",
         "--checkpoints '*.pt' --resume-with '--ckpt {checkpoint}' -- sh -c 'a\n#SBATCH b'",
     ],
 )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onward.config.layers import load_config
-from onward.config.overrides import Override, parse_override, section_overrides
+from onward.config.overrides import Override, parse_override
 from onward.errors import UsageError
 
 DEFAULTS = {
@@ -85,19 +85,6 @@ def test_any_key_goes_where_there_are_none_to_misspell(apply, defaults):
 def test_onwards_own_keys_need_no_plus(apply):
     config = apply("onward.seed=3", "EXPS_PATH=out")
     assert (config.onward.seed, config.EXPS_PATH) == (3, "out")
-
-
-def test_section_flags_may_add_keys(apply):
-    arguments = ["--optimizer.lr", "-1e-3", "--optimizer.eps=1", "--data.split.val", "['08']"]
-    config = apply(*section_overrides(arguments))
-    assert config.optimizer == {"lr": -1e-3, "betas": [0.9, 0.99], "eps": 1}
-    assert config.data.split.val == ["08"]
-
-
-@pytest.mark.parametrize("arguments", [["--lr", "1"], ["a.b"], ["--a.b"], ["--a.b", "--a.c", "1"]])
-def test_a_stray_section_flag_is_never_dropped(arguments):
-    with pytest.raises(UsageError, match=arguments[0]):
-        section_overrides(arguments)
 
 
 NAMES = st.lists(st.text("ab_1", min_size=1, max_size=4), min_size=1, max_size=4)

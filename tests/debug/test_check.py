@@ -1,9 +1,9 @@
 from dataclasses import replace
 
-from onward.debug.check import Finding, Verdict, judge, plan_kills
+from onward.debug.check import CheckResult, Verdict, judge, plan_kills
+from onward.debug.check_report import details
 from onward.debug.compare import first_difference, without
 from onward.debug.orders import Point, Reading, Variable
-from onward.report.check import details
 
 
 def epochs(count, length):
@@ -30,8 +30,8 @@ def trace(points, weight=str, kills=lambda step: 0, **variables):
 
 
 def verdict_on(first, killed, second=None):
-    finding = Finding(Verdict.RESUMABLE, 10, ["model"], [Point(3, 0, 0, "train#0")])
-    return judge(finding, first, second or first, killed)
+    result = CheckResult(Verdict.RESUMABLE, 10, ["model"], [Point(3, 0, 0, "train#0")])
+    return judge(result, first, second or first, killed)
 
 
 def from_step_3(step):
@@ -87,11 +87,11 @@ def test_what_the_differing_step_computed_is_no_suspect_and_nor_is_a_timing():
         )
 
     killed = launch(3, weight, starts_over, kills=from_step_3)
-    finding = verdict_on(launch(1, str, str), killed, launch(2, str, str))
+    result = verdict_on(launch(1, str, str), killed, launch(2, str, str))
 
-    assert finding.verdict == Verdict.UNTRACKED_STATE
-    assert [suspect.name for suspect in finding.suspects] == ["n"]
-    assert "First difference: model/weight, after step 5." in details(finding)
+    assert result.verdict == Verdict.UNTRACKED_STATE
+    assert [suspect.name for suspect in result.suspects] == ["n"]
+    assert "First difference: model/weight, after step 5." in details(result)
 
 
 def test_an_average_of_the_weights_is_state_though_nothing_tracked_depends_on_it():
@@ -100,21 +100,21 @@ def test_an_average_of_the_weights_is_state_though_nothing_tracked_depends_on_it
         POINTS, kills=from_step_3, ema=("stateful", starts_over), total=("value", starts_over)
     )
 
-    finding = verdict_on(first, killed)
+    result = verdict_on(first, killed)
 
-    assert finding.verdict == Verdict.UNTRACKED_STATE
-    assert [lost.name for lost in finding.suspects] == ["ema"]
-    assert [lost.name for lost in finding.harmless] == ["total"]
+    assert result.verdict == Verdict.UNTRACKED_STATE
+    assert [lost.name for lost in result.suspects] == ["ema"]
+    assert [lost.name for lost in result.harmless] == ["total"]
 
 
 def test_a_copy_that_waits_to_be_overwritten_is_no_state():
     first = trace(POINTS, copy=("stateful", lambda step: "filled"))
     killed = trace(POINTS, kills=from_step_3, copy=("stateful", lambda step: "fresh"))
 
-    finding = verdict_on(first, killed)
+    result = verdict_on(first, killed)
 
-    assert finding.verdict == Verdict.RESUMABLE
-    assert any("No epoch ended" in line for line in details(finding))
+    assert result.verdict == Verdict.RESUMABLE
+    assert any("No epoch ended" in line for line in details(result))
 
 
 def test_ignoring_goes_by_whole_names():

@@ -1,10 +1,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from onward.debug.demo import Kill, Outcome, problems
-from onward.report.demo import sparkline
+from onward.debug.demo import DemoResult, Kill, problems
+from onward.debug.demo_story import sparkline
 
-CALM = Outcome(Path("001_calm"), 1.0, [5.0, 2.0], "abc", [], 0, 0, 100, 100, 1000, 2000)
+CALM = DemoResult(Path("001_calm"), 1.0, [5.0, 2.0], "abc", [], 0, 0, 100, 100, 1000, 2000)
 KILLED = replace(CALM, kills=[Kill(5, 1, 0.1)])
 
 

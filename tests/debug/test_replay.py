@@ -1,21 +1,21 @@
-from onward.debug.replay import changes_after, compare_rows, lessons_for, raised_at
+from onward.debug.replay import changes_after, compare_rows, decisions_for, raised_at
 
 
 def journal(*pairs):
     return [{"event": event, "step": step} for event, step in pairs]
 
 
-def test_of_the_steps_own_lessons_only_the_splits_stay():
+def test_of_the_steps_own_decisions_only_the_splits_stay():
     early = journal(("poisonous_step", 2), ("out_of_memory", 5))
     late = journal(("nonfinite_update", 5), ("unreadable_sample", 5), ("out_of_memory", 6))
-    assert lessons_for(early + late, 5) == early
+    assert decisions_for(early + late, 5) == early
 
 
 def test_dropped_lessons_count_until_the_next_launch():
     events = journal(("out_of_memory", 1), ("out_of_memory", 4), ("lessons_dropped", 3))
-    assert lessons_for(events, 9) == events[:2]
+    assert decisions_for(events, 9) == events[:2]
     anew = journal(("launch", None), ("nonfinite_update", 4))
-    assert lessons_for(events + anew, 9) == [events[0], anew[1]]
+    assert decisions_for(events + anew, 9) == [events[0], anew[1]]
 
 
 def test_only_an_exception_at_that_step_leads_to_a_post_mortem():

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import onward
@@ -11,7 +10,6 @@ from onward.debug.fingerprints import fingerprints
 from tests.faults.harness import events, read_lines
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples" / "pointcloud"
 VICTIM = Path(__file__).with_name("keras_victim.py")
 
 
@@ -56,31 +54,6 @@ def test_faults_leave_no_trace(lab):
     assert [entry["step"] for entry in events(calm, "poisonous_step")] == [2]
     assert all(weight.isfinite().all() for weight in onward.load(calm)["model"].values())
     assert outcome(stormy) == outcome(calm)
-
-
-@pytest.mark.system
-def test_a_keras_pipeline_trains_and_tests(lab, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLE)
-    from ply import read_scan, write_scan
-    from split_scan import main as split_scan
-
-    random = np.random.default_rng(0)
-    points = random.uniform(0, [24, 24, 0], (900, 3))
-    labels = (points[:, 0] > 12).astype(int)
-    points[:, 2] += labels * random.normal(0, 2, 900)  # flat ground, and rough vegetation
-    write_scan(lab.folder / "scan.ply", points, labels)
-    split_scan(lab.folder / "scan.ply", lab.folder / "scans")
-    words = ["pipeline", "tf", "-c", EXAMPLE / "pointnet_tf.yml", "--dataset_path", "scans"]
-    words += ["--device", "cpu", "--dataset.steps_per_epoch_train", "20", "--model.width", "16"]
-
-    lab.onward(*words, "--pipeline.optimizer.lr", "0.02", "--max_epochs", "6").finish()
-    lab.onward(*words, "--split", "test").finish()
-    tested = lab.folder / "runs" / "LocalPointNet_PlyScans_tf" / "001_test"
-    predicted = np.load(tested / "predictions" / "scan.npy")
-    _, held_out = read_scan(lab.folder / "scans" / "test" / "scan.ply")
-    accuracy = (predicted == held_out)[held_out >= 0].mean()
-    assert abs(json.loads((tested / "scores.json").read_text())["accuracy"] - accuracy) < 1e-5
-    assert accuracy > 0.75
 
 
 def test_a_torch_user_never_imports_tensorflow(lab):

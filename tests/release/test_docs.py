@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 import pytest
 
+from onward import compat_table
 from onward.cli.main import onward
 from tests.faults.harness import events
 
@@ -73,6 +74,7 @@ def test_python_blocks_compile(page):
 
 
 @each_page
+@pytest.mark.skipif(not compat_table.is_installed(), reason="the manual covers onward/compat too")
 def test_command_lines_name_real_commands_and_flags(page):
     lines = command_lines(page.read_text())
     assert not {line: mistake for line in lines if (mistake := mistake_in(line))}

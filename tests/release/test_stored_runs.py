@@ -7,8 +7,8 @@ import pytest
 from tests.faults.harness import events
 from tests.release.stored import StoredRun, slow, work_in
 
-QUICK = ["stream", "shards", "two_ranks", "own_seed", "decisions", "program"]
-SLOW = ["fsdp", "tensorflow"]
+QUICK = ["stream", "shards", "two_ranks", "own_seed", "decisions", "program", "trainer"]
+SLOW = ["function", "fsdp", "tensorflow"]
 
 
 @pytest.mark.parametrize("kind", QUICK + SLOW)

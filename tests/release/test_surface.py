@@ -5,7 +5,9 @@ Additions pass. To promise them too, run `python -m tests.release.test_surface`,
 
 import dataclasses
 import inspect
+import re
 import tempfile
+from itertools import filterfalse
 from pathlib import Path
 
 import click
@@ -17,6 +19,11 @@ from onward.config.components import build
 from onward.worker.start import end_current_run
 
 PROMISED = Path(__file__).with_name("surface.txt")
+# The lines that tests/compat/test_surface.py checks, since they go with onward/compat.
+OF_COMPAT = re.compile(
+    r"onward (cycle|splits|pipeline)\b|onward (run|submit) --(exp-name|workers|batch-size|ngpus"
+    r"|resume-exp|resume-prefix|start-epoch|temp-model-path|local.rank) "
+)
 
 
 def parameters(name, function):
@@ -70,7 +77,7 @@ def command_line():
 
 
 def test_all_that_was_promised_is_still_there(start):
-    promised = set(PROMISED.read_text().splitlines())
+    promised = set(filterfalse(OF_COMPAT.match, PROMISED.read_text().splitlines()))
 
     assert "run.update(0: optimizer)" in promised
     assert sorted(promised - {*library(start()), *command_line()}) == []

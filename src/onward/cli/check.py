@@ -1,29 +1,20 @@
 """`onward check`."""
 
-import contextlib
 import os
-import time
-from collections.abc import Iterator
-from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
 
 import click
 
-from onward.cli._launching import config_options, setting_options
-from onward.cli._looking import json_option
-from onward.cli._ritm import RitmFlags, function_launch
-from onward.config.layers import load_layers
-from onward.config.units import format_duration
+from onward.cli.launching import config_options, function_launcher, setting_options
+from onward.cli.looking import json_option
 from onward.debug.check import Check, Verdict
-from onward.debug.orders import Point
+from onward.debug.check_report import as_facts, tell_verdict
 from onward.errors import FAILED, FINISHED, announce
-from onward.jobs.script import script_of
+from onward.format import JobKind
+from onward.jobs.launches import script_launch
 from onward.protocol.target import split_target
-from onward.report.check import details, headline
 from onward.report.narrator import Narrator
 from onward.report.terminal import print_json
-from onward.runs.launch import Launch
 from onward.runs.record import Command
 from onward.supervisor.task import Program
 
@@ -61,40 +52,16 @@ def command(
     Runs the first steps twice undisturbed and once with kills, and compares the tracked state
     after each. It takes the options of `onward run`, but always works in a temporary folder.
     """
-    launch = _launch(Command("script", list(words), os.getcwd()), files, overrides, flags)
-    if not Program.for_script(words, launch.command.cwd).uses_onward:
+    asked = Command(JobKind.SCRIPT, list(words), os.getcwd())
+    if split_target(words[0])[1]:
+        launch = function_launcher().launch(asked, files, overrides, flags, own={})
+    else:
+        launch = script_launch(asked, files, overrides).with_flags(flags)
+    if not Program.for_script(words, asked.cwd).uses_onward:
         announce(f"{words[0]} does not seem to use Onward's loop; if so, it will run to its end")
     narrator = Narrator(silent=as_json)
-
-    @contextlib.contextmanager
-    def during(title: str) -> Iterator[None]:
-        began = time.monotonic()
-        with narrator.working(steps):
-            yield
-        narrator.say((f"ran {title} in {format_duration(time.monotonic() - began)}", "dim"))
-
-    finding = Check(launch, steps, ignored, during, narrator.show).run()
-    narrator.verdict(finding.verdict == Verdict.RESUMABLE, headline(finding))
-    for line in details(finding):
-        narrator.say(line and f"  {line}")
+    result = Check(launch, steps, ignored, narrator).run()
+    tell_verdict(narrator, result)
     if as_json:
-        print_json(_with_named_points(asdict(finding)))
-    return FINISHED if finding.verdict == Verdict.RESUMABLE else FAILED
-
-
-def _launch(
-    asked: Command, files: tuple[Path, ...], overrides: tuple[str, ...], flags: dict[str, object]
-) -> Launch:
-    if split_target(asked.words[0])[1]:
-        none_given = RitmFlags(*(None for _ in fields(RitmFlags)))
-        return function_launch(asked, none_given, files, overrides, flags)
-    script = script_of(asked)
-    return Launch(asked, script, load_layers(script, files, overrides).tree).with_flags(flags)
-
-
-def _with_named_points(value: Any) -> Any:
-    if isinstance(value, Point):
-        return value._asdict()
-    if isinstance(value, dict):
-        return {key: _with_named_points(item) for key, item in value.items()}
-    return list(map(_with_named_points, value)) if isinstance(value, list) else value
+        print_json(as_facts(result))
+    return FINISHED if result.verdict == Verdict.RESUMABLE else FAILED

@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from onward.cli._launching import config_options
-from onward.cli._looking import json_option
-from onward.cli._ritm import function_config
+from onward.cli.launching import config_options, function_launcher
+from onward.cli.looking import json_option
 from onward.config.layers import Layer, dump, load_layers, load_saved, resolve
 from onward.config.merging import SETTINGS_SECTION
 from onward.config.reading import missing_file
@@ -58,7 +57,9 @@ def _load(target: str | None, files: tuple[Path, ...], overrides: tuple[str, ...
         return load_saved(path, files, overrides)
     if not path.is_file():
         raise missing_file(path, str(path))
-    return (function_config if function else load_layers)(path, files, overrides)
+    if function:
+        return function_launcher().config(path, files, overrides)
+    return load_layers(path, files, overrides)
 
 
 def _explanation(merged: Layer, config: Config) -> dict[str, dict[str, Any]]:

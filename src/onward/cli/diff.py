@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli._looking import complete_run, json_option, locate, root_option
+from onward.cli.looking import complete_run, json_option, locate, root_option
 from onward.report.terminal import print_json, print_lines
 
 

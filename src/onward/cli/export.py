@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from click.shell_completion import CompletionItem
 
-from onward.cli._looking import complete_run, json_option, root_option
+from onward.cli.looking import complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import UsageError
 from onward.store.select import Choice, is_checkpoint, locate, split_source

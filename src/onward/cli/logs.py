@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli._looking import complete_run, json_option, locate, root_option
+from onward.cli.looking import complete_run, json_option, locate, root_option
 from onward.errors import OnwardError, UsageError, announce
 from onward.report.terminal import heading, print_lines, with_only_colours
 from onward.runs.logs import Line, LogReader, attempts_logged

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli._looking import complete_run, json_option, root_of, root_option
+from onward.cli.looking import complete_run, json_option, root_of, root_option
 from onward.config.units import parse_duration
 from onward.errors import UsageError, announce
 from onward.report.listing import ORDERS, in_order, listed, listing_lines, run_name

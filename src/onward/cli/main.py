@@ -2,27 +2,47 @@
 
 import importlib
 import logging
-import os
-import pkgutil
 import sys
 
 import click
 
+from onward import compat_table
 from onward.errors import INTERRUPTED, OnwardError, suggestion
+
+# Each is a module of this package that defines `command`.
+_COMMANDS = (
+    "check",
+    "completion",
+    "config",
+    "demo",
+    "diff",
+    "export",
+    "logs",
+    "ls",
+    "replay",
+    "report",
+    "resume",
+    "run",
+    "show",
+    "stop",
+    "submit",
+    "verify",
+)
 
 
 class _LazyGroup(click.Group):
     """Imports only the subcommand that runs, so that none pays for another's imports."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """Every module of this package defines `command`, unless its name begins with `_`."""
-        names = (module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)]))
-        return sorted(name for name in names if name != "main" and not name.startswith("_"))
+        optional = compat_table.COMMANDS if compat_table.is_installed() else {}
+        return sorted([*_COMMANDS, *optional])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
-            return None
-        command: click.Command = importlib.import_module(f"onward.cli.{cmd_name}").command
+        command: click.Command | None = None
+        if cmd_name in _COMMANDS:
+            command = importlib.import_module(f"onward.cli.{cmd_name}").command
+        elif cmd_name in compat_table.COMMANDS:
+            command = compat_table.load(compat_table.COMMANDS[cmd_name])
         return command
 
     def resolve_command(

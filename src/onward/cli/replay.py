@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli._looking import complete_run, root_option
+from onward.cli.looking import complete_run, root_option
 from onward.debug.replay import replay
 from onward.report.progress import ProgressDisplay
 from onward.runs.find import find_run

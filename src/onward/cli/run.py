@@ -1,24 +1,24 @@
 """`onward run`."""
 
 import os
-import shutil
-from dataclasses import asdict, fields
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from onward.cli._launching import config_options, launch_run, program_launch, setting_options
-from onward.cli._ritm import RitmFlags, function_launch, ritm_options
-from onward.config.layers import load_layers
+from onward.cli.launching import config_options, function_launcher, launch_run, setting_options
 from onward.config.settings import flag
 from onward.errors import UsageError
-from onward.jobs.script import script_of
+from onward.format import JobKind, JobOption
+from onward.jobs.launches import kind_of, program_launch, script_launch
 from onward.protocol.target import split_target
 from onward.runs.launch import Launch
 from onward.runs.record import Command
 
 _AFTER_DASHES = "onward.after_dashes"
+_FUNCTIONS = function_launcher()
+_FUNCTION_OPTIONS = _FUNCTIONS.options()
 
 
 class RunCommand(click.Command):
@@ -49,7 +49,6 @@ class RunCommand(click.Command):
     metavar="ARGS",
     help="Arguments that hand it the newest sound one, such as '--ckpt {checkpoint}'.",
 )
-@ritm_options
 @click.argument("words", nargs=-1, required=True, metavar="SCRIPT.py[:FUNCTION] | -- COMMAND")
 def command(**given: Any) -> int:
     """Run a script or any program to its end, restarting it whenever it dies.
@@ -60,6 +59,9 @@ def command(**given: Any) -> int:
     onward run [OPTIONS] -- COMMAND [ARGS]...
     """
     return launch_run(launch_of(**given), {})
+
+
+command.params += _FUNCTION_OPTIONS
 
 
 def is_after_dashes() -> bool:
@@ -74,37 +76,28 @@ def launch_of(
     after_dashes = is_after_dashes()
     if flags["gpus"] and words[0].isdecimal():
         raise UsageError(f"Found {words[0]} for a script. Join the GPUs with commas: --gpus 0,1.")
-    ritm = RitmFlags(**{each.name: flags.pop(each.name) for each in fields(RitmFlags)})
-    typed = {name: flags.pop(name) for name in ("checkpoints", "resume_with")}
-    options = {name: value for name, value in typed.items() if value is not None}
-    kind = "program" if _is_program(words[0], after_dashes) else "script"
-    asked = Command(kind, list(words), os.getcwd(), options)
+    own = _take(flags, {str(option.name): str(option.name) for option in _FUNCTION_OPTIONS})
+    options = _take(
+        flags, {"checkpoints": JobOption.CHECKPOINTS, "resume_with": JobOption.RESUME_WITH}
+    )
+    asked = Command(kind_of(words[0], after_dashes), list(words), os.getcwd(), options)
     if split_target(words[0])[1]:
         if words[1:] and not after_dashes:
             raise UsageError(
                 f"Found {words[1]!r} after {words[0]}, which is given only its config. "
                 "Write --set KEY=VALUE for a config key, or put words for sys.argv after `--`."
             )
-        return function_launch(asked, ritm, files, overrides, flags)
-    if given := [name for name, value in asdict(ritm).items() if value is not None]:
+        return _FUNCTIONS.launch(asked, files, overrides, flags, own)
+    if own:
         raise UsageError(
-            f"{flag(given[0])} is for SCRIPT.py:FUNCTION, such as train.py:main. "
+            f"{flag(next(iter(own)))} is for SCRIPT.py:FUNCTION, such as train.py:main. "
             f"If it is one of {words[0]}'s own flags, put it after that."
         )
-    if kind == "program":
-        return program_launch(asked, files, overrides).with_flags(flags)
-    script = script_of(asked)
-    return Launch(asked, script, load_layers(script, files, overrides).tree).with_flags(flags)
+    make_launch = program_launch if asked.kind == JobKind.PROGRAM else script_launch
+    return make_launch(asked, files, overrides).with_flags(flags)
 
 
-def _is_program(word: str, after_dashes: bool) -> bool:
-    """As against a Python script, which runs under Onward's own interpreter."""
-    if split_target(word)[0].endswith(".py"):
-        return after_dashes and bool(shutil.which(word)) and _has_interpreter(word)
-    is_script = os.path.exists(word) and not word.endswith(".sh") and not shutil.which(word)
-    return after_dashes or not is_script
-
-
-def _has_interpreter(word: str) -> bool:
-    with open(shutil.which(word) or word, "rb") as file:
-        return file.read(2) == b"#!"
+def _take(flags: dict[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    """Remove the flags that `keys` names, and return those that were given under their keys."""
+    taken = {key: flags.pop(name) for name, key in keys.items()}
+    return {key: value for key, value in taken.items() if value is not None}

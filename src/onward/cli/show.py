@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli._looking import complete_run, json_option, locate, root_option
+from onward.cli.looking import complete_run, json_option, locate, root_option
 from onward.report.terminal import print_json, print_lines
 
 
@@ -24,8 +24,8 @@ def command(run: str, everything: bool, root: Path | None, as_json: bool) -> Non
     from onward.report.details import read_details
     from onward.report.summary import summary_lines
 
-    story = read_details(*locate(run, root))
+    details = read_details(*locate(run, root))
     if as_json:
-        print_json(story.facts())
+        print_json(details.facts())
     else:
-        print_lines(summary_lines(story, everything))
+        print_lines(summary_lines(details, everything))

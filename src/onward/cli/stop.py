@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli._looking import complete_run, json_option, locate, root_option
+from onward.cli.looking import complete_run, json_option, locate, root_option
 from onward.errors import FAILED, OnwardError, announce
 from onward.report.listing import listed
 from onward.report.terminal import print_json, print_lines, printable
@@ -26,30 +26,30 @@ def command(run: str, wait: bool, root: Path | None, as_json: bool) -> int:
     RUN is a path, a number, a prefix, a name or `latest`.
     """
     folder, name = locate(run, root)
-    first = standing = read_status(folder)
+    first = status = read_status(folder)
     # Also if it seems dead: a launch that is merely silent will see it, and a new one drops it.
     if first.state in ("running", "dead", "damaged"):
-        _ask(standing)
+        _ask(status)
     if wait and first.state == "running":
         announce(f"asked {printable(name)} to stop; waiting for its next safe point")
-        while standing.state == "running" and standing.record.launches == first.record.launches:
+        while status.state == "running" and status.record.launches == first.record.launches:
             time.sleep(_POLL)
-            standing = read_status(folder)
+            status = read_status(folder)
     was_running = first.state == "running"
     if as_json:
-        print_json({**vars(listed(standing, name)), "was_running": was_running})
+        print_json({**vars(listed(status, name)), "was_running": was_running})
     else:
-        print_lines([printable(_outcome(first, standing, name))])
-    return FAILED if was_running and standing.state in ("failed", "dead", "damaged") else 0
+        print_lines([printable(_outcome(first, status, name))])
+    return FAILED if was_running and status.state in ("failed", "dead", "damaged") else 0
 
 
-def _ask(standing: RunStatus) -> None:
+def _ask(status: RunStatus) -> None:
     try:
-        standing.paths.stop_request.touch()
+        status.paths.stop_request.touch()
     except OSError as error:
-        record = standing.record
+        record = status.record
         raise OnwardError(
-            f"Cannot create {standing.paths.stop_request}: {error.strerror}. "
+            f"Cannot create {status.paths.stop_request}: {error.strerror}. "
             f"A signal does the same: on {record.host}, run kill -TERM {record.pid}"
         ) from None
 
@@ -65,7 +65,7 @@ def _outcome(first: RunStatus, last: RunStatus, name: str) -> str:
     if last.state == "running":
         return f"{name} has been asked to stop"
     if last.state == "stopped":
-        saved = f" and saved at step {step}" * (step is not None)
+        saved = "" if step is None else f" and saved at step {step}"
         return f"{name} has stopped{saved}; go on with: onward resume {word}"
     if last.state == "finished":
         return f"{name} has finished"

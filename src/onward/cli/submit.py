@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from onward.cli import run
-from onward.cli._looking import json_option
+from onward.cli.looking import json_option
 from onward.config.merging import SETTINGS_SECTION
 from onward.config.settings import Settings, flag, tidy
 from onward.errors import UsageError
@@ -125,4 +125,6 @@ def _run_arguments(given: Mapping[str, Any]) -> list[str]:
             spelling = next(each for each in option.opts if each.startswith("--"))
             arguments += [f"{spelling}={each}" for each in (value if option.multiple else [value])]
     words: Sequence[str] = given["words"]
-    return [*arguments, *["--"] * run.is_after_dashes(), *words]
+    if run.is_after_dashes():
+        arguments.append("--")
+    return [*arguments, *words]

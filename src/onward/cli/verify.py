@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli._looking import complete_run, json_option, root_option
+from onward.cli.looking import complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import FAILED, FINISHED, UsageError
 from onward.store.audit import Finding, audit, set_aside

@@ -7,26 +7,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onward.errors import OnwardError, UsageError
-from onward.runs.find import all_runs, runs_root
+from onward.format import JobOption
+from onward.runs.find import all_runs, model_folder, runs_root, split_folder_name
 from onward.runs.launch import Launch
-from onward.runs.find import model_folder, split_folder_name
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
-
-# The option of a `Command` that names the folder.
-OUTPUT = "output"
 
 
 def earlier_run(launch: Launch) -> Path | None:
     """The run that has written to this launch's output, so that the same command goes on in it."""
-    given, output = launch.given({}), launch.command.options[OUTPUT]
+    given, output = launch.given({}), launch.command.options[JobOption.OUTPUT]
     if "dir" in given or not os.path.isdir(output):
         return None
     root = runs_root(launch.config, given.get("root"))
     for run in reversed(all_runs(model_folder(launch.script, root))):
         with contextlib.suppress(OnwardError):
             command = read_record(RunPaths(run).record).command
-            if (command.kind, command.options.get(OUTPUT)) == (launch.command.kind, output):
+            if (command.kind, command.options.get(JobOption.OUTPUT)) == (
+                launch.command.kind,
+                output,
+            ):
                 name = split_folder_name(run.name)[1]
                 return run if str(given.get("name", name)) == name else None
     return None

@@ -51,23 +51,6 @@ def _parse_value(text: str, key: str) -> Any:
     return unpack(parse_yaml(text, lambda line: f"The override of {key}"), {})
 
 
-def section_overrides(arguments: Sequence[str]) -> list[str]:
-    """Open3D-ML's `--section.key value` arguments, as overrides that may add keys."""
-    overrides = []
-    rest = iter(arguments)
-    for argument in rest:
-        flag, equals, value = argument.partition("=")
-        if not flag.startswith("--") or "." not in flag:
-            raise UsageError(
-                f"Found the argument {argument!r}; expected --SECTION.KEY VALUE, "
-                "such as --pipeline.batch_size 4."
-            )
-        if not equals and (value := next(rest, "--")).startswith("--"):
-            raise UsageError(f"{flag} has no value. Write {flag} VALUE.")
-        overrides.append(f"+{flag.removeprefix('--')}={value}")
-    return overrides
-
-
 def apply_overrides(layer: Layer, overrides: Sequence[str]) -> Layer:
     """Return a copy of the layer with the overrides set. An unknown key needs a `+`."""
     tree, origins = plain(layer.tree), dict(layer.origins)

@@ -1,13 +1,14 @@
 """`onward check`: a short stretch of a script, twice undisturbed and once with kills."""
 
 import enum
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from onward.config.units import format_duration
 from onward.debug.compare import (
     Difference,
-    Lost,
+    LostVariable,
     Trace,
     first_difference,
     lost_for_good,
@@ -15,14 +16,12 @@ from onward.debug.compare import (
     without,
 )
 from onward.debug.orders import Point, Reading, TraceOrders
-from onward.debug.scratch_run import QuietDisplay, rehearse, scratch_folder
+from onward.debug.scratch_run import QuietDisplay, scratch_folder, scratch_run
 from onward.errors import FINISHED, WRONG_USAGE, OnwardError, UsageError
+from onward.report.narrator import Narrator
 from onward.runs.launch import Launch
 from onward.runs.lines import read_entries
 from onward.supervisor.failures import Failure
-from onward.supervisor.output import ProgressReport
-
-# Where `onward check` kills a script: a pure function of the safe points that it came by.
 
 # By then an optimizer has state, and a counter that starts over is out of step with most periods.
 _EARLY_STEP = 3
@@ -35,7 +34,8 @@ def plan_kills(readings: Sequence[Reading]) -> list[Point]:
     for loop in sorted({reading.point.loop for reading in readings}):
         steps = [reading.point.step for reading in readings if reading.point.loop == loop]
         chosen += [point for point in boundaries if point.loop == loop][:1]
-        for offset in (_EARLY_STEP, 2 * (steps[-1] - steps[0]) // 3 | 1):
+        late_step = (2 * (steps[-1] - steps[0]) // 3) | 1  # made odd, so that few periods divide it
+        for offset in (_EARLY_STEP, late_step):
             # A kill comes a safe point after its snapshot, and must not run into the next.
             free = [
                 point
@@ -60,9 +60,6 @@ def _candidates(readings: Sequence[Reading]) -> tuple[list[Point], list[Point]]:
     return boundaries, inside
 
 
-# `onward check`: a short stretch of a script, twice undisturbed and once with kills.
-
-
 class Verdict(enum.StrEnum):
     RESUMABLE = "resumable"
     NOT_REPEATABLE = "not repeatable"  # It differs from itself with no kill at all.
@@ -71,15 +68,15 @@ class Verdict(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     verdict: Verdict
     steps: int
     tracked: list[str]
     kills: list[Point] = field(default_factory=list)  # where each restart went on from
     difference: Difference | None = None
     # Untracked variables: those that the verdict is likely due to, and those that seem harmless.
-    suspects: list[Lost] = field(default_factory=list)
-    harmless: list[Lost] = field(default_factory=list)
+    suspects: list[LostVariable] = field(default_factory=list)
+    harmless: list[LostVariable] = field(default_factory=list)
     failure: str | None = None
 
 
@@ -88,10 +85,9 @@ class Check:
     launch: Launch
     steps: int
     ignored: Sequence[str]
-    during: Callable[[str], AbstractContextManager[object]]  # is given each launch's title
-    on_status: Callable[[ProgressReport], None]
+    narrator: Narrator
 
-    def run(self) -> Finding:
+    def run(self) -> CheckResult:
         first = self._undisturbed("undisturbed")
         tracked = [name for name, parts in first[-1].tracked.items() if parts]
         if not tracked:
@@ -104,19 +100,19 @@ class Check:
                 f"The stretch ends at step {first[-1].point.step}, with no safe point on the way "
                 "for a kill. Raise --steps, or let the script train for longer."
             )
-        finding = Finding(Verdict.RESUMABLE, first[-1].point.step, tracked)
+        result = CheckResult(Verdict.RESUMABLE, first[-1].point.step, tracked)
         second = self._undisturbed("undisturbed again")
         if difference := first_difference(first, second):
-            return replace(finding, verdict=Verdict.NOT_REPEATABLE, difference=difference)
+            return replace(result, verdict=Verdict.NOT_REPEATABLE, difference=difference)
         killed, failure = self._trace("with kills", kills)
         struck = sum(reading.killed for reading in killed)
         if failure and not struck:
             raise _failed(failure)
-        finding = replace(finding, kills=kills[:struck])
+        result = replace(result, kills=kills[:struck])
         if failure:
             cause = failure.report or failure.cause
-            return replace(finding, verdict=Verdict.FAILS_TO_RESUME, failure=cause)
-        return judge(finding, first, second, killed)
+            return replace(result, verdict=Verdict.FAILS_TO_RESUME, failure=cause)
+        return judge(result, first, second, killed)
 
     def _undisturbed(self, title: str) -> Trace:
         trace, failure = self._trace(title, [])
@@ -131,34 +127,36 @@ class Check:
 
     def _trace(self, title: str, kills: list[Point]) -> tuple[Trace, Failure | None]:
         """Each launch is a process of its own, so that code before `onward.start` counts too."""
-        display = QuietDisplay(self.on_status)
-        with self.during(title), scratch_folder() as scratch:
+        display = QuietDisplay(self.narrator.show)
+        began = time.monotonic()
+        with self.narrator.working(self.steps), scratch_folder() as scratch:
             file = scratch / "trace.jsonl"
             flags = {"dir": scratch / "run", "max_restarts": 1 if kills else 0}
             orders = TraceOrders(str(file), self.steps, kills)
-            over = rehearse(self.launch.with_flags(flags), orders, display)
+            over = scratch_run(self.launch.with_flags(flags), orders, display)
             trace = without([Reading.of(entry) for entry in read_entries(file)], self.ignored)
+        self.narrator.say((f"ran {title} in {format_duration(time.monotonic() - began)}", "dim"))
         if over.exit_code != FINISHED and not over.failure:
-            raise _Stopped(over.exit_code)
+            raise _CheckStopped(over.exit_code)
         if over.failure and not over.failure.report:
             return trace, replace(over.failure, report=display.last_output())
         return trace, over.failure
 
 
-def judge(finding: Finding, first: Trace, second: Trace, killed: Trace) -> Finding:
+def judge(result: CheckResult, first: Trace, second: Trace, killed: Trace) -> CheckResult:
     """The verdict on a script whose two undisturbed launches agree."""
     if difference := first_difference(first, killed):
         if not difference.kills:
-            return replace(finding, verdict=Verdict.NOT_REPEATABLE, difference=difference)
+            return replace(result, verdict=Verdict.NOT_REPEATABLE, difference=difference)
         blamed = suspects(first, second, killed, difference)
         verdict = Verdict.UNTRACKED_STATE
-        return replace(finding, verdict=verdict, difference=difference, suspects=blamed)
+        return replace(result, verdict=verdict, difference=difference, suspects=blamed)
     grave, slight = lost_for_good(first, second, killed)
     verdict = Verdict.UNTRACKED_STATE if grave else Verdict.RESUMABLE
-    return replace(finding, verdict=verdict, suspects=grave, harmless=slight)
+    return replace(result, verdict=verdict, suspects=grave, harmless=slight)
 
 
-class _Stopped(OnwardError):
+class _CheckStopped(OnwardError):
     def __init__(self, exit_code: int) -> None:
         super().__init__("The check was stopped before it came to a verdict.")
         self.exit_code = exit_code

@@ -21,7 +21,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Lost:
+class LostVariable:
     """A variable that is the same in both undisturbed launches, and not after a kill."""
 
     name: str
@@ -89,7 +89,9 @@ def _difference(reference: Reading, reading: Reading) -> Difference:
     return Difference(reading.point, reading.kills, objects, *parts[0][1:])
 
 
-def suspects(first: Trace, second: Trace, killed: Trace, difference: Difference) -> list[Lost]:
+def suspects(
+    first: Trace, second: Trace, killed: Trace, difference: Difference
+) -> list[LostVariable]:
     """The variables that went wrong before the tracked state did, and so may be the cause."""
     found: dict[str, tuple[Variable, Point]] = {}
     attempt = 0
@@ -103,10 +105,12 @@ def suspects(first: Trace, second: Trace, killed: Trace, difference: Difference)
         if is_there:
             break
     ranked = sorted(found.items(), key=lambda item: item[1][0].kind in ("counter", "value"))
-    return [Lost(name, variable.type, point) for name, (variable, point) in ranked]
+    return [LostVariable(name, variable.type, point) for name, (variable, point) in ranked]
 
 
-def lost_for_good(first: Trace, second: Trace, killed: Trace) -> tuple[list[Lost], list[Lost]]:
+def lost_for_good(
+    first: Trace, second: Trace, killed: Trace
+) -> tuple[list[LostVariable], list[LostVariable]]:
     """Variables that still differ at the end: those that hold training state, and the others.
 
     A scheduler may first change the rate long after the stretch, and an average of the weights
@@ -115,13 +119,13 @@ def lost_for_good(first: Trace, second: Trace, killed: Trace) -> tuple[list[Lost
     losses = list(_losses(first, second, killed))
     last, at_the_end = losses[-1]
     restored = next(reading for reading in killed if reading.kills == last.kills)
-    grave: list[Lost] = []
-    slight: list[Lost] = []
+    grave: list[LostVariable] = []
+    slight: list[LostVariable] = []
     for name, variable in at_the_end.items():
         has_moved = restored.variables.get(name, variable) != variable
         is_state = variable.kind == "optimization" or (variable.kind == "stateful" and has_moved)
         point = next(reading.point for reading, lost in losses if name in lost)
-        (grave if is_state else slight).append(Lost(name, variable.type, point))
+        (grave if is_state else slight).append(LostVariable(name, variable.type, point))
     return grave, slight
 
 

@@ -16,10 +16,11 @@ from safetensors import safe_open
 
 from onward.debug.scratch_run import QuietDisplay
 from onward.errors import FAILED, FINISHED, OnwardError
-from onward.runs.journal import OUT_OF_MEMORY, read_journal
+from onward.format import Event, JobKind
+from onward.runs.find import new_run_folder
+from onward.runs.journal import read_journal
 from onward.runs.launch import Launch
 from onward.runs.lines import read_entries
-from onward.runs.find import new_run_folder
 from onward.runs.paths import STATE_FILE, RunPaths
 from onward.runs.record import Command
 from onward.store.select import choose_checkpoint
@@ -46,7 +47,7 @@ class Kill:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DemoResult:
     """What a finished run has left in its folder."""
 
     dir: Path
@@ -75,10 +76,10 @@ class Demo:
         self._config = {"functions": functions, "batch_size": BATCH_SIZE, "epochs": EPOCHS}
         self.steps = EPOCHS * math.ceil(functions / BATCH_SIZE)
 
-    def undisturbed(self) -> Outcome:
+    def undisturbed(self) -> DemoResult:
         return self._train(new_run_folder(self._folder, "undisturbed"), self._on_status)
 
-    def killed(self, on_kill: Callable[[Kill], None]) -> Outcome:
+    def killed(self, on_kill: Callable[[Kill], None]) -> DemoResult:
         """Each kill comes from outside, at whatever point of a step the worker has come to."""
         folder = new_run_folder(self._folder, "killed")
         due = [self.steps * number // (KILLS + 1) for number in range(1, KILLS + 1)]
@@ -100,20 +101,20 @@ class Demo:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(worker, signal.SIGKILL)
 
-        outcome = self._train(folder, on_status)
-        for kill in outcome.kills[told:]:
+        result = self._train(folder, on_status)
+        for kill in result.kills[told:]:
             on_kill(kill)
-        return outcome
+        return result
 
-    def capped(self, cap: int) -> Outcome:
+    def capped(self, cap: int) -> DemoResult:
         folder = new_run_folder(self._folder, "capped")
         return self._train(folder, self._on_status, memory_cap=cap)
 
     def _train(
         self, folder: Path, on_status: Callable[[ProgressReport], None], **settings: object
-    ) -> Outcome:
+    ) -> DemoResult:
         began = time.monotonic()
-        command = Command("script", [str(_SCRIPT)], os.getcwd())
+        command = Command(JobKind.SCRIPT, [str(_SCRIPT)], os.getcwd())
         # No config file is read: those in the working folder are meant for the user's scripts.
         launch = Launch(command, _SCRIPT, self._config).with_flags({**settings, "dir": folder})
         program = replace(Program.for_script(command.words, command.cwd), environment=_ENVIRONMENT)
@@ -124,21 +125,21 @@ class Demo:
         if code != FINISHED:
             print(display.last_output(), file=sys.stderr)
             raise SystemExit(code)
-        return read_outcome(folder, time.monotonic() - began)
+        return _read_result(folder, time.monotonic() - began)
 
 
-def read_outcome(folder: Path, seconds: float) -> Outcome:
+def _read_result(folder: Path, seconds: float) -> DemoResult:
     paths = RunPaths(folder)
     notes = json.loads((folder / "notes.json").read_text())
     events = list(read_journal(paths.journal))
-    return Outcome(
+    return DemoResult(
         dir=folder,
         seconds=round(seconds, 2),
         losses=[row["train/loss"] for row in read_entries(paths.metrics) if "train/loss" in row],
         weights=_hash_weights(choose_checkpoint(folder)[0]),
         kills=_kills(folder),
-        allocator_failures=sum(entry["event"] == OUT_OF_MEMORY for entry in events),
-        split_batches=len({entry["step"] for entry in events if entry["event"] == "split"}),
+        allocator_failures=sum(entry["event"] == Event.OUT_OF_MEMORY for entry in events),
+        split_batches=len({entry["step"] for entry in events if entry["event"] == Event.SPLIT}),
         samples=len(notes["uses"]),
         samples_trained=notes["uses"].count(EPOCHS),
         idle_memory=notes["idle"],
@@ -146,17 +147,17 @@ def read_outcome(folder: Path, seconds: float) -> Outcome:
     )
 
 
-def problems(undisturbed: Outcome, killed: Outcome, capped: Outcome | None) -> list[str]:
+def problems(undisturbed: DemoResult, killed: DemoResult, capped: DemoResult | None) -> list[str]:
     """Which of the demo's claims these runs do not bear out."""
     found = []
     if not killed.kills:
         found.append("The second run was over before a kill could strike. Raise --functions.")
     if killed.weights != undisturbed.weights:
         found.append("The killed run has ended with other weights than the undisturbed one.")
-    for outcome in filter(None, (undisturbed, killed, capped)):
-        if missed := outcome.samples - outcome.samples_trained:
+    for result in filter(None, (undisturbed, killed, capped)):
+        if missed := result.samples - result.samples_trained:
             found.append(
-                f"{outcome.dir.name}: {missed:,} of {outcome.samples:,} samples were not trained "
+                f"{result.dir.name}: {missed:,} of {result.samples:,} samples were not trained "
                 "on exactly once in each epoch."
             )
     return found
@@ -166,9 +167,9 @@ def _kills(folder: Path) -> list[Kill]:
     """Those from which the run has come back so far."""
     kills, was_killed = [], False
     for entry in read_journal(RunPaths(folder).journal):
-        if entry["event"] == "failure":
+        if entry["event"] == Event.FAILURE:
             was_killed = "SIGKILL" in entry["cause"]
-        elif entry["event"] == "restart" and was_killed:
+        elif entry["event"] == Event.RESTART and was_killed:
             steps = entry["steps_lost"]
             kills.append(Kill(entry["step"] + steps, steps, entry["seconds_lost"]))
     return kills

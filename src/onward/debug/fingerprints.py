@@ -97,8 +97,9 @@ def _kind(value: Any) -> str | None:
         return "counter"
     if isinstance(value, GENERATORS):
         return "value"
-    is_container = isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS
-    items = [value] if not is_container else value.values() if isinstance(value, dict) else value
+    items: Collection[Any] = [value]
+    if isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
+        items = value.values() if isinstance(value, dict) else value
     return "value" if all(map(_is_numeric, items)) and _size(items) <= _MOST_BYTES else None
 
 

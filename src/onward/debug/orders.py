@@ -6,8 +6,6 @@ from typing import Any, NamedTuple, Self
 
 # The variable that holds a probe's orders. An ordinary run has none.
 VARIABLE = "ONWARD_PROBE"
-# In the journal of a replay's own folder: its `exit_code`, and whether the step is `done`.
-REPLAYED = "replayed"
 # Begins a fingerprint that is not the value itself.
 HASHED = "#"
 
@@ -40,14 +38,14 @@ class ReplayOrders:
     debug_exception: bool
 
 
-Orders = TraceOrders | ReplayOrders
+ProbeOrders = TraceOrders | ReplayOrders
 
 
-def render_orders(orders: Orders) -> str:
+def render_orders(orders: ProbeOrders) -> str:
     return json.dumps(asdict(orders))
 
 
-def parse_orders(text: str) -> Orders:
+def parse_orders(text: str) -> ProbeOrders:
     fields = json.loads(text)
     if "kills" not in fields:
         return ReplayOrders(**fields)

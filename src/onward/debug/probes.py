@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 from onward.debug.fingerprints import fingerprints, untracked
 from onward.debug.orders import (
-    REPLAYED,
     VARIABLE,
     Point,
     Reading,
@@ -22,6 +21,7 @@ from onward.debug.orders import (
     parse_orders,
 )
 from onward.errors import FAILED, FINISHED, announce
+from onward.format import Event
 from onward.introspect import frames
 from onward.protocol.status import Phase
 from onward.runs.lines import LineWriter, read_entries
@@ -81,7 +81,7 @@ class Replayer:
     def _end(self, exit_code: int, is_done: bool) -> NoReturn:
         self._engine.logbook.flush()
         facts = {"done": is_done, "exit_code": exit_code}
-        self._engine.attempt.store.log_event(REPLAYED, facts)
+        self._engine.attempt.store.log_event(Event.REPLAYED, facts)
         frames.end(self._engine.attempt.status)
 
 

@@ -8,25 +8,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onward.config.layers import load_saved
-from onward.debug.orders import REPLAYED, ReplayOrders
-from onward.debug.scratch_run import rehearse, scratch_folder
+from onward.debug.orders import ReplayOrders
+from onward.debug.scratch_run import scratch_folder, scratch_run
 from onward.errors import FAILED, FINISHED, OnwardError, UsageError, announce
+from onward.format import Event, JobKind
 from onward.jobs.kinds import job_for
 from onward.runs.folder import RunFolder
-from onward.runs.journal import DECISIONS, OUT_OF_MEMORY, read_journal
+from onward.runs.journal import DECISIONS, read_journal
 from onward.runs.launch import Launch
 from onward.runs.lines import Entry, read_entries
 from onward.runs.paths import RunPaths, step_of
 from onward.runs.record import Record, read_record
-from onward.store import starting_copy
 from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.supervisor.output import Display
 from onward.supervisor.supervisor import RunOver
 
-# What a run's journal means for the replay of one step. Pure functions of its events.
+# A failure is what the user has come to see, and the debugger may be open for any time.
+_SETTINGS = {"max_restarts": 0, "hang_timeout": "off", "time_limit": "3650d"}
 
 
-def lessons_for(events: Sequence[Entry], step: int) -> list[Entry]:
+def decisions_for(events: Sequence[Entry], step: int) -> list[Entry]:
     """The decisions that led up to a step.
 
     Of the step's own, only its splits stay. The others would skip what the user wants to see.
@@ -34,13 +35,13 @@ def lessons_for(events: Sequence[Entry], step: int) -> list[Entry]:
     decisions: list[Entry] = []
     dropped_from = None
     for entry in events:
-        # A failed run drops its decisions for the next launch. Until then they are still its story.
-        if entry["event"] == "launch" and dropped_from is not None:
+        # A failed run drops its decisions for the next launch. Until then they are still in force.
+        if entry["event"] == Event.LAUNCH and dropped_from is not None:
             decisions = [decision for decision in decisions if decision["step"] < dropped_from]
             dropped_from = None
         elif not isinstance(entry.get("step"), int):
             continue
-        elif entry["event"] == "lessons_dropped":
+        elif entry["event"] == Event.DECISIONS_DROPPED:
             dropped_from = entry["step"]
         elif entry["event"] in DECISIONS:
             decisions.append(entry)
@@ -48,13 +49,13 @@ def lessons_for(events: Sequence[Entry], step: int) -> list[Entry]:
         decision
         for decision in decisions
         if decision["step"] < step
-        or (decision["step"] == step and decision["event"] == OUT_OF_MEMORY)
+        or (decision["step"] == step and decision["event"] == Event.OUT_OF_MEMORY)
     ]
 
 
 def raised_at(events: Sequence[Entry], step: int) -> bool:
     """Whether the run's last failure was an exception of the script's at this step."""
-    failure = next((entry for entry in reversed(events) if entry["event"] == "failure"), {})
+    failure = next((entry for entry in reversed(events) if entry["event"] == Event.FAILURE), {})
     return failure.get("step") == step and "Traceback (most" in str(failure.get("report"))
 
 
@@ -63,15 +64,9 @@ def changes_after(events: Sequence[Entry], start: int) -> list[str]:
     return [
         f"{entry.get('key')} changed from {entry.get('old')} to {entry.get('new')} at step {step}"
         for entry in events
-        if entry["event"] == "changed" and isinstance(step := entry.get("step"), int)
+        if entry["event"] == Event.CHANGED and isinstance(step := entry.get("step"), int)
         if step > start
     ]
-
-
-# `onward replay`: one step of a run again, in a copy of what it takes to get there.
-
-# A failure is what the user has come to see, and the debugger may be open for any time.
-_SETTINGS = {"max_restarts": 0, "hang_timeout": "off", "time_limit": "3650d"}
 
 
 def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
@@ -85,15 +80,15 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
         )
     script = job_for(record.command).script_of(record.command)
     tree = load_saved(run.config, script=script).tree
-    raised = record.state == "failed" and raised_at(events, step)
+    raised = record.state == Event.FAILED and raised_at(events, step)
     orders = ReplayOrders(step, debug_step=debug and not raised, debug_exception=debug)
     hash_seed = record.fixed.get("hash_seed")
 
     def prepare(folder: RunFolder) -> None:
         folder.update(fixed=record.fixed, keywords=record.keywords)
         # With its `weights` event the copy uses its own starting weights, and not their source.
-        began = [entry for entry in events if entry["event"] == starting_copy.EVENT]
-        for entry in (*began[-1:], *lessons_for(events, step)):
+        began = [entry for entry in events if entry["event"] == Event.WEIGHTS]
+        for entry in (*began[-1:], *decisions_for(events, step)):
             folder.journal.write(**entry)
 
     with scratch_folder() as scratch, contextlib.chdir(record.command.cwd):
@@ -105,18 +100,18 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
             announce(f"{change}; the replay has the newer one, and may differ from the run")
         launch = Launch(record.command, script, tree).with_flags({**_SETTINGS, "dir": copy.root})
         environment = {"PYTHONHASHSEED": str(hash_seed)} if hash_seed else {}
-        over = rehearse(launch, orders, display, prepare, environment)
+        over = scratch_run(launch, orders, display, prepare, environment)
         return _conclude(over, run, copy, step, raised)
 
 
 def _check_step(run: RunPaths, record: Record, step: int) -> None:
     # Such a program could not be stopped after a step, and would overwrite its own results.
-    if not record.fixed or record.command.kind in ("splits", "cycle"):
+    if not record.fixed or record.command.kind in (JobKind.SPLITS, JobKind.CYCLE):
         raise UsageError(
             f"{run.root} has no steps of Onward's loop to replay. That takes one script which "
             "calls onward.start. `onward logs` shows what this run has printed."
         )
-    last = record.step - (record.state == "finished")
+    last = record.step - 1 if record.state == Event.FINISHED else record.step
     # The record of a run that is live, or died without notice, is behind.
     if step > last and record.state != "running":
         expected = f"expected a step from 0 to {last}" if last >= 0 else "it has made no step"
@@ -187,13 +182,14 @@ def _conclude(over: RunOver, run: RunPaths, copy: RunPaths, step: int, raised: b
         return over.exit_code
     if over.exit_code != FINISHED:
         return over.exit_code
-    ending = next((e for e in read_journal(copy.journal) if e["event"] == REPLAYED), None)
+    ending = next((e for e in read_journal(copy.journal) if e["event"] == Event.REPLAYED), None)
     if not ending:
         announce(f"the script has ended before step {step}")
         return FAILED
     if ending["done"]:
         values = compare_rows(_row(copy.metrics, step), _row(run.metrics, step))
-        announce(f"step {step} is done{', and has not failed this time' * raised}")
+        remark = ", and has not failed this time" if raised else ""
+        announce(f"step {step} is done{remark}")
         for line in values:
             announce(f"  {line}")
     return int(ending["exit_code"])

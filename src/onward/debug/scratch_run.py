@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from onward.debug.orders import VARIABLE, Orders, render_orders
+from onward.debug.orders import VARIABLE, ProbeOrders, render_orders
 from onward.errors import FINISHED, OnwardError
+from onward.format import Event
 from onward.jobs.kinds import job_for
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
@@ -17,9 +18,9 @@ from onward.supervisor.open_run import OpenRun
 from onward.supervisor.output import Display, ProgressReport
 from onward.supervisor.supervisor import RunOver, Supervisor
 
-# A display for launches that a command makes for its own ends, and reports on in its own words.
-
 _KEPT_WRITES, _KEPT_LINES = 200, 30
+# Nothing goes on from a scratch run's folder, so checkpoints there would only cost time and room.
+_SETTINGS = {"save_every": "1000000000steps", "keep": 1}
 
 
 class QuietDisplay:
@@ -41,12 +42,6 @@ class QuietDisplay:
         return "\n".join(lines[-_KEPT_LINES:])
 
 
-# A launch with a probe in its worker, in a folder that is thrown away afterwards.
-
-# Nothing goes on from a rehearsal's folder, so checkpoints there would only cost time and room.
-_SETTINGS = {"save_every": "1000000000steps", "keep": 1}
-
-
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     try:
@@ -59,9 +54,9 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def rehearse(
+def scratch_run(
     launch: Launch,
-    orders: Orders,
+    orders: ProbeOrders,
     display: Display,
     prepare: Callable[[RunFolder], None] = lambda folder: None,
     environment: Mapping[str, str] | None = None,
@@ -79,7 +74,7 @@ def rehearse(
         except RunOver as over:
             return over
         finally:
-            open_run.close("stopped")
+            open_run.close(Event.STOPPED)
     return RunOver(FINISHED)
 
 

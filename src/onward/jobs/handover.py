@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onward.errors import CheckpointError
+from onward.format import Event
 from onward.store.checkpoints import file_checksum
 from onward.store.foreign.folders import is_counted, number_of
 from onward.store.foreign.integrity import damage_of
@@ -33,8 +34,7 @@ class Inspector:
             self._damage[version] = damage = damage_of(path)
             if damage:
                 self._supervisor.say(f"passing over the checkpoint {path}: {damage}")
-                journal = self._supervisor.open_run.folder.journal
-                journal.write("passed_over", file=str(path), cause=damage)
+                self._supervisor.log_event(Event.PASSED_OVER, file=str(path), cause=damage)
         return not self._damage[version]
 
     def sound(self, paths: Iterable[Path]) -> Iterator[Path]:
@@ -67,9 +67,12 @@ class Handover:
             return None
         is_same = _version(chosen) == self._handed
         crashed = failure is not None and failure.kind not in _BLAMELESS
-        self._crashes = self._crashes * is_same + crashed
+        if not is_same:
+            self._crashes = 0
+        if crashed:
+            self._crashes += 1
         # The last try of the budget goes to the checkpoint before.
-        enough = min(_CRASHES_TO_GIVE_WAY, self._supervisor.open_run.folder.settings.max_restarts)
+        enough = min(_CRASHES_TO_GIVE_WAY, self._supervisor.folder.settings.max_restarts)
         if is_same and crashed and self._crashes >= enough and (older := next(usable, None)):
             self._give_up(chosen)
             chosen = older
@@ -83,8 +86,9 @@ class Handover:
         self._given_up.add(_version(path))
         self._doubted_up_to = max(self._doubted_up_to or (), number_of(path))
         self._supervisor.say(f"the program keeps crashing with {path}; trying the one before")
-        journal = self._supervisor.open_run.folder.journal
-        journal.write("passed_over", file=str(path), cause="the program keeps crashing with it")
+        self._supervisor.log_event(
+            Event.PASSED_OVER, file=str(path), cause="the program keeps crashing with it"
+        )
 
     def progress(self, candidates: Sequence[Path]) -> object:
         """A value that changes when the program has saved something further on.
@@ -101,7 +105,7 @@ class Handover:
 
 
 def none_is_sound(candidates: Sequence[Path]) -> CheckpointError:
-    others = f", nor is any of the {len(candidates) - 1} before it" * (len(candidates) > 1)
+    others = f", nor is any of the {len(candidates) - 1} before it" if candidates[1:] else ""
     return CheckpointError(
         f"The checkpoint {candidates[0]} is not sound{others}. "
         "Put back a sound one, or move them away to train from the beginning."

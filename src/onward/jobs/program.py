@@ -9,6 +9,7 @@ from typing import Any
 
 from onward.config.settings import Settings, flag
 from onward.errors import UsageError
+from onward.format import Event, JobOption
 from onward.jobs.command import ShellCommand, fill, read_template
 from onward.jobs.handover import Handover
 from onward.jobs.lifetimes import Lifetimes
@@ -44,13 +45,13 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
     if not program.uses_onward:  # One that does may still choose its folder.
         announce_folder(supervisor)
         _name_idle_settings(supervisor)
-    if not (pattern := command.options.get("checkpoints")):
-        supervisor.run(_Unseen(program, supervisor))
+    if not (pattern := command.options.get(JobOption.CHECKPOINTS)):
+        supervisor.run(_PlainTask(program, supervisor))
         return
     first, second = Path(pattern), Path(command.words[0])
     if first.suffix and (first.parent, first.suffix) == (second.parent, second.suffix):
         raise UsageError(f"Found {second} in place of the program. {_QUOTE_IT}")
-    supervisor.run(_Resuming(program, command.options, supervisor))
+    supervisor.run(_ResumingTask(program, command.options, supervisor))
     if not matching(pattern, Path(program.cwd)):
         supervisor.say(f"nothing matches --checkpoints {pattern}; check the pattern")
 
@@ -66,15 +67,15 @@ def _name_idle_settings(supervisor: Supervisor) -> None:
 
 
 def announce_folder(supervisor: Supervisor) -> None:
-    supervisor.say(f"run folder {supervisor.open_run.folder.paths.root}")
+    supervisor.say(f"run folder {supervisor.folder.paths.root}")
 
 
 def resume_words(options: Mapping[str, Any]) -> list[str]:
     """The checked arguments of `--resume-with`, with their placeholder."""
-    pattern = options.get("checkpoints", "")
+    pattern = options.get(JobOption.CHECKPOINTS, "")
     if is_counted(Path(pattern)) and not re.search(r"[*?[]", pattern) and os.path.exists(pattern):
         raise UsageError(f"--checkpoints is {pattern}, which no later one will match. {_QUOTE_IT}")
-    if (template := options.get("resume_with")) is None:
+    if (template := options.get(JobOption.RESUME_WITH)) is None:
         return []
     if not pattern:
         raise UsageError(
@@ -84,7 +85,7 @@ def resume_words(options: Mapping[str, Any]) -> list[str]:
     return read_template(template, "--resume-with", "checkpoint")
 
 
-class _Unseen(Task):
+class _PlainTask(Task):
     """A program whose checkpoints, if it has any, are not known."""
 
     def __init__(self, program: Program, supervisor: Supervisor) -> None:
@@ -100,14 +101,14 @@ class _Unseen(Task):
         return None if self._supervisor.open_run.welcomed else self._lifetimes.end()
 
 
-class _Resuming(Task):
+class _ResumingTask(Task):
     """A program that saves checkpoints of its own. Each new one renews its restarts."""
 
     def __init__(
         self, program: Program, options: Mapping[str, Any], supervisor: Supervisor
     ) -> None:
         super().__init__(program)
-        self._pattern, self._resume_words = options["checkpoints"], resume_words(options)
+        self._pattern, self._resume_words = options[JobOption.CHECKPOINTS], resume_words(options)
         self._supervisor, self._handover = supervisor, Handover(supervisor)
 
     def _candidates(self) -> list[Path]:
@@ -122,7 +123,7 @@ class _Resuming(Task):
                 self._supervisor.say(f"nothing matches {self._pattern} yet, so it begins again")
             return self._program
         self._supervisor.say(f"going on from {checkpoint}")
-        self._supervisor.open_run.folder.journal.write("handed_over", file=str(checkpoint))
+        self._supervisor.log_event(Event.HANDED_OVER, file=str(checkpoint))
         added = fill(self._resume_words, checkpoint=checkpoint)
         return replace(self._program, words=[*self._program.words, *added])
 

@@ -1,8 +1,8 @@
-"""The job of `onward run SCRIPT`: one script, or one function of it, to its end."""
+"""Runs a Python script, or one function of it, to its end: the job of `onward run SCRIPT`."""
 
+import ast
 from pathlib import Path
 
-from onward.compat.ritm.job import check_called, check_function, run_function
 from onward.errors import UsageError, suggestion
 from onward.jobs.program import resume_words, run_program
 from onward.protocol.target import split_target
@@ -12,25 +12,63 @@ from onward.supervisor.task import Program
 
 
 def script_of(command: Command) -> Path:
-    """The script's absolute path. It has to be there."""
-    name, function = split_target(command.words[0])
-    path = Path(command.cwd, name)
+    """Check the command as far as the script's text allows, and return its absolute path."""
+    path = find_script(command)
+    if function := split_target(command.words[0])[1]:
+        _check_function(path, function)
+    else:
+        _check_called(path)
+    resume_words(command.options)
+    return path
+
+
+def run(command: Command, supervisor: Supervisor) -> None:
+    """Supervise the script under this interpreter. `worker/boot.py` is what runs it."""
+    run_program(Program.for_script(command.words, command.cwd), command, supervisor)
+
+
+def find_script(command: Command) -> Path:
+    """Return the script's absolute path, or refuse one that is not there."""
+    path = Path(command.cwd, split_target(command.words[0])[0])
     if not path.is_file():
         nearby = [other.name for other in path.parent.glob("*.py")]
         found = "is a folder" if path.is_dir() else "does not exist"
         raise UsageError(
             f"{path} {found}; expected a Python script.{suggestion(path.name, nearby)}"
         )
-    if function and not command.options.get("temp_model_path"):
-        check_function(path, function)
-    elif not function:
-        check_called(path)
-    resume_words(command.options)
     return path
 
 
-def run(command: Command, supervisor: Supervisor) -> None:
-    if split_target(command.words[0])[1] and not command.options.get("checkpoints"):
-        run_function(command, supervisor)
-    else:
-        run_program(Program.for_script(command.words, command.cwd), command, supervisor)
+def _check_function(script: Path, name: str) -> None:
+    """Refuse a misspelt name before a folder is made for it."""
+    if not (module := _parsed(script)):
+        return
+    nodes = list(ast.walk(module))
+    functions = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    imported = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
+    others = [node.id for node in nodes if isinstance(node, ast.Name)]
+    if name not in (*functions, *imported, *others) and "*" not in imported:
+        advice = suggestion(name, functions) or f" Define {name}(config) in it."
+        raise UsageError(f"{script} has no function {name!r}.{advice}")
+
+
+def _check_called(script: Path) -> None:
+    """Refuse a script that only defines `main(config)`, as it would finish with nothing done."""
+    if not (module := _parsed(script)):
+        return
+    functions = [node for node in module.body if isinstance(node, ast.FunctionDef)]
+    rest = [node for node in module.body if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    calls = any(isinstance(node, ast.Call) for statement in rest for node in ast.walk(statement))
+    has_main = any(f.name == "main" and f.args.args and not f.decorator_list for f in functions)
+    if has_main and not calls:
+        raise UsageError(
+            f"{script} defines main, but never calls it. Write {script.name}:main to have it "
+            "called with the config."
+        )
+
+
+def _parsed(script: Path) -> ast.Module | None:
+    try:
+        return ast.parse(script.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None  # Python says it better when the script is launched.

@@ -4,13 +4,6 @@ import contextlib
 import re
 from pathlib import Path
 
-# The keys that RITM's flags become, with their defaults.
-RITM_DEFAULTS = {"workers": 4, "batch_size": -1}
-NO_RESUME = {"resume_exp": None, "resume_prefix": "latest", "start_epoch": 0}
-
-# The variable that holds, as JSON, the config keys that differ from attempt to attempt.
-KEYS_VARIABLE = "ONWARD_FUNCTION_KEYS"
-
 _IMPORT = re.compile(rb"(^|[;:])\s*(from\s+onward\b|import\s[\w., ]*\bonward\b)", re.MULTILINE)
 _START = re.compile(rb"\bstart\s*\(|\bTrainer\b")
 

@@ -6,8 +6,10 @@ import sys
 import types
 from importlib.machinery import SourceFileLoader
 
+from onward import compat_table
 from onward.protocol.target import split_target
 from onward.worker.connection import link
+from onward.worker.function import call_function
 
 
 def main() -> None:
@@ -18,9 +20,8 @@ def main() -> None:
     del sys.argv[0]
     sys.argv[0], function = split_target(sys.argv[0])
     if function:
-        from onward.compat.ritm.call import call_function
-
-        supervisor.run(lambda: call_function(sys.argv[0], function, supervisor))
+        call = compat_table.load(compat_table.FUNCTION_CALL) or call_function
+        supervisor.run(lambda: call(sys.argv[0], function, supervisor))
     else:
         supervisor.run(_run_script)
 

@@ -111,7 +111,8 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any]) -> Run:
     device, group = _set_up(settings, plan.rank_info, supervised=True)
     attempt = Attempt(run_info.dir, settings, device, store, supervisor.status, plan, True, group)
     supervisor.engine = _engine(attempt, run_info.threads)
-    return _run(supervisor.engine, supervisor.config or run_info.config)
+    config = run_info.config if supervisor.config is None else supervisor.config
+    return _run(supervisor.engine, config)
 
 
 def end_current_run() -> None:

@@ -1,13 +1,12 @@
-"""Small programs with the protocols of the tools that Onward replaces."""
+"""What small programs that save their own checkpoints need, and how to make faults strike them."""
 
 import shutil
 from pathlib import Path
 
 
-def install(lab, **names):
-    """Copy stand-ins into the lab under the given names, with the module that they share."""
-    for source, target in {"files": "files.py", **names}.items():
-        shutil.copy(Path(__file__).with_name(f"{source}.py"), lab.folder / target)
+def install(lab):
+    """Copy the module that the programs share into the lab."""
+    shutil.copy(Path(__file__).with_name("files.py"), lab.folder)
 
 
 def arm(lab, *faults):

@@ -12,9 +12,9 @@ from onward.compat.open3d.sections import arguments_of, imports_of, name_of, set
 from onward.config.settings import AUTO, TENSORFLOW, Settings
 from onward.config.tree import Tree, plain
 from onward.errors import UsageError, announce
-from onward.runs.find import all_runs, runs_root
+from onward.format import JobKind
+from onward.runs.find import all_runs, new_run_folder, runs_root
 from onward.runs.launch import Launch
-from onward.runs.find import new_run_folder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
 from onward.store.checkpoints import Checkpoints
@@ -22,7 +22,6 @@ from onward.store.select import Choice, choose_checkpoint, locate, split_source
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
-KIND = "pipeline"
 TRAIN = "train"
 # By path, since importing it would import torch.
 _WORKER = Path(__file__).with_name("worker.py")
@@ -33,13 +32,13 @@ def script_of(command: Command) -> None:
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
-    imports = imports_of(supervisor.open_run.folder.launch.config)
+    imports = imports_of(supervisor.folder.launch.config)
     supervisor.run(Task(Program.for_script([str(_WORKER), *command.words, *imports], command.cwd)))
 
 
 def plan(framework: str, split: str, tree: Tree, flags: Mapping[str, object]) -> Launch:
     """A launch with its checkpoint chosen and its folder made."""
-    command = Command(KIND, [framework, split], os.getcwd())
+    command = Command(JobKind.PIPELINE, [framework, split], os.getcwd())
     launch = Launch(command, None, tree)
     launch = launch.with_flags(_settings_in(launch) | launch.given({})).with_flags(flags)
     given = launch.given({})
@@ -95,7 +94,7 @@ def _split_of(folder: Path) -> str | None:
     if not (record := RunPaths(folder).record).exists():
         return None
     command = read_record(record).command
-    return command.words[1] if command.kind == KIND else TRAIN
+    return command.words[1] if command.kind == JobKind.PIPELINE else TRAIN
 
 
 def _newest_trained(runs: list[Path], split: str) -> Path:

@@ -11,7 +11,7 @@ from typing import Any
 from onward.config.components import is_typed
 from onward.config.layers import load_layers, overridden
 from onward.config.merging import SETTINGS_SECTION, Layer
-from onward.config.overrides import parse_override, section_overrides
+from onward.config.overrides import parse_override
 from onward.config.reading import missing_file, read_file
 from onward.config.tree import Tree, dotted, plain, walk
 from onward.errors import UsageError, suggestion
@@ -64,6 +64,23 @@ def merge_sections(sources: Sources) -> Tree:
     if imports := [*imports, *(_located(name, Path()) for name in sources.imports)]:
         tree[IMPORTS] = list(dict.fromkeys(imports))
     return tree
+
+
+def section_overrides(arguments: Sequence[str]) -> list[str]:
+    """Open3D-ML's `--section.key value` arguments, as overrides that may add keys."""
+    overrides = []
+    rest = iter(arguments)
+    for argument in rest:
+        flag, equals, value = argument.partition("=")
+        if not flag.startswith("--") or "." not in flag:
+            raise UsageError(
+                f"Found the argument {argument!r}; expected --SECTION.KEY VALUE, "
+                "such as --pipeline.batch_size 4."
+            )
+        if not equals and (value := next(rest, "--")).startswith("--"):
+            raise UsageError(f"{flag} has no value. Write {flag} VALUE.")
+        overrides.append(f"+{flag.removeprefix('--')}={value}")
+    return overrides
 
 
 def arguments_of(section: dict[str, Any]) -> dict[str, Any]:

@@ -1,30 +1,28 @@
 """Calls a script's function with the config, to which it adds the keys that RITM's scripts use."""
 
 import glob
-import importlib.util
-import inspect
 import json
 import os
 import sys
-import types
 from pathlib import Path
 from typing import Any
 
+from onward.compat.ritm import KEYS_VARIABLE, NO_RESUME, RITM_DEFAULTS
 from onward.config.settings import Settings
 from onward.config.tree import Config
-from onward.errors import UsageError, suggestion
 from onward.protocol.messages import ConfigRequest, RunInfo
-from onward.protocol.target import KEYS_VARIABLE, NO_RESUME, RITM_DEFAULTS, calls_start
+from onward.protocol.target import calls_start
 from onward.runs.find import split_folder_name
 from onward.runs.paths import RunPaths
 from onward.worker.connection import SupervisorConnection
+from onward.worker.function import load_function
 
 
 def call_function(script: str, name: str, supervisor: SupervisorConnection) -> None:
     run_info = supervisor.ask(ConfigRequest())
     of_attempt = json.loads(os.environ.pop(KEYS_VARIABLE, "{}"))
     file = Path(of_attempt.get("temp_model_path") or script).absolute()
-    function = _find_function(_import(file, Path(script)), name, script)
+    function = load_function(file, script, name)
     supervisor.config = config = _filled(run_info, script)
     config.update(of_attempt)
     if config.distributed and "torch" in sys.modules:
@@ -32,40 +30,13 @@ def call_function(script: str, name: str, supervisor: SupervisorConnection) -> N
     function(config)
 
 
-def _import(file: Path, script: Path) -> types.ModuleType:
-    """Under the script's own name, so that its `if __name__ == "__main__"` does not run too."""
-    # RITM's scripts import their project from the working folder, where its launcher lies.
-    sys.path[:0] = dict.fromkeys([str(script.resolve().parent), os.getcwd()])
-    name = "__onward_script__" if script.stem in sys.modules else script.stem
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    # Not through the loader, whose cached bytecode can miss an edit made within the same second.
-    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    return module
-
-
-def _find_function(module: types.ModuleType, name: str, script: str) -> Any:
-    function = getattr(module, name, None)
-    if not callable(function):
-        known = [key for key, value in vars(module).items() if callable(value)]
-        raise UsageError(f"{script} has no function {name!r}.{suggestion(name, known)}")
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(Config())
-    except TypeError:
-        raise UsageError(
-            f"{name}{inspect.signature(function)} in {script} cannot be called with the config "
-            f"alone. Define it as {name}(config), or run the script without :{name}."
-        ) from None
-    return function
-
-
 def _filled(run_info: RunInfo, script: str) -> Config:
     config, settings, paths = run_info.config, run_info.settings, RunPaths(run_info.dir)
     for folder in (paths.checkpoints, paths.vis, paths.logs):
         folder.mkdir(exist_ok=True)
     number, name = split_folder_name(paths.root.name)
-    given = {"exp_name": settings.name or name * (number is not None), "weights": settings.weights}
+    folder_name = "" if number is None else name
+    given = {"exp_name": settings.name or folder_name, "weights": settings.weights}
     defaults = {
         **RITM_DEFAULTS,
         **NO_RESUME,

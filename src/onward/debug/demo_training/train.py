@@ -36,7 +36,8 @@ def library_functions(count: int) -> list[bytes]:
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.FunctionDef):
                 text = b"".join(lines[node.lineno - 1 : node.end_lineno])
-                found += [text] * (SHORTEST <= len(text) <= LONGEST)
+                if SHORTEST <= len(text) <= LONGEST:
+                    found.append(text)
         if len(found) >= count:
             return found[:count]
     raise SystemExit(f"This Python's library has the source of only {len(found)} such functions.")

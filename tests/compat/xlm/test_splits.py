@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from tests.compat.stand_ins import install
 from tests.faults.harness import read_lines
-from tests.faults.stand_ins import arm, install
+from tests.faults.stand_ins import arm
 from tests.faults.stand_ins.files import load, save, truncate
 
 SPLITS = ("splits", "--command", "command")

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from onward.cli._launching import Function, launch_run, setting_options
+from onward.cli.launching import Function, launch_run, setting_options
 from onward.compat.open3d.job import plan
 from onward.compat.open3d.sections import SECTIONS, Sources, merge_sections
 from onward.config.layers import dump

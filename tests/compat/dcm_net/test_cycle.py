@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
+from tests.compat.stand_ins import install
 from tests.faults.harness import events, read_lines
-from tests.faults.stand_ins import arm, install
+from tests.faults.stand_ins import arm
 from tests.faults.stand_ins.files import save, truncate
 
 CYCLE = ("cycle", "-c", "my config.json")

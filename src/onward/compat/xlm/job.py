@@ -7,16 +7,18 @@ import contextlib
 import json
 import os
 import random
-import re
 import shlex
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onward.compat.output import OUTPUT, check_writable, holding
+from onward.compat.output import check_writable, holding
+from onward.compat.shell import flag_value, read_command, with_flag
+from onward.compat.xlm.corpus import read_corpus, unlink
 from onward.errors import CheckpointError, OnwardError, UsageError
-from onward.jobs.command import ShellCommand, flag_value, read_command, with_flag
+from onward.format import SHARD_RECEIPT, SPLITS_OPTIONS, Event, JobOption
+from onward.jobs.command import ShellCommand
 from onward.jobs.handover import Inspector, none_is_sound
 from onward.jobs.lifetimes import Lifetimes
 from onward.jobs.program import announce_folder
@@ -28,112 +30,13 @@ from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
-# A data folder as `onward splits` takes it: common files, and one `split<N>/` for each shard.
-
-_SHARD = re.compile(r"split([0-9]+)")
-_MISSPELT = re.compile(r"split[-_ .]?[0-9]+", re.IGNORECASE)
-_MOST_NAMED = 5
-
-
-@dataclass(frozen=True)
-class Corpus:
-    common: list[Path]
-    shards: dict[str, list[Path]]  # by folder name, in numeric order
-
-    def link(self, shard: str, folder: Path) -> None:
-        """Make `folder` show the common files and one shard. No data is read or moved."""
-        try:
-            unlink(folder)
-            folder.mkdir()
-            for path in (*self.common, *self.shards[shard]):
-                (folder / path.name).symlink_to(path)
-        except OSError as error:
-            raise OnwardError(
-                f"Cannot make links in {folder}: {error.strerror}. "
-                "Choose a --dir on a file system that has room, and symbolic links."
-            ) from None
-
-    def uneven(self) -> str | None:
-        """In words, a shard that lacks a file which another has."""
-        names = {shard: {path.name for path in paths} for shard, paths in self.shards.items()}
-        everywhere = set().union(*names.values())
-        for shard, own in names.items():
-            if missing := sorted(everywhere - own):
-                return f"{shard} lacks {_listed(missing)}, which another shard has"
-        return None
-
-
-def unlink(folder: Path) -> None:
-    """Remove a folder of links, and never what they point to."""
-    if folder.exists():
-        shutil.rmtree(folder)
-
-
-def read_corpus(folder: Path) -> Corpus:
-    entries = _entries(folder)
-    for path in filter(Path.is_dir, entries):
-        if _MISSPELT.fullmatch(path.name) and not _SHARD.fullmatch(path.name):
-            raise UsageError(
-                f"Found {path}; expected shards that are named split0, split1, ... "
-                "Rename it, or it would never be trained on."
-            )
-    numbered = sorted(
-        (int(match[1]), path)
-        for path in entries
-        if (match := _SHARD.fullmatch(path.name)) and path.is_dir()
-    )
-    if not numbered:
-        raise UsageError(
-            f"{folder} has no shards; expected folders split0, split1, ... beside the common files."
-        )
-    for expected, (number, path) in enumerate(numbered):
-        if number != expected:
-            found = f"no split{expected}" if number > expected else f"another split{number}"
-            raise UsageError(
-                f"{folder} has {path.name} but {found}; expected shards that are numbered from 0 "
-                "with no gap. Put the missing one back, or number them anew."
-            )
-    common = [path for path in entries if not path.is_dir()]
-    corpus = Corpus(common, {path.name: _entries(path) for _, path in numbered})
-    _check_files(corpus, folder)
-    return corpus
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise UsageError(f"Cannot read the data in {folder}: {error.strerror}.") from None
-
-
-def _check_files(corpus: Corpus, folder: Path) -> None:
-    common = {path.name for path in corpus.common}
-    for shard, paths in corpus.shards.items():
-        if not paths:
-            raise UsageError(f"{folder / shard} is empty; expected that shard's training files.")
-        if both := [path.name for path in paths if path.name in common]:
-            raise UsageError(
-                f"{_listed(both)} is both in {folder} and in its {shard}, but a run sees one flat "
-                "folder. Rename or remove one of the two."
-            )
-    for path in corpus.common + [path for paths in corpus.shards.values() for path in paths]:
-        if not os.access(path, os.R_OK):
-            reason = "permission is denied" if path.exists() else "it is a link to nothing"
-            raise UsageError(f"Cannot read {path}: {reason}.")
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
-
-
-# What `onward splits` launches, shard by shard. The defaults are Large-XLM's.
-
 _XLM_DUMP_PATH = "./dumped/"
 _RELOAD_MODEL, _RELOAD_CHECKPOINT = "--reload_model", "--reload_checkpoint"
+_RECEIPT = ".onward-finished.json"
 
 
 @dataclass(frozen=True)
-class Options:
+class SplitsOptions:
     """As typed. They are saved with the run."""
 
     command_file: str | None = None
@@ -156,12 +59,12 @@ class Turn:
     folder: Path
 
 
-class Plan:
+class SplitsPlan:
     """Making one checks all that can be checked before a launch."""
 
     def __init__(self, command: Command) -> None:
-        given = {name: value for name, value in command.options.items() if name != OUTPUT}
-        self.options = options = Options(**given)
+        given = {name: value for name, value in command.options.items() if name != JobOption.OUTPUT}
+        self.options = options = SplitsOptions(**SPLITS_OPTIONS.load(given))
         self.cwd = Path(command.cwd)
         self._check_options()
         # As it was written. Only this is recorded, since a variable may hold a secret.
@@ -173,10 +76,10 @@ class Plan:
             self.command = ShellCommand.of(command.words, "The command line")
         self.experiment = flag_value(self.command.words, "--exp_name")
         self.command.check(self.cwd)
-        is_xlm = options.data_flag == Options.data_flag
+        is_xlm = options.data_flag == SplitsOptions.data_flag
         self.data = self._folder(options.data_flag, "--data-flag", None)
-        is_usual = options.dump_flag == Options.dump_flag
-        self.output = self._folder(options.dump_flag, "--dump-flag", _XLM_DUMP_PATH * is_usual)
+        default_output = _XLM_DUMP_PATH if options.dump_flag == SplitsOptions.dump_flag else None
+        self.output = self._folder(options.dump_flag, "--dump-flag", default_output)
         self.corpus = read_corpus(self.data)
         if is_xlm and (uneven := self.corpus.uneven()):
             raise UsageError(f"In {self.data}, {uneven}; expected the same names in every shard.")
@@ -259,13 +162,6 @@ def _read(file: Path) -> str:
     return text.strip()
 
 
-# The job of `onward splits`: a fresh process for each shard, from the last one's checkpoint.
-#
-# A finished turn leaves a receipt in its own folder, so the output alone says where to go on.
-
-_RECEIPT = ".onward-finished.json"
-
-
 @dataclass(frozen=True)
 class Receipt:
     shard: str
@@ -275,23 +171,23 @@ class Receipt:
 
 
 def script_of(command: Command) -> Path:
-    plan = Plan(command)
+    plan = SplitsPlan(command)
     return plan.command.script(plan.cwd)
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
-    plan = Plan(command)
+    plan = SplitsPlan(command)
     announce_folder(supervisor)
     with holding(plan.output):
         try:
             _run_turns(plan, supervisor)
         finally:
             with contextlib.suppress(OSError):
-                unlink(supervisor.open_run.folder.paths.shard)
+                unlink(supervisor.folder.paths.shard)
 
 
-def _run_turns(plan: Plan, supervisor: Supervisor) -> None:
-    folder, inspector = supervisor.open_run.folder, Inspector(supervisor)
+def _run_turns(plan: SplitsPlan, supervisor: Supervisor) -> None:
+    folder, inspector = supervisor.folder, Inspector(supervisor)
     turns = plan.turns(folder.settings.seed)
     done = finished(plan, turns)
     if len(done) == len(turns):
@@ -301,7 +197,7 @@ def _run_turns(plan: Plan, supervisor: Supervisor) -> None:
     if done and done[-1].command != plan.text:
         supervisor.say(f"the command has changed since run{len(done) - 1}: {plan.text}")
         facts = {"old": done[-1].command, "new": plan.text}
-        folder.journal.write("changed", step=0, key="command", **facts)
+        supervisor.log_event(Event.CHANGED, step=0, key="command", **facts)
     checkpoints = [
         turn.folder / receipt.checkpoint for turn, receipt in zip(turns, done, strict=False)
     ]
@@ -316,25 +212,26 @@ def _run_turns(plan: Plan, supervisor: Supervisor) -> None:
             f"run{turn.number} ({turn.number + 1} of {len(turns)}): {turn.shard}"
             + (f", from {checkpoint}" if checkpoint else "")
         )
-        supervisor.run(_Shard(plan, turn, checkpoint, supervisor, inspector))
+        supervisor.run(_ShardTask(plan, turn, checkpoint, supervisor, inspector))
         checkpoint = _result(plan, turn, inspector)
         name = str(checkpoint.relative_to(turn.folder))
         receipt = Receipt(turn.shard, name, plan.text, plan.experiment)
         _write_receipt(turn, receipt)
         facts = {"shard": turn.shard, "file": str(checkpoint)}
-        folder.journal.write("shard_finished", run=turn.number, **facts)
+        supervisor.log_event(Event.SHARD_FINISHED, run=turn.number, **facts)
         folder.update(epoch=(turn.number + 1) // len(plan.corpus.shards))
         _tidy(plan, turn, receipt, supervisor)
     supervisor.say(f"the last checkpoint is {checkpoint}")
 
 
-def finished(plan: Plan, turns: list[Turn]) -> list[Receipt]:
+def finished(plan: SplitsPlan, turns: list[Turn]) -> list[Receipt]:
     """The receipts of the turns that are done. They have to be of this very plan."""
     receipts = []
     for turn in turns:
         try:
-            receipt = Receipt(**json.loads((turn.folder / _RECEIPT).read_bytes()))
-        except (OSError, ValueError, TypeError):
+            stored = dict(json.loads((turn.folder / _RECEIPT).read_bytes()))
+            receipt = Receipt(**SHARD_RECEIPT.load(stored))
+        except (OSError, ValueError, TypeError, KeyError):
             break
         advice = f"To begin anew, choose another {plan.options.dump_flag}."
         if receipt.shard != turn.shard:
@@ -359,17 +256,17 @@ def going_on_at(checkpoints: list[Path], is_sound: Callable[[Path], bool]) -> in
     return 0
 
 
-class _Shard(Task):
+class _ShardTask(Task):
     def __init__(
         self,
-        plan: Plan,
+        plan: SplitsPlan,
         turn: Turn,
         checkpoint: Path | None,
         supervisor: Supervisor,
         inspector: Inspector,
     ) -> None:
         self._plan, self._turn, self._inspector = plan, turn, inspector
-        self._links, self._lifetimes = supervisor.open_run.folder.paths.shard, Lifetimes()
+        self._links, self._lifetimes = supervisor.folder.paths.shard, Lifetimes()
         command = plan.command_for(turn, self._links, checkpoint)
         super().__init__(Program(command.words, str(plan.cwd), command.environment))
 
@@ -391,11 +288,11 @@ class _Shard(Task):
         return self._lifetimes.end()
 
 
-def _checkpoints(plan: Plan, turn: Turn) -> list[Path]:
+def _checkpoints(plan: SplitsPlan, turn: Turn) -> list[Path]:
     return matching(os.path.join("**", plan.options.checkpoint), turn.folder)
 
 
-def _result(plan: Plan, turn: Turn, inspector: Inspector) -> Path:
+def _result(plan: SplitsPlan, turn: Turn, inspector: Inspector) -> Path:
     """Only the newest counts: an older one is from the middle of the shard, or of another try."""
     found = _checkpoints(plan, turn)
     if not found or not inspector.is_sound(found[0]):
@@ -409,12 +306,14 @@ def _result(plan: Plan, turn: Turn, inspector: Inspector) -> Path:
 def _write_receipt(turn: Turn, receipt: Receipt) -> None:
     try:
         durable.sync(turn.folder / receipt.checkpoint)
-        durable.replace_file(turn.folder / _RECEIPT, json.dumps(asdict(receipt)).encode())
+        durable.replace_file(
+            turn.folder / _RECEIPT, json.dumps(SHARD_RECEIPT.dump(receipt)).encode()
+        )
     except OSError as error:
         raise OnwardError(f"Cannot write to {turn.folder}: {error.strerror}.") from None
 
 
-def _tidy(plan: Plan, turn: Turn, receipt: Receipt, supervisor: Supervisor) -> None:
+def _tidy(plan: SplitsPlan, turn: Turn, receipt: Receipt, supervisor: Supervisor) -> None:
     checkpoint = turn.folder / receipt.checkpoint
     if plan.options.delete_old and checkpoint.exists():
         for folder in needless_folders(turn.folder, checkpoint):

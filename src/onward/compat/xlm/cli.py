@@ -9,12 +9,14 @@ from typing import Any
 
 import click
 
-from onward.cli._launching import Function, continue_run, program_launch, program_options
-from onward.compat.output import OUTPUT
-from onward.compat.xlm import Options, Plan, Turn, finished
+from onward.cli.launching import Function
+from onward.compat.launching import continue_run, program_options
+from onward.compat.xlm.job import SplitsOptions, SplitsPlan, Turn, finished
 from onward.config.settings import Settings
 from onward.config.units import counted
 from onward.errors import FINISHED, UsageError
+from onward.format import SPLITS_OPTIONS, JobKind, JobOption
+from onward.jobs.launches import program_launch
 from onward.runs.record import Command
 
 
@@ -22,7 +24,7 @@ def _flag_option(name: str, meaning: str) -> Callable[[Function], Function]:
     def spelt(context: click.Context, option: click.Parameter, flag: str) -> str:
         return flag if flag.startswith("-") or flag.endswith("=") else f"--{flag}"
 
-    default = getattr(Options, f"{name}_flag")
+    default = getattr(SplitsOptions, f"{name}_flag")
     summary = f"The program's flag for {meaning}. Default: {default}."
     return click.option(
         f"--{name}-flag", default=default, callback=spelt, metavar="FLAG", help=summary
@@ -35,7 +37,7 @@ def _flag_option(name: str, meaning: str) -> Callable[[Function], Function]:
     "--n_reps",
     "--n-reps",
     type=click.IntRange(1, 10_000),
-    default=Options.n_reps,
+    default=SplitsOptions.n_reps,
     metavar="N",
     help="Passes over all shards. Default: 1.",
 )
@@ -51,9 +53,9 @@ def _flag_option(name: str, meaning: str) -> Callable[[Function], Function]:
 @_flag_option("reload", "the checkpoint to begin with")
 @click.option(
     "--checkpoint",
-    default=Options.checkpoint,
+    default=SplitsOptions.checkpoint,
     metavar="NAME",
-    help=f"The file to hand on, or a pattern, at any depth. Default: {Options.checkpoint}.",
+    help=f"The file to hand on, or a pattern, at any depth. Default: {SplitsOptions.checkpoint}.",
 )
 @click.option("--dry-run", is_flag=True, help="Check everything, print the plan, launch nothing.")
 @click.option("--json", "as_json", is_flag=True, help="With --dry-run: print JSON.")
@@ -67,14 +69,16 @@ def command(words: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) 
     """
     if as_json and not dry_run:
         raise UsageError("--json prints the plan. Add --dry-run, or leave it out.")
-    options = {each.name: flags.pop(each.name) for each in fields(Options)}
-    if bool(words) == bool(file := options["command_file"]):
+    typed = SplitsOptions(**{each.name: flags.pop(each.name) for each in fields(SplitsOptions)})
+    if bool(words) == bool(typed.command_file):
         raise UsageError(
             "Give the training command either in a file, with --command FILE, or after `--`."
         )
-    asked = Command("splits", list(words or ["splits", "--command", file]), os.getcwd(), options)
-    plan = Plan(asked)
-    launch = program_launch(replace(asked, options={**options, OUTPUT: str(plan.output)}))
+    shown = list(words) or ["splits", "--command", str(typed.command_file)]
+    options = SPLITS_OPTIONS.dump(typed)
+    asked = Command(JobKind.SPLITS, shown, os.getcwd(), options)
+    plan = SplitsPlan(asked)
+    launch = program_launch(replace(asked, options={**options, JobOption.OUTPUT: str(plan.output)}))
     turns = plan.turns(Settings.of(launch.with_flags(flags).given({})).seed)
     done = len(finished(plan, turns))
     if not dry_run:
@@ -84,7 +88,7 @@ def command(words: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) 
     return FINISHED
 
 
-def _row(plan: Plan, turn: Turn, turns: list[Turn], done: int) -> dict[str, Any]:
+def _row(plan: SplitsPlan, turn: Turn, turns: list[Turn], done: int) -> dict[str, Any]:
     """Where the links and the checkpoints will lie is not known yet, so those are stand-ins."""
     before = turns[turn.number - 1].folder / "**" / plan.options.checkpoint if turn.number else None
     command = plan.command_for(turn, Path("RUN_FOLDER/shard"), before)
@@ -98,13 +102,13 @@ def _row(plan: Plan, turn: Turn, turns: list[Turn], done: int) -> dict[str, Any]
     }
 
 
-def _text(plan: Plan, rows: list[dict[str, Any]]) -> str:
+def _text(plan: SplitsPlan, rows: list[dict[str, Any]]) -> str:
     corpus = plan.corpus
     lines = [
         f"{plan.data}: {counted(len(corpus.shards), 'shard')} and "
         f"{counted(len(corpus.common), 'common file')}; {counted(len(rows), 'run')}"
     ]
     for row in rows:
-        lines.append(f"run{row['run']}: {row['shard']}{', finished' * row['finished']}")
-        lines += [] if row["finished"] else [f"  {row['command']}"]
+        title = f"run{row['run']}: {row['shard']}"
+        lines += [f"{title}, finished"] if row["finished"] else [title, f"  {row['command']}"]
     return "\n".join(lines)

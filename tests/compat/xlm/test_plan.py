@@ -1,4 +1,4 @@
-"""What `splits` and `cycle` check and decide before any launch."""
+"""What `onward splits` checks and decides before any launch."""
 
 import shutil
 import sys
@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from onward.compat import dcm_net as cycle_plan
-from onward.compat import xlm as splits_plan
-from onward.compat.xlm import needless_folders
+from onward.compat.xlm.job import SplitsPlan, needless_folders
 from onward.errors import UsageError
 from onward.runs.record import Command
 from tests.faults.stand_ins.files import save
@@ -23,7 +21,7 @@ def plan(tmp_path, monkeypatch):
 
     def make(*more, **options):
         words = [sys.executable, "train.py", "--data_path", "data", *more]
-        return splits_plan.Plan(Command("splits", words, str(tmp_path), options))
+        return SplitsPlan(Command("splits", words, str(tmp_path), options))
 
     return make
 
@@ -76,29 +74,3 @@ def test_pruning_spares_the_checkpoint_and_what_it_links_to(tmp_path):
     (tmp_path / "exp/z/real.pth").touch()
     (checkpoint := tmp_path / "exp/m/checkpoint.pth").symlink_to("../z/real.pth")
     assert needless_folders(tmp_path, checkpoint) == [tmp_path / "exp/a", tmp_path / "other"]
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, "-c CONFIG.json"),
-        ({"config": "absent.json"}, "absent.json"),
-        ({"config": "bare.json"}, "lacks trainer.save_dir and id"),
-        ({"config": "bare.json", "oom_code": 92}, "code of its own"),
-        ({"config": "bare.json", "train": "sh {checkpoint}"}, "--resume-with"),
-    ],
-)
-def test_cycle_refuses_wrong_options(tmp_path, options, expected):
-    (tmp_path / "run.py").touch()
-    (tmp_path / "bare.json").write_text('{"name": "a"}')
-    with pytest.raises(UsageError, match=expected):
-        cycle_plan.Plan(cycle_plan.Options(**options), tmp_path)
-
-
-def test_dcm_nets_own_configs_name_their_folder(tmp_path):
-    config = Path(__file__).parents[3] / "shared/configs/dcm-net/leaky_relu.json"
-    if not config.exists():
-        pytest.skip("dcm-net's configs are not here")
-    (tmp_path / "run.py").touch()
-    plan = cycle_plan.Plan(cycle_plan.Options(str(config)), tmp_path)
-    assert plan.current == tmp_path / "saved/leaky_relu/1/checkpoint-curr.pth"

@@ -1,11 +1,11 @@
-"""As test_stored_runs.py, for the kinds of run that stand in for Onward's predecessors."""
+"""Runs that Onward 0.1 stopped, of the kinds that stand in for its predecessors."""
 
 import pytest
 
 from tests.release.stored import StoredRun, slow
 
-QUICK = ["trainer", "ritm", "cycle", "splits"]
-SLOW = ["function", "pipeline"]
+QUICK = ["ritm", "cycle", "splits"]
+SLOW = ["pipeline"]
 
 
 @pytest.mark.parametrize("kind", QUICK + SLOW)

@@ -4,10 +4,10 @@ from pathlib import Path
 import click
 import pytest
 
-from onward.cli import pipeline
+from onward.compat.open3d import cli as pipeline
 from onward.errors import UsageError
 
-SHARED = Path(__file__).parents[3] / "shared" / "configs" / "open3d-ml"
+SHARED = Path(__file__).parents[4] / "shared" / "configs" / "open3d-ml"
 CONFIG = """
 dataset: {name: Scans, dataset_path: here}
 model: {name: nets.Net, depth: 1, augment: {noise: 0.1, scale: 2}}

@@ -4,18 +4,21 @@ import os
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import click
 
-from onward.cli._launching import Function, continue_run, program_launch, program_options
-from onward.compat.dcm_net import Options, Plan
-from onward.compat.output import OUTPUT
+from onward.cli.launching import Function
+from onward.compat.dcm_net.job import CycleOptions, CyclePlan
+from onward.compat.launching import continue_run, program_options
+from onward.format import CYCLE_OPTIONS, JobKind, JobOption
+from onward.jobs.launches import program_launch
 from onward.runs.record import Command
 
 
 def _code_option(name: str, meaning: str) -> Callable[[Function], Function]:
-    default = getattr(Options, f"{name}_code")
+    default = getattr(CycleOptions, f"{name}_code")
     summary = f"The exit code for: {meaning}. Default: {default}."
     return click.option(f"--{name}-code", type=click.IntRange(0, 255), metavar="N", help=summary)
 
@@ -38,8 +41,8 @@ def _code_option(name: str, meaning: str) -> Callable[[Function], Function]:
 )
 @click.option("--current", metavar="FILE", help="The mid-epoch checkpoint.")
 @click.option("--limit-file", metavar="FILE", help="Holds EPOCH;SIZE after running out of memory.")
-@click.option("--resume-with", metavar="ARGS", help=f"Default: {Options.resume_with}.")
-@click.option("--limit-with", metavar="ARGS", help=f"Default: {Options.limit_with}.")
+@click.option("--resume-with", metavar="ARGS", help=f"Default: {CycleOptions.resume_with}.")
+@click.option("--limit-with", metavar="ARGS", help=f"Default: {CycleOptions.limit_with}.")
 @_code_option("trained", "an epoch is trained and saved")
 @_code_option("evaluated", "an evaluation is done")
 @_code_option("oom", "training ran out of memory")
@@ -50,11 +53,12 @@ def command(**flags: Any) -> int:
 
     With only -c it stands in for dcm-net's train_wrapper.py. The same command goes on after a kill.
     """
-    typed = {each.name: flags.pop(each.name) for each in fields(Options)}
-    options = {name: value for name, value in typed.items() if value is not None}
-    plan = Plan(Options(**options), Path.cwd())
-    options[OUTPUT] = os.path.realpath(plan.folder)
+    typed = {each.name: flags.pop(each.name) for each in fields(CycleOptions)}
+    stored = CYCLE_OPTIONS.dump(SimpleNamespace(**typed))
+    options = {key: value for key, value in stored.items() if value is not None}
+    plan = CyclePlan(CycleOptions(**CYCLE_OPTIONS.load(options)), Path.cwd())
+    options[JobOption.OUTPUT] = os.path.realpath(plan.folder)
     # Only for showing. A variable in --train stays unexpanded, as it may hold a secret.
     words = typed["train"].split() if typed["train"] else plan.training(None, None).words
-    asked = Command("cycle", words, os.getcwd(), options)
+    asked = Command(JobKind.CYCLE, words, os.getcwd(), options)
     return continue_run(program_launch(asked), flags)

@@ -8,13 +8,10 @@ from typing import Any, TypeVar
 
 import click
 
-from onward.compat.output import earlier_run
-from onward.config.layers import Layer, load_layers, load_saved, overridden, resolve
+from onward import compat_table
+from onward.config.layers import Layer, load_layers
 from onward.config.settings import Settings, flag
-from onward.errors import UsageError, announce
-from onward.jobs.kinds import job_for
-from onward.jobs.program import FOR_ANY_PROGRAM
-from onward.protocol.target import calls_start
+from onward.jobs.launches import script_launch
 from onward.report.progress import ProgressDisplay
 from onward.runs.launch import Launch
 from onward.runs.record import Command
@@ -39,12 +36,6 @@ def setting_options(*left_out: str) -> Callable[[Function], Function]:
         return function
 
     return decorate
-
-
-def program_options(*more: str) -> Callable[[Function], Function]:
-    """The options of only those settings that have an effect on an unchanged program."""
-    kept = {*FOR_ANY_PROGRAM, *more}
-    return setting_options(*(each.name for each in fields(Settings) if each.name not in kept))
 
 
 def config_options(function: Function) -> Function:
@@ -72,27 +63,36 @@ def launch_run(launch: Launch, flags: Mapping[str, object], typed_in: str = ".")
     return supervise_in_slurm(launch.with_flags(flags), ProgressDisplay(), typed_in)
 
 
-def program_launch(
-    command: Command, files: Sequence[Path] = (), overrides: Sequence[str] = ()
-) -> Launch:
-    """For an unchanged program, whose `config.yml` may be written for another reader."""
-    script = job_for(command).script_of(command)
-    try:
-        layers = load_layers(script, files, overrides)
-        resolve(layers.tree, layers.origins)
-    except UsageError as error:
-        if script and calls_start(script):
-            raise
-        if files:
-            layers = load_saved(files[0], files[1:], overrides)
-        else:
-            layers = overridden(Layer(), overrides)
-        resolve(layers.tree, layers.origins)
-        announce(f"leaving the project's config files to the program: {error}")
-    return Launch(command, script, layers.tree)
+class FunctionLauncher:
+    """Reads the command line of `SCRIPT.py:FUNCTION`.
+
+    As it stands, a function is launched like a script. `function_launcher` returns a subclass with
+    further options and config keys if one is installed.
+    """
+
+    def options(self) -> list[click.Option]:
+        """Return the options of `onward run` that only a function takes."""
+        return []
+
+    def config(self, script: Path, files: Sequence[Path], overrides: Sequence[str]) -> Layer:
+        """Return the merged config when none of those options is given."""
+        return load_layers(script, files, overrides)
+
+    def launch(
+        self,
+        command: Command,
+        files: Sequence[Path],
+        overrides: Sequence[str],
+        flags: Mapping[str, Any],
+        own: Mapping[str, Any],
+    ) -> Launch:
+        """Return the checked launch. `flags` are settings; `own` holds the given `options`."""
+        return script_launch(command, files, overrides).with_flags(flags)
 
 
-def continue_run(launch: Launch, flags: Mapping[str, object]) -> int:
-    """Go on in the run that has written to the command's output, or else begin one."""
-    launch = launch.with_flags(flags)
-    return launch_run(launch, {"dir": earlier_run(launch)})
+def function_launcher() -> FunctionLauncher:
+    """Return the launcher with RITM's flags, or the plain one if that is not installed."""
+    launcher: type[FunctionLauncher] = (
+        compat_table.load(compat_table.FUNCTION_LAUNCHER) or FunctionLauncher
+    )
+    return launcher()

@@ -15,11 +15,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onward.compat.output import OUTPUT, check_writable, holding
+from onward.compat.output import check_writable, holding
+from onward.compat.shell import read_command
 from onward.config.reading import read_file
 from onward.config.units import counted
 from onward.errors import FAILED, UsageError
-from onward.jobs.command import ShellCommand, fill, read_command, read_template
+from onward.format import CYCLE_OPTIONS, Event, JobOption
+from onward.jobs.command import ShellCommand, fill, read_template
 from onward.jobs.handover import Handover, Inspector, fingerprint, none_is_sound
 from onward.jobs.program import announce_folder
 from onward.runs.journal import read_journal
@@ -31,11 +33,9 @@ from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import RunOver, Supervisor
 from onward.supervisor.task import Program, Task
 
-# What `onward cycle` launches and where it looks. The defaults are dcm-net's.
-
 
 @dataclass(frozen=True)
-class Options:
+class CycleOptions:
     """As typed. They are saved with the run."""
 
     config: str | None = None
@@ -55,17 +55,17 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Limit:
+class BatchLimit:
     """The size of the batch that did not fit, and the epoch in which that was learned."""
 
     epoch: int
     size: int
 
 
-class Plan:
+class CyclePlan:
     """Making one checks all that can be checked before a launch."""
 
-    def __init__(self, options: Options, cwd: Path) -> None:
+    def __init__(self, options: CycleOptions, cwd: Path) -> None:
         self.options, self.cwd = options, cwd
         _check(options)
         self._resume_words = read_template(options.resume_with, "--resume-with", "checkpoint")
@@ -93,8 +93,8 @@ class Plan:
             raise UsageError(f"{option} has {{config}}, but there is none. Give it with -c.")
         return None if text is None else read_command(text, option)
 
-    def training(self, checkpoint: Path | None, limit: Limit | None) -> ShellCommand:
-        words = self._resume_words * bool(checkpoint)
+    def training(self, checkpoint: Path | None, limit: BatchLimit | None) -> ShellCommand:
+        words = list(self._resume_words) if checkpoint else []
         if limit:
             words += fill(self._limit_words, limit=limit.size, epoch=limit.epoch)
         return self._filled(_with(self.train, words), checkpoint, self.options.config)
@@ -108,10 +108,12 @@ class Plan:
         self, command: ShellCommand, checkpoint: Path | None, config: object
     ) -> ShellCommand:
         words = fill(command.words, checkpoint=checkpoint, config=config)
-        return replace(command, words=words + ["-s"] * self.options.s3dis_gt_pcd)
+        if self.options.s3dis_gt_pcd:
+            words.append("-s")
+        return replace(command, words=words)
 
 
-def _check(options: Options) -> None:
+def _check(options: CycleOptions) -> None:
     if not options.config and not (options.train and options.checkpoints):
         raise UsageError(
             "Give dcm-net's config with -c CONFIG.json, or, for another project, "
@@ -154,14 +156,9 @@ def _folder_of(config: dict[str, Any], name: str) -> Path:
     return Path(*map(str, parts.values()))
 
 
-# The job of `onward cycle`: train an epoch, then evaluate it, each in a fresh process.
-#
-# What comes next is always read from the files, so a relaunch is no special case.
-
-
-def plan_of(command: Command) -> Plan:
-    options = {name: value for name, value in command.options.items() if name != OUTPUT}
-    return Plan(Options(**options), Path(command.cwd))
+def plan_of(command: Command) -> CyclePlan:
+    options = {name: value for name, value in command.options.items() if name != JobOption.OUTPUT}
+    return CyclePlan(CycleOptions(**CYCLE_OPTIONS.load(options)), Path(command.cwd))
 
 
 def script_of(command: Command) -> Path:
@@ -198,17 +195,17 @@ class _Phase(Task):
 
 
 class _Cycle:
-    def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
+    def __init__(self, plan: CyclePlan, supervisor: Supervisor) -> None:
         self._plan, self._options, self._supervisor = plan, plan.options, supervisor
-        self._folder = supervisor.open_run.folder
+        self._folder = supervisor.folder
         self._inspector = Inspector(supervisor)
-        self._limit: Limit | None = None
+        self._limit: BatchLimit | None = None
         self._unreadable_limit: str | None = None
         # By file and date: True once it is evaluated, False while that has only begun.
         self._evaluated = {
-            (entry.get("file"), entry.get("written")): entry["event"] == "evaluated"
+            (entry.get("file"), entry.get("written")): entry["event"] == Event.EVALUATED
             for entry in read_journal(self._folder.paths.journal)
-            if entry["event"] in ("evaluating", "evaluated")
+            if entry["event"] in (Event.EVALUATING, Event.EVALUATED)
         }
 
     def run(self) -> None:
@@ -220,7 +217,7 @@ class _Cycle:
             number = self._last_number()
             if is_further := number > before:
                 setbacks.clear()
-                self._folder.journal.write("trained", epoch=number[0])
+                self._supervisor.log_event(Event.TRAINED, epoch=number[0])
                 self._folder.update(epoch=number[0])
             if code == options.oom_code:
                 self._count_setback(setbacks, f"out of memory (exit code {code})")
@@ -234,11 +231,11 @@ class _Cycle:
         """An exit that the protocol allows for, but that must not repeat without effect."""
         signature = cause, self._position(), self._read_limit()
         setbacks.append(failure := Failure(cause, 0, signature))
-        self._folder.journal.write("failure", step=0, rank=0, cause=cause, report="")
+        self._supervisor.log_event(Event.FAILURE, step=0, rank=0, cause=cause, report="")
         # A new limit is a decision, which deserves its restart even where crashes get none.
         if not policy.should_restart(setbacks, max(self._folder.settings.max_restarts, 1)):
             raise RunOver(FAILED, failure, policy.repeats_without_progress(setbacks))
-        self._folder.journal.write("restart", step=0, steps_lost=0, seconds_lost=0.0)
+        self._supervisor.log_event(Event.RESTART, step=0, steps_lost=0, seconds_lost=0.0)
         self._folder.update(restarts=self._folder.record.restarts + 1)
         limit = f"; the limit is {self._limit.size:,}" if self._limit else ""
         self._supervisor.say(f"restart: {cause}{limit}")
@@ -294,13 +291,13 @@ class _Cycle:
         codes = {options.trained_code, options.oom_code, options.finished_code}
         return self._supervisor.run(_Phase(command, self._plan.cwd, codes, progress))
 
-    def _read_limit(self) -> Limit | None:
+    def _read_limit(self) -> BatchLimit | None:
         """A kill can leave the file empty. The limit that was known before then stays."""
         path = self._plan.limit_file
         with contextlib.suppress(OSError):
             text = path.read_text(errors="replace").strip()
             if match := re.fullmatch(r"([0-9]{1,18})\s*;\s*([0-9]{1,18})", text):
-                self._limit = Limit(int(match[1]), int(match[2]))
+                self._limit = BatchLimit(int(match[1]), int(match[2]))
             elif text != self._unreadable_limit:
                 self._unreadable_limit = text
                 self._supervisor.say(f"ignoring {path}: found {text[:40]!r}, expected EPOCH;SIZE")
@@ -322,7 +319,7 @@ class _Cycle:
 
     def _evaluate(self, checkpoint: Path) -> None:
         self._supervisor.say(f"evaluating {checkpoint.name}")
-        self._note("evaluating", checkpoint)
+        self._log_evaluation(Event.EVALUATING, checkpoint)
         code = self._launch_evaluation(checkpoint, None)
         expected = self._options.evaluated_code
         # To dcm-net, 0 means that it has done nothing. To another project's command, it is success.
@@ -331,7 +328,7 @@ class _Cycle:
                 code = self._launch_evaluation(checkpoint, config)
             if code != expected:
                 self._supervisor.say(f"{checkpoint.name} has no scores: the exit code was {code}")
-        self._note("evaluated", checkpoint)
+        self._log_evaluation(Event.EVALUATED, checkpoint)
 
     def _launch_evaluation(self, checkpoint: Path, config: Path | None) -> int:
         def command(failure: Failure | None) -> ShellCommand:
@@ -358,10 +355,10 @@ class _Cycle:
             return path
         return None
 
-    def _note(self, event: str, checkpoint: Path) -> None:
+    def _log_evaluation(self, event: str, checkpoint: Path) -> None:
         file, written = identity = _identity(checkpoint)
-        self._evaluated[identity] = event == "evaluated"
-        self._folder.journal.write(
+        self._evaluated[identity] = event == Event.EVALUATED
+        self._supervisor.log_event(
             event, epoch=number_of(checkpoint)[0], file=file, written=written
         )
         with contextlib.suppress(OSError):

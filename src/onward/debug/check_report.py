@@ -1,11 +1,14 @@
 """What `onward check` says about a script."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 from onward.config.units import counted
-from onward.debug.check import Finding, Verdict
-from onward.debug.compare import POSITION, Difference, Lost
+from onward.debug.check import CheckResult, Verdict
+from onward.debug.compare import POSITION, Difference, LostVariable
 from onward.debug.orders import HASHED, Point
+from onward.report.narrator import Narrator
 
 _MOST_LISTED = 6
 
@@ -29,26 +32,43 @@ Keep what later code needs in run.state.""",
 }
 
 
-def headline(finding: Finding) -> str:
-    return _HEADLINES[finding.verdict]
+def tell_verdict(narrator: Narrator, result: CheckResult) -> None:
+    """Print the verdict, and the details below it."""
+    narrator.verdict(result.verdict == Verdict.RESUMABLE, _HEADLINES[result.verdict])
+    for line in details(result):
+        narrator.say(f"  {line}" if line else "")
 
 
-def details(finding: Finding) -> list[str]:
-    lines = [f"Compared: {', '.join(finding.tracked)}, over {counted(finding.steps, 'step')}."]
-    if finding.kills:
-        lines.append(f"Killed, and restored at: {'; '.join(map(_place, finding.kills))}.")
-    if finding.difference:
-        lines += _difference(finding.difference, finding.kills)
-    if finding.suspects:
-        lines.append(f"Not tracked, and different after a kill: {_listed(finding.suspects)}.")
-    if finding.harmless:
+def as_facts(result: CheckResult) -> Any:
+    """Return what `--json` prints."""
+    return _with_named_points(asdict(result))
+
+
+def _with_named_points(value: Any) -> Any:
+    if isinstance(value, Point):
+        return value._asdict()
+    if isinstance(value, dict):
+        return {key: _with_named_points(item) for key, item in value.items()}
+    return list(map(_with_named_points, value)) if isinstance(value, list) else value
+
+
+def details(result: CheckResult) -> list[str]:
+    lines = [f"Compared: {', '.join(result.tracked)}, over {counted(result.steps, 'step')}."]
+    if result.kills:
+        lines.append(f"Killed, and restored at: {'; '.join(map(_place, result.kills))}.")
+    if result.difference:
+        lines += _difference(result.difference, result.kills)
+    if result.suspects:
+        lines.append(f"Not tracked, and different after a kill: {_listed(result.suspects)}.")
+    if result.harmless:
         lines.append(
-            f"Not restored, with no effect on that state so far: {_listed(finding.harmless)}."
+            f"Not restored, with no effect on that state so far: {_listed(result.harmless)}."
         )
-    if finding.verdict == Verdict.RESUMABLE and _misses_a_boundary(finding.kills):
+    if result.verdict == Verdict.RESUMABLE and _misses_a_boundary(result.kills):
         lines.append("No epoch ended within the stretch. To cover that too, raise --steps.")
-    for paragraph in (finding.failure, _ADVICE.get(finding.verdict)):
-        lines += ["", *paragraph.splitlines()] if paragraph else []
+    for paragraph in (result.failure, _ADVICE.get(result.verdict)):
+        if paragraph:
+            lines += ["", *paragraph.splitlines()]
     return lines
 
 
@@ -59,7 +79,9 @@ def _misses_a_boundary(kills: Sequence[Point]) -> bool:
 def _place(point: Point) -> str:
     if point.within:
         return f"step {point.step:,}, within epoch {point.epoch}"
-    return f"step {point.step:,}" + f", before epoch {point.epoch}" * bool(point.epoch)
+    if point.epoch:
+        return f"step {point.step:,}, before epoch {point.epoch}"
+    return f"step {point.step:,}"
 
 
 def _difference(difference: Difference, kills: Sequence[Point]) -> list[str]:
@@ -84,9 +106,12 @@ def _values(difference: Difference) -> str:
 
 
 def _shown(fingerprint: str | None) -> str:
-    return "nothing" if not fingerprint else "a value" if fingerprint[0] == HASHED else fingerprint
+    if not fingerprint:
+        return "nothing"
+    return "a value" if fingerprint.startswith(HASHED) else fingerprint
 
 
-def _listed(variables: Sequence[Lost]) -> str:
+def _listed(variables: Sequence[LostVariable]) -> str:
     names = [f"{v.name} ({v.type}, from step {v.point.step:,})" for v in variables]
-    return ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+    more = ", ..." if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more

@@ -1,0 +1,1 @@
+"""Provides `onward cycle`, which stands in for dcm-net's `train_wrapper.py`."""
