@@ -1,1 +1,1 @@
-"""The `onward` command: one file per subcommand, which parses and prints."""
+"""Defines the `onward` command, with one file for each subcommand. `main.py` lists them."""

@@ -1,4 +1,4 @@
-"""`onward check`."""
+"""Defines `onward check`, which proves that a script resumes exactly."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`onward config`: the merged config, and where each value comes from."""
+"""Defines `onward config`, which prints the merged config, and where each value comes from."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""`onward demo`."""
+"""Defines `onward demo`, which shows a training survive kills and too little memory."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`onward diff`."""
+"""Defines `onward diff`, which compares two runs."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`onward export`."""
+"""Defines `onward export`, which writes a module's weights as a plain file."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the commands that launch a run have in common: their options, and the launch itself."""
+"""Holds what the commands that launch a run share: their options, and the launch itself."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def setting_options(*left_out: str) -> Callable[[Function], Function]:
-    """An option for each of Onward's settings. One that is not given arrives as None."""
+    """Add an option for each of Onward's settings. One that is not given arrives as None."""
 
     def decorate(function: Function) -> Function:
         for setting in reversed(fields(Settings)):
@@ -39,6 +39,7 @@ def setting_options(*left_out: str) -> Callable[[Function], Function]:
 
 
 def config_options(function: Function) -> Function:
+    """Add `-c` and `--set`, which arrive as `files` and `overrides`."""
     files = click.option(
         "-c",
         "--config",
@@ -59,7 +60,10 @@ def config_options(function: Function) -> Function:
 
 
 def launch_run(launch: Launch, flags: Mapping[str, object], typed_in: str = ".") -> int:
-    """`typed_in` is the folder of the command line, if this process has left it since."""
+    """Supervise a launch with the flags on top, and return the exit code.
+
+    `typed_in` is the folder of the command line, if this process has left it since.
+    """
     return supervise_in_slurm(launch.with_flags(flags), ProgressDisplay(), typed_in)
 
 

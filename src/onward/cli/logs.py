@@ -1,4 +1,4 @@
-"""`onward logs`."""
+"""Defines `onward logs`, which prints a run's output."""
 
 import collections
 import itertools
@@ -10,6 +10,7 @@ import click
 
 from onward.cli.looking import complete_run, json_option, locate, root_option
 from onward.errors import OnwardError, UsageError, announce
+from onward.format import RunState
 from onward.report.terminal import heading, print_lines, with_only_colours
 from onward.runs.logs import Line, LogReader, attempts_logged
 from onward.runs.paths import RunPaths
@@ -39,7 +40,7 @@ def command(
     """
     folder, name = locate(run, root)
     paths = RunPaths(folder)
-    if not (follow and read_status(folder).state == "running" and not rank):
+    if not (follow and read_status(folder).state == RunState.RUNNING and not rank):
         _check(paths, name, rank, attempt)
     reader = LogReader(paths, rank, attempt)
     try:

@@ -1,4 +1,4 @@
-"""What the commands that look at runs have in common: their options, and finding RUN."""
+"""Holds what the commands that look at runs share: their options, and finding RUN."""
 
 import contextlib
 import os
@@ -23,11 +23,12 @@ root_option = click.option(
 
 
 def root_of(given: Path | None) -> Path:
+    """Return the folder of numbered runs: the given one, or else that of a launch from here."""
     return Path(os.path.abspath(given.expanduser())) if given else runs_root(load_config(None))
 
 
 def locate(spec: str, root: Path | None) -> tuple[Path, str]:
-    """The run's folder, and what to call it."""
+    """Return the folder of the run that `spec` names, and what to call the run."""
     paths = RunPaths(Path(os.path.abspath(os.path.expanduser(spec))))
     # A run that has lost its record can still be looked at.
     has_journal = spec and os.path.isfile(paths.journal)
@@ -39,6 +40,7 @@ def locate(spec: str, root: Path | None) -> tuple[Path, str]:
 
 
 def complete_run(ctx: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
+    """Offer a shell the runs whose names begin so, or else folders."""
     names = [LATEST]
     with contextlib.suppress(OnwardError, OSError):
         given = ctx.params.get("root")

@@ -1,4 +1,4 @@
-"""`onward ls`."""
+"""Defines `onward ls`, which lists runs."""
 
 import fnmatch
 import time

@@ -1,4 +1,4 @@
-"""The entry point: finds a subcommand, and turns Onward's errors into a line and an exit code."""
+"""Finds the subcommand, and turns Onward's errors into one line and an exit code."""
 
 import importlib
 import logging
@@ -65,6 +65,7 @@ def onward() -> None:
 
 
 def main() -> None:
+    """Run the command line and exit. This is the entry point of `onward`."""
     logging.basicConfig(format="onward: %(message)s")
     try:
         sys.exit(onward(prog_name="onward", standalone_mode=False))

@@ -1,4 +1,4 @@
-"""`onward replay`."""
+"""Defines `onward replay`, which runs one step of a run again."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`onward report`."""
+"""Defines `onward report`, which writes a page about some runs."""
 
 from pathlib import Path
 

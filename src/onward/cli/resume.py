@@ -1,4 +1,4 @@
-"""`onward resume`."""
+"""Defines `onward resume`, which goes on with a run."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`onward run`."""
+"""Defines `onward run`, which supervises a script, a function or a program."""
 
 import os
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ _FUNCTION_OPTIONS = _FUNCTIONS.options()
 
 
 class RunCommand(click.Command):
-    """What follows a script is its own. A function has only its config, so options may follow."""
+    """Leaves what follows a script to that script.
+
+    A function is given only its config, so Onward's options may follow it.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.allow_interspersed_args = False
@@ -65,14 +68,14 @@ command.params += _FUNCTION_OPTIONS
 
 
 def is_after_dashes() -> bool:
-    """Whether the command line has `--` before the words to run."""
+    """Return whether the command line has `--` before the words to run."""
     return bool(click.get_current_context().meta[_AFTER_DASHES])
 
 
 def launch_of(
     words: tuple[str, ...], files: tuple[Path, ...], overrides: tuple[str, ...], **flags: Any
 ) -> Launch:
-    """What the command line asks for, checked."""
+    """Check the parsed command line of `onward run`, and return the launch that it asks for."""
     after_dashes = is_after_dashes()
     if flags["gpus"] and words[0].isdecimal():
         raise UsageError(f"Found {words[0]} for a script. Join the GPUs with commas: --gpus 0,1.")

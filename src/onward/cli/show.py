@@ -1,4 +1,4 @@
-"""`onward show`."""
+"""Defines `onward show`, which summarises one run."""
 
 from pathlib import Path
 

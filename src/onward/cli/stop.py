@@ -1,4 +1,4 @@
-"""`onward stop`."""
+"""Defines `onward stop`, which asks a run to save and stop."""
 
 import shlex
 import time
@@ -8,9 +8,10 @@ import click
 
 from onward.cli.looking import complete_run, json_option, locate, root_option
 from onward.errors import FAILED, OnwardError, announce
+from onward.format import RunState
 from onward.report.listing import listed
 from onward.report.terminal import print_json, print_lines, printable
-from onward.runs.status import RunStatus, read_status
+from onward.runs.status import DAMAGED, DEAD, RunStatus, read_status
 
 _POLL = 0.1  # seconds
 
@@ -28,19 +29,19 @@ def command(run: str, wait: bool, root: Path | None, as_json: bool) -> int:
     folder, name = locate(run, root)
     first = status = read_status(folder)
     # Also if it seems dead: a launch that is merely silent will see it, and a new one drops it.
-    if first.state in ("running", "dead", "damaged"):
+    if first.state in (RunState.RUNNING, DEAD, DAMAGED):
         _ask(status)
-    if wait and first.state == "running":
+    if wait and first.state == RunState.RUNNING:
         announce(f"asked {printable(name)} to stop; waiting for its next safe point")
-        while status.state == "running" and status.record.launches == first.record.launches:
+        while status.state == RunState.RUNNING and status.record.launches == first.record.launches:
             time.sleep(_POLL)
             status = read_status(folder)
-    was_running = first.state == "running"
+    was_running = first.state == RunState.RUNNING
     if as_json:
         print_json({**vars(listed(status, name)), "was_running": was_running})
     else:
         print_lines([printable(_outcome(first, status, name))])
-    return FAILED if was_running and status.state in ("failed", "dead", "damaged") else 0
+    return FAILED if was_running and status.state in (RunState.FAILED, DEAD, DAMAGED) else 0
 
 
 def _ask(status: RunStatus) -> None:
@@ -56,17 +57,17 @@ def _ask(status: RunStatus) -> None:
 
 def _outcome(first: RunStatus, last: RunStatus, name: str) -> str:
     step, word = last.record.saved_step, shlex.quote(name)
-    if first.state == "damaged":
+    if first.state == DAMAGED:
         return f"{name} has been asked to stop, in case it runs. {first.trouble}"
-    if first.state != "running":
+    if first.state != RunState.RUNNING:
         return f"{name} is not running: its state is {first.state}"
     if last.record.launches > first.record.launches:
         return f"{name} has ended, and has been launched again since"
-    if last.state == "running":
+    if last.state == RunState.RUNNING:
         return f"{name} has been asked to stop"
-    if last.state == "stopped":
+    if last.state == RunState.STOPPED:
         saved = "" if step is None else f" and saved at step {step}"
         return f"{name} has stopped{saved}; go on with: onward resume {word}"
-    if last.state == "finished":
+    if last.state == RunState.FINISHED:
         return f"{name} has finished"
     return f"{name} did not stop in good order: its state is {last.state}. See: onward show {word}"

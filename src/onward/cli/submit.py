@@ -1,4 +1,4 @@
-"""`onward submit`."""
+"""Defines `onward submit`, which hands a run to Slurm."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -113,7 +113,7 @@ def _check(options: Mapping[str, str | None], given: Mapping[str, Any]) -> None:
 
 
 def _run_arguments(given: Mapping[str, Any]) -> list[str]:
-    """The options of `onward run`, spelled out again."""
+    """Spell the options of `onward run` out again, for the batch script."""
     arguments = []
     for option in run.command.params:
         value = given[str(option.name)]

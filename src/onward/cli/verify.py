@@ -1,4 +1,4 @@
-"""`onward verify`."""
+"""Defines `onward verify`, which checks a run's checksums."""
 
 import json
 import os

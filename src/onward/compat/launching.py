@@ -11,7 +11,7 @@ from onward.runs.launch import Launch
 
 
 def program_options(*more: str) -> Callable[[Function], Function]:
-    """The options of only those settings that have an effect on an unchanged program."""
+    """Add the options of only those settings that have an effect on an unchanged program."""
     kept = {*FOR_ANY_PROGRAM, *more}
     return setting_options(*(each.name for each in fields(Settings) if each.name not in kept))
 

@@ -1,4 +1,7 @@
-"""For jobs whose results lie in the program's own folder, which then decides which run it is."""
+"""Finds and locks the folder in which a program of `cycle` or `splits` keeps its results.
+
+That folder, and not Onward's own, decides which run a command belongs to.
+"""
 
 import contextlib
 import fcntl
@@ -15,7 +18,7 @@ from onward.runs.record import read_record
 
 
 def earlier_run(launch: Launch) -> Path | None:
-    """The run that has written to this launch's output, so that the same command goes on in it."""
+    """Return the run that has written to this launch's output, for the command to go on in."""
     given, output = launch.given({}), launch.command.options[JobOption.OUTPUT]
     if "dir" in given or not os.path.isdir(output):
         return None
@@ -33,6 +36,7 @@ def earlier_run(launch: Launch) -> Path | None:
 
 
 def check_writable(folder: Path, what: str) -> None:
+    """Refuse a folder that could not be made or written to. `what` names it in the error."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         reason = "is read-only" if nearest.is_dir() else "is not a folder"

@@ -32,7 +32,7 @@ _ADVICE = 'Put anything more into a shell script that passes "$@" on, and name t
 
 
 def read_command(text: str, source: str) -> ShellCommand:
-    """One command, after any statements that set variables. `source` names the text in errors."""
+    """Read one command, after any statements that set variables. `source` names it in errors."""
     statements = list(_statements(text.replace("\r\n", "\n"), source))
     variables, exported = dict(os.environ), {}
     for words in statements[:-1]:
@@ -56,7 +56,7 @@ def read_command(text: str, source: str) -> ShellCommand:
 
 
 def _statements(text: str, source: str) -> Iterator[list[str]]:
-    """The words of each statement, still as they were written."""
+    """Yield the words of each statement, still as they were written."""
     words: list[str] = []
     at, text = 0, text.rstrip().removesuffix("\\") + "\n"
     while at < len(text):
@@ -81,7 +81,7 @@ def _value(assignment: str, variables: Mapping[str, str], source: str) -> str:
 
 
 def _expand(word: str, variables: Mapping[str, str], source: str, is_value: bool) -> list[str]:
-    """The words that a shell would make of one, apart from matching file names."""
+    """Return the words that a shell would make of one, apart from matching file names."""
 
     def expanded(part: re.Match[str]) -> str:
         text, name = part[0], part["bare"] or part["braced"]
@@ -114,7 +114,7 @@ def _expand(word: str, variables: Mapping[str, str], source: str, is_value: bool
 
 
 def flag_value(words: Sequence[str], flag: str) -> str | None:
-    """The value of `--flag VALUE` or `--flag=VALUE`. As in argparse, the last one counts."""
+    """Return the value of `--flag VALUE` or `--flag=VALUE`. As in argparse, the last counts."""
     found = None
     for before, word in zip(["", *words], words, strict=False):
         if word.startswith(flag.removesuffix("=") + "="):

@@ -1,4 +1,4 @@
-"""`onward check`: a short stretch of a script, twice undisturbed and once with kills."""
+"""Runs the first steps of a script twice undisturbed and once with kills, for `onward check`."""
 
 import enum
 import time
@@ -28,7 +28,7 @@ _EARLY_STEP = 3
 
 
 def plan_kills(readings: Sequence[Reading]) -> list[Point]:
-    """The points to go on from. In each loop: an epoch boundary, an early step and a late one."""
+    """Choose the points to restart from: in each loop an epoch's end, an early and a late step."""
     boundaries, inside = _candidates(readings)
     chosen: list[Point] = []
     for loop in sorted({reading.point.loop for reading in readings}):
@@ -47,7 +47,7 @@ def plan_kills(readings: Sequence[Reading]) -> list[Point]:
 
 
 def _candidates(readings: Sequence[Reading]) -> tuple[list[Point], list[Point]]:
-    """Where a run might take a snapshot: between two epochs, and between two steps."""
+    """Return where a run might take a snapshot: between two epochs, and between two steps."""
     boundaries, inside = [], []
     for before, here, after in zip(readings, readings[1:], readings[2:], strict=False):
         point = here.point
@@ -61,6 +61,8 @@ def _candidates(readings: Sequence[Reading]) -> tuple[list[Point], list[Point]]:
 
 
 class Verdict(enum.StrEnum):
+    """Names the answers that a check can give."""
+
     RESUMABLE = "resumable"
     NOT_REPEATABLE = "not repeatable"  # It differs from itself with no kill at all.
     UNTRACKED_STATE = "untracked state"
@@ -69,6 +71,8 @@ class Verdict(enum.StrEnum):
 
 @dataclass(frozen=True)
 class CheckResult:
+    """Holds the verdict, and the evidence for it."""
+
     verdict: Verdict
     steps: int
     tracked: list[str]
@@ -82,12 +86,19 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class Check:
+    """Makes the three launches of `onward check`, and compares their traces.
+
+    The second launch shows whether the script repeats itself at all. Only then can a difference in
+    the third, which is killed at some safe points, be put down to state that was not restored.
+    """
+
     launch: Launch
     steps: int
     ignored: Sequence[str]
     narrator: Narrator
 
     def run(self) -> CheckResult:
+        """Return the result, or raise if the script cannot be checked."""
         first = self._undisturbed("undisturbed")
         tracked = [name for name, parts in first[-1].tracked.items() if parts]
         if not tracked:
@@ -126,7 +137,7 @@ class Check:
         return trace
 
     def _trace(self, title: str, kills: list[Point]) -> tuple[Trace, Failure | None]:
-        """Each launch is a process of its own, so that code before `onward.start` counts too."""
+        """Launch the script anew, so that code before `onward.start` counts too."""
         display = QuietDisplay(self.narrator.show)
         began = time.monotonic()
         with self.narrator.working(self.steps), scratch_folder() as scratch:
@@ -144,7 +155,7 @@ class Check:
 
 
 def judge(result: CheckResult, first: Trace, second: Trace, killed: Trace) -> CheckResult:
-    """The verdict on a script whose two undisturbed launches agree."""
+    """Give the verdict on a script whose two undisturbed launches agree."""
     if difference := first_difference(first, killed):
         if not difference.kills:
             return replace(result, verdict=Verdict.NOT_REPEATABLE, difference=difference)

@@ -1,4 +1,4 @@
-"""What `onward check` says about a script."""
+"""Puts the result of `onward check` into words."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -53,6 +53,7 @@ def _with_named_points(value: Any) -> Any:
 
 
 def details(result: CheckResult) -> list[str]:
+    """Return the lines below the verdict: what was compared, what differs, and what to do."""
     lines = [f"Compared: {', '.join(result.tracked)}, over {counted(result.steps, 'step')}."]
     if result.kills:
         lines.append(f"Killed, and restored at: {'; '.join(map(_place, result.kills))}.")

@@ -12,6 +12,8 @@ POSITION = "position"
 
 @dataclass(frozen=True)
 class Difference:
+    """Describes the first safe point at which two traces differ."""
+
     point: Point
     kills: int  # how many came before it
     objects: list[str]  # all that differ there, the likeliest origin first
@@ -22,7 +24,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class LostVariable:
-    """A variable that is the same in both undisturbed launches, and not after a kill."""
+    """Names a variable that is the same in both undisturbed launches, and not after a kill."""
 
     name: str
     type: str
@@ -49,6 +51,7 @@ def without(trace: Trace, ignored: Sequence[str]) -> list[Reading]:
 
 
 def first_difference(expected: Trace, found: Trace) -> Difference | None:
+    """Return where the tracked state or the position first differs, if anywhere."""
     for reference, reading in _pairs(expected, found):
         if reference is None:
             return _elsewhere(reading, None)
@@ -60,7 +63,7 @@ def first_difference(expected: Trace, found: Trace) -> Difference | None:
 
 
 def _pairs(expected: Trace, found: Trace) -> Iterator[tuple[Reading | None, Reading]]:
-    """Each reading after its counterpart. A launch that restarts comes by some points twice."""
+    """Pair each reading with its counterpart. A launch that restarts passes some points twice."""
     by_point: dict[Point, list[Reading]] = {}
     for reference in expected:
         by_point.setdefault(reference.point, []).append(reference)
@@ -71,7 +74,7 @@ def _pairs(expected: Trace, found: Trace) -> Iterator[tuple[Reading | None, Read
 
 
 def _elsewhere(reading: Reading, expected_end: Point | None) -> Difference:
-    """The script has taken another way: it left a pass or a loop sooner, or later."""
+    """Describe a script that has left a pass or a loop sooner or later than expected."""
     expected = expected_end and f"an end at step {expected_end.step}"
     found = f"step {reading.point.step} in epoch {reading.point.epoch}"
     return Difference(reading.point, reading.kills, [POSITION], POSITION, expected, found)
@@ -92,7 +95,7 @@ def _difference(reference: Reading, reading: Reading) -> Difference:
 def suspects(
     first: Trace, second: Trace, killed: Trace, difference: Difference
 ) -> list[LostVariable]:
-    """The variables that went wrong before the tracked state did, and so may be the cause."""
+    """List the variables that went wrong before the tracked state did, and may be the cause."""
     found: dict[str, tuple[Variable, Point]] = {}
     attempt = 0
     for reading, lost in _losses(first, second, killed):
@@ -111,10 +114,10 @@ def suspects(
 def lost_for_good(
     first: Trace, second: Trace, killed: Trace
 ) -> tuple[list[LostVariable], list[LostVariable]]:
-    """Variables that still differ at the end: those that hold training state, and the others.
+    """List the variables that still differ at the end: those with training state, and others.
 
-    A scheduler may first change the rate long after the stretch, and an average of the weights
-    never acts on them. But a module that is only overwritten from time to time is no state.
+    A scheduler may first change the rate long after the checked steps, and an average of the
+    weights never acts on them. But a module that is only overwritten from time to time is no state.
     """
     losses = list(_losses(first, second, killed))
     last, at_the_end = losses[-1]
@@ -132,7 +135,7 @@ def lost_for_good(
 def _losses(
     first: Trace, second: Trace, killed: Trace
 ) -> Iterator[tuple[Reading, dict[str, Variable]]]:
-    """Each reading under kills, with its repeatable variables that have another value there."""
+    """Yield each reading under kills, with its repeatable variables that differ there."""
     unsteady = {
         name
         for reference, reading in _pairs(first, second)

@@ -1,4 +1,4 @@
-"""The runs of `onward demo`: one script undisturbed, under kills, and under a memory cap."""
+"""Runs one script undisturbed, under kills and under a memory cap, for `onward demo`."""
 
 import contextlib
 import hashlib
@@ -41,6 +41,8 @@ _SHARE_OF_MEMORY = 0.7
 
 @dataclass(frozen=True)
 class Kill:
+    """Records where a kill struck, and what it cost."""
+
     step: int
     steps_lost: int
     seconds_lost: float
@@ -48,7 +50,7 @@ class Kill:
 
 @dataclass(frozen=True)
 class DemoResult:
-    """What a finished run has left in its folder."""
+    """Holds what a finished run has left in its folder."""
 
     dir: Path
     seconds: float
@@ -64,11 +66,13 @@ class DemoResult:
 
     @property
     def tight_cap(self) -> int:
-        """A memory cap under which this run's largest batches would not have fitted."""
+        """Return a memory cap under which this run's largest batches would not have fitted."""
         return self.idle_memory + int(_SHARE_OF_MEMORY * (self.busiest_memory - self.idle_memory))
 
 
 class Demo:
+    """Trains `demo_training/train.py` in a new numbered folder for each call."""
+
     def __init__(
         self, folder: Path, functions: int, on_status: Callable[[ProgressReport], None]
     ) -> None:
@@ -77,10 +81,11 @@ class Demo:
         self.steps = EPOCHS * math.ceil(functions / BATCH_SIZE)
 
     def undisturbed(self) -> DemoResult:
+        """Train with no fault."""
         return self._train(new_run_folder(self._folder, "undisturbed"), self._on_status)
 
     def killed(self, on_kill: Callable[[Kill], None]) -> DemoResult:
-        """Each kill comes from outside, at whatever point of a step the worker has come to."""
+        """Train, and kill the worker from outside at whatever point of a step it has come to."""
         folder = new_run_folder(self._folder, "killed")
         due = [self.steps * number // (KILLS + 1) for number in range(1, KILLS + 1)]
         told = 0
@@ -107,6 +112,7 @@ class Demo:
         return result
 
     def capped(self, cap: int) -> DemoResult:
+        """Train with the worker's memory capped at so many bytes."""
         folder = new_run_folder(self._folder, "capped")
         return self._train(folder, self._on_status, memory_cap=cap)
 
@@ -148,7 +154,7 @@ def _read_result(folder: Path, seconds: float) -> DemoResult:
 
 
 def problems(undisturbed: DemoResult, killed: DemoResult, capped: DemoResult | None) -> list[str]:
-    """Which of the demo's claims these runs do not bear out."""
+    """List the demo's claims that these runs do not bear out."""
     found = []
     if not killed.kills:
         found.append("The second run was over before a kill could strike. Raise --functions.")
@@ -164,7 +170,7 @@ def problems(undisturbed: DemoResult, killed: DemoResult, capped: DemoResult | N
 
 
 def _kills(folder: Path) -> list[Kill]:
-    """Those from which the run has come back so far."""
+    """Return the kills from which the run has come back so far."""
     kills, was_killed = [], False
     for entry in read_journal(RunPaths(folder).journal):
         if entry["event"] == Event.FAILURE:

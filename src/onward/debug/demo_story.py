@@ -1,4 +1,4 @@
-"""What `onward demo` says about its runs."""
+"""Leads through the three runs of `onward demo`, and says what each shows."""
 
 import os
 import shlex
@@ -146,12 +146,13 @@ def _tell_next_steps(narrator: Narrator, page: Path, killed: DemoResult) -> None
 
 
 def sparkline(values: Sequence[float], blocks: str) -> str:
+    """Draw values as one character each, from `blocks` in rising order."""
     low, span = min(values), max(values) - min(values) or 1
     return "".join(blocks[round((value - low) / span * (len(blocks) - 1))] for value in values)
 
 
 def _means(values: Sequence[float]) -> list[float]:
-    """Of neighbouring steps, since a single batch's loss is noisy."""
+    """Average neighbouring steps, since a single batch's loss is noisy."""
     points = min(_POINTS, len(values))
     edges = [len(values) * number // points for number in range(points + 1)]
     return [fmean(values[edges[number] : edges[number + 1]]) for number in range(points)]

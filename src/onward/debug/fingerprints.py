@@ -1,4 +1,4 @@
-"""Short texts that differ whenever two states do: for tracked objects, and for other variables."""
+"""Makes short texts that differ whenever two states do, for tracked objects and other variables."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ _MOST_ITEMS, _MOST_BYTES = 2000, 1 << 24
 
 
 def fingerprints(state: Any, path: str) -> dict[str, str]:
-    """One for each part, by its path, so that a difference can be named."""
+    """Return a fingerprint for each part, by its path, so that a difference can be named."""
     if isinstance(state, Mapping):
         parts = list(state.items())
     elif isinstance(state, list | tuple) and any(isinstance(item, Mapping) for item in state):
@@ -40,7 +40,7 @@ def fingerprints(state: Any, path: str) -> dict[str, str]:
 
 
 def fingerprint(value: Any) -> str:
-    """It covers what a snapshot would store."""
+    """Return a small value as text, or else a hash of what a snapshot would store of it."""
     if type(value) in SCALARS and len(text := repr(value)) <= _LONGEST_TEXT:
         return text
     if is_lazy(value):
@@ -59,7 +59,7 @@ def fingerprint(value: Any) -> str:
 
 
 def untracked(frames: Sequence[FrameType], tracked: Collection[int]) -> dict[str, Variable]:
-    """The variables of these frames that could hold state. `tracked` has the `id`s to leave out."""
+    """Return these frames' variables that could hold state, but for the `id`s in `tracked`."""
     found = {}
     for name, value in _variables(frames, tracked):
         # This is a guess about arbitrary objects, and must not break the script that it looks at.

@@ -1,4 +1,4 @@
-"""What `onward check` and `onward replay` ask of the probe in a worker, and what it writes back."""
+"""Defines what `check` and `replay` ask of the probe in a worker, and what it writes back."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -11,7 +11,7 @@ HASHED = "#"
 
 
 class Point(NamedTuple):
-    """A safe point, named so that it is the same in every launch of a script."""
+    """Names a safe point, in a way that is the same in every launch of a script."""
 
     step: int
     loop: int
@@ -21,7 +21,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class TraceOrders:
-    """Write a `Reading` at every safe point, and end the script after so many steps."""
+    """Asks for a `Reading` at every safe point, and to end the script after so many steps."""
 
     file: str
     steps: int
@@ -31,7 +31,7 @@ class TraceOrders:
 
 @dataclass(frozen=True)
 class ReplayOrders:
-    """End the script after this step."""
+    """Asks to end the script after this step, and says when to open the debugger."""
 
     step: int
     debug_step: bool
@@ -42,10 +42,12 @@ ProbeOrders = TraceOrders | ReplayOrders
 
 
 def render_orders(orders: ProbeOrders) -> str:
+    """Return the value of `VARIABLE` for these orders."""
     return json.dumps(asdict(orders))
 
 
 def parse_orders(text: str) -> ProbeOrders:
+    """Read what `render_orders` has written."""
     fields = json.loads(text)
     if "kills" not in fields:
         return ReplayOrders(**fields)
@@ -53,7 +55,7 @@ def parse_orders(text: str) -> ProbeOrders:
 
 
 class Variable(NamedTuple):
-    """One of the script's own, which it does not track."""
+    """Describes a variable of the script that it does not track."""
 
     kind: str  # "optimization" (an optimizer or a scheduler), "stateful", "counter" or "value"
     type: str
@@ -62,7 +64,7 @@ class Variable(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """A script's state at one safe point. A fingerprint is a small value itself, or a hash."""
+    """Holds a script's state at one safe point. A fingerprint is a small value, or a hash."""
 
     point: Point
     kills: int  # how many came before
@@ -73,5 +75,6 @@ class Reading:
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> Self:
+        """Make one from a line of the trace file."""
         variables = {name: Variable(*fields) for name, fields in entry["variables"].items()}
         return cls(**{**entry, "point": Point(*entry["point"]), "variables": variables})

@@ -1,4 +1,4 @@
-"""`onward replay`: one step of a run again, in a copy of what it takes to get there."""
+"""Runs one step of a run again, in a copy of what it takes to get there, for `onward replay`."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from onward.config.layers import load_saved
 from onward.debug.orders import ReplayOrders
 from onward.debug.scratch_run import scratch_folder, scratch_run
 from onward.errors import FAILED, FINISHED, OnwardError, UsageError, announce
-from onward.format import Event, JobKind
+from onward.format import Event, Fixed, JobKind, RunState
 from onward.jobs.kinds import job_for
 from onward.runs.folder import RunFolder
 from onward.runs.journal import DECISIONS, read_journal
@@ -28,7 +28,7 @@ _SETTINGS = {"max_restarts": 0, "hang_timeout": "off", "time_limit": "3650d"}
 
 
 def decisions_for(events: Sequence[Entry], step: int) -> list[Entry]:
-    """The decisions that led up to a step.
+    """Return the journal's decisions that led up to a step.
 
     Of the step's own, only its splits stay. The others would skip what the user wants to see.
     """
@@ -54,13 +54,13 @@ def decisions_for(events: Sequence[Entry], step: int) -> list[Entry]:
 
 
 def raised_at(events: Sequence[Entry], step: int) -> bool:
-    """Whether the run's last failure was an exception of the script's at this step."""
+    """Return whether the run's last failure was an exception of the script's at this step."""
     failure = next((entry for entry in reversed(events) if entry["event"] == Event.FAILURE), {})
     return failure.get("step") == step and "Traceback (most" in str(failure.get("report"))
 
 
 def changes_after(events: Sequence[Entry], start: int) -> list[str]:
-    """Settings that the run had otherwise, for some of the steps from `start` on."""
+    """Describe the settings that the run had otherwise for some steps from `start` on."""
     return [
         f"{entry.get('key')} changed from {entry.get('old')} to {entry.get('new')} at step {step}"
         for entry in events
@@ -70,7 +70,7 @@ def changes_after(events: Sequence[Entry], start: int) -> list[str]:
 
 
 def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
-    """Returns the exit code. The run's folder is only read, and its lock is not taken."""
+    """Replay a step, and return the exit code. The run's folder is only read, and not locked."""
     record, events = read_record(run.record), list(read_journal(run.journal))
     _check_step(run, record, step)
     if not os.access(record.command.cwd, os.X_OK):
@@ -80,9 +80,9 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
         )
     script = job_for(record.command).script_of(record.command)
     tree = load_saved(run.config, script=script).tree
-    raised = record.state == Event.FAILED and raised_at(events, step)
+    raised = record.state == RunState.FAILED and raised_at(events, step)
     orders = ReplayOrders(step, debug_step=debug and not raised, debug_exception=debug)
-    hash_seed = record.fixed.get("hash_seed")
+    hash_seed = record.fixed.get(Fixed.HASH_SEED)
 
     def prepare(folder: RunFolder) -> None:
         folder.update(fixed=record.fixed, keywords=record.keywords)
@@ -111,9 +111,9 @@ def _check_step(run: RunPaths, record: Record, step: int) -> None:
             f"{run.root} has no steps of Onward's loop to replay. That takes one script which "
             "calls onward.start. `onward logs` shows what this run has printed."
         )
-    last = record.step - 1 if record.state == Event.FINISHED else record.step
+    last = record.step - 1 if record.state == RunState.FINISHED else record.step
     # The record of a run that is live, or died without notice, is behind.
-    if step > last and record.state != "running":
+    if step > last and record.state != RunState.RUNNING:
         expected = f"expected a step from 0 to {last}" if last >= 0 else "it has made no step"
         raise UsageError(
             f"--step is {step}, but {run.root} {record.state} at step {record.step}; {expected}."
@@ -121,7 +121,7 @@ def _check_step(run: RunPaths, record: Record, step: int) -> None:
 
 
 def _copy_run(run: RunPaths, copy: RunPaths, step: int) -> int | None:
-    """Copy the script's own files, which it may read, and one checkpoint. Returns its step.
+    """Copy the script's own files, which it may read, and one checkpoint; return its step.
 
     Links would be cheaper, but the script could write through them.
     """
@@ -144,7 +144,7 @@ def _copy_run(run: RunPaths, copy: RunPaths, step: int) -> int | None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """A live run may remove a file at any moment, and a socket or a pipe has nothing to copy."""
+    """Copy a file or a folder, but no socket or pipe, nor what a live run has just removed."""
     try:
         if source.is_symlink() and source.is_dir():
             target.symlink_to(source.readlink() if _stays_inside(source) else source.resolve())
@@ -202,7 +202,7 @@ def _row(metrics: Path, step: int) -> Entry:
 
 
 def compare_rows(replayed: Entry, original: Entry) -> Sequence[str]:
-    """A line for each value that the step has logged, beside the run's own."""
+    """Return a line for each value that the step has logged, beside the run's own."""
 
     def shown(value: object) -> str:
         return "non-finite" if value is None else repr(value)

@@ -1,4 +1,4 @@
-"""A launch with a probe in its worker, in a folder that is thrown away afterwards."""
+"""Launches a script with a probe in its worker, in a folder that is thrown away afterwards."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onward.debug.orders import VARIABLE, ProbeOrders, render_orders
 from onward.errors import FINISHED, OnwardError
-from onward.format import Event
+from onward.format import RunState
 from onward.jobs.kinds import job_for
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
@@ -38,12 +38,14 @@ class QuietDisplay:
             self._on_status(status)
 
     def last_output(self) -> str:
+        """Return the last lines that the launch has printed."""
         lines = b"".join(self._output).decode(errors="replace").splitlines()
         return "\n".join(lines[-_KEPT_LINES:])
 
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Make a temporary folder, and remove it afterwards."""
     try:
         scratch = tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True)
     except OSError as error:
@@ -61,7 +63,11 @@ def scratch_run(
     prepare: Callable[[RunFolder], None] = lambda folder: None,
     environment: Mapping[str, str] | None = None,
 ) -> RunOver:
-    """As `supervise`, but how it has ended is for the caller to tell. `launch` names the folder."""
+    """Supervise a launch in the folder that it names, and return how it has ended.
+
+    Unlike `supervise`, it prints nothing about that. `prepare` is called with the opened folder
+    before the first attempt, and `environment` is added to the workers'.
+    """
     # Through the environment, the orders reach the worker of any kind of job.
     variables = {**(environment or {}), VARIABLE: render_orders(orders)}
     with _environment(variables), contextlib.closing(WorkerGroup(display)) as worker_group:
@@ -74,7 +80,7 @@ def scratch_run(
         except RunOver as over:
             return over
         finally:
-            open_run.close(Event.STOPPED)
+            open_run.close(RunState.STOPPED)
     return RunOver(FINISHED)
 
 

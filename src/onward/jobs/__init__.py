@@ -1,1 +1,1 @@
-"""What to launch next, for commands that are made of several launches."""
+"""Decides what the supervisor launches for each kind of command. `kinds.py` lists the kinds."""

@@ -1,4 +1,4 @@
-"""A command as people write it for a shell, read into words so that no shell has to run it."""
+"""Checks a program's command line, and fills in the placeholders of its arguments."""
 
 import os
 import re
@@ -16,12 +16,14 @@ ASSIGNMENT = re.compile(rf"({VARIABLE_NAME})=(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class ShellCommand:
+    """Holds a program's words, and the variables that a shell would set for it."""
+
     words: list[str]
     environment: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, words: Sequence[str], source: str) -> "ShellCommand":
-        """From words that a shell has already expanded. Leading `NAME=value`s are variables."""
+        """Make one from words that a shell has expanded. Leading `NAME=value`s are variables."""
         rest, environment = list(words), {}
         while rest and (match := ASSIGNMENT.fullmatch(rest[0])):
             environment[match[1]] = match[2]
@@ -54,7 +56,7 @@ class ShellCommand:
             )
 
     def _python_script(self) -> str | None:
-        """The file that Python or torch's launcher is to run, where that is certain."""
+        """Return the file that Python or torch's launcher is to run, where that is certain."""
         program, *rest = self.words
         if Path(program).name.startswith("python"):
             if rest[:1] == ["-u"]:
@@ -66,7 +68,7 @@ class ShellCommand:
         return next((word for word in rest if word.endswith(".py") and word[0] != "-"), None)
 
     def script(self, cwd: Path) -> Path:
-        """The file that the run is named after: the script, or else the module or program."""
+        """Return the file that names the run: the script, or else the module or program."""
         for word in self.words:
             if word.endswith((".py", ".sh")) and os.path.isfile(cwd / word):
                 return cwd / word
@@ -80,7 +82,7 @@ def _nearby(path: Path) -> str:
 
 
 def read_template(text: str, option: str, needed: str) -> list[str]:
-    """Arguments with placeholders, such as `--ckpt {checkpoint}`."""
+    """Split arguments such as `--ckpt {checkpoint}`, which must hold the placeholder `needed`."""
     try:
         words = shlex.split(text)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Which of a program's own checkpoints its next attempt is handed."""
+"""Chooses which of a program's own checkpoints its next attempt is handed."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +29,7 @@ class Inspector:
         self._damage: dict[_Version, str | None] = {}
 
     def is_sound(self, path: Path) -> bool:
+        """Return whether the file is whole. Damage is announced and journalled once."""
         version = _version(path)
         if version not in self._damage:
             self._damage[version] = damage = damage_of(path)
@@ -38,11 +39,17 @@ class Inspector:
         return not self._damage[version]
 
     def sound(self, paths: Iterable[Path]) -> Iterator[Path]:
+        """Yield the sound ones, reading each only when it is asked for."""
         return filter(self.is_sound, paths)
 
 
 class Handover:
-    """Hands over the newest sound checkpoint, unless the program keeps crashing with it."""
+    """Hands over the newest sound checkpoint, unless the program keeps crashing with it.
+
+    It counts the crashes since a checkpoint was first handed over; kills and hangs do not count. At
+    the second it gives that checkpoint up for the one before, and from then on only a checkpoint
+    beyond the given-up one is progress.
+    """
 
     def __init__(self, supervisor: Supervisor, inspector: Inspector | None = None) -> None:
         self._supervisor = supervisor
@@ -55,10 +62,14 @@ class Handover:
 
     @property
     def has_given_way(self) -> bool:
+        """Tell whether a checkpoint has been given up for an older one."""
         return bool(self._given_up)
 
     def choose(self, candidates: Sequence[Path], failure: Failure | None) -> Path | None:
-        """`candidates` come newest first. None means that the program has saved nothing yet."""
+        """Return the checkpoint for the next attempt, or None if nothing is saved yet.
+
+        `candidates` come newest first. `failure` is how the attempt before has ended.
+        """
         usable = self._usable(candidates)
         chosen = next(usable, None)
         if not chosen:
@@ -91,10 +102,10 @@ class Handover:
         )
 
     def progress(self, candidates: Sequence[Path]) -> object:
-        """A value that changes when the program has saved something further on.
+        """Return a value that changes when the program has saved something further on.
 
-        Writing a checkpoint again is no progress, even with other weights, or a bug that follows
-        it would be restarted for ever.
+        Writing a checkpoint again is no progress, even with other weights, or a bug that follows it
+        would be restarted for ever.
         """
         newest = next(self._usable(candidates), None)
         if newest and (self._doubted_up_to is None or number_of(newest) > self._doubted_up_to):
@@ -105,6 +116,7 @@ class Handover:
 
 
 def none_is_sound(candidates: Sequence[Path]) -> CheckpointError:
+    """Make the error for checkpoints, newest first, that are all damaged."""
     others = f", nor is any of the {len(candidates) - 1} before it" if candidates[1:] else ""
     return CheckpointError(
         f"The checkpoint {candidates[0]} is not sound{others}. "
@@ -113,7 +125,10 @@ def none_is_sound(candidates: Sequence[Path]) -> CheckpointError:
 
 
 def fingerprint(path: Path) -> object:
-    """By content, since a program that saves as it crashes gives the same state a new date."""
+    """Identify a checkpoint by its content.
+
+    Its date would not do: a program that saves as it crashes gives the same state a new one.
+    """
     with contextlib.suppress(OSError):
         return [file_checksum(file) for file in _files(path)]
     return None

@@ -44,7 +44,11 @@ def script_launch(command: Command, files: Sequence[Path], overrides: Sequence[s
 def program_launch(
     command: Command, files: Sequence[Path] = (), overrides: Sequence[str] = ()
 ) -> Launch:
-    """For an unchanged program, whose `config.yml` may be written for another reader."""
+    """Return the launch of an unchanged program.
+
+    Its `config.yml` may be written for another reader. If Onward cannot read it, only `files`
+    count.
+    """
     script = job_for(command).script_of(command)
     try:
         layers = load_layers(script, files, overrides)

@@ -11,18 +11,22 @@ _TOLERANCE = 0.1
 
 
 class Lifetimes:
+    """Times each attempt, and gives attempts of about the same length the same value."""
+
     def __init__(self) -> None:
         self._began_at = 0.0
         self._known: list[float] = []
 
     def begin(self) -> None:
+        """Start timing an attempt."""
         self._began_at = time.monotonic()
 
     def end(self) -> float:
+        """Return the attempt's lifetime, as `like` rounds it."""
         return self.like(time.monotonic() - self._began_at)
 
     def like(self, seconds: float) -> float:
-        """The earlier lifetime that this one is close to, or else itself.
+        """Return the earlier lifetime that this one is close to, or else this one.
 
         There is room for only so many different ones, so the restarts have an end.
         """

@@ -1,4 +1,4 @@
-"""The job of `onward run -- COMMAND`: any program, unchanged, with its own checkpoints."""
+"""Runs any program unchanged, with its own checkpoints: the job of `onward run -- COMMAND`."""
 
 import os
 import re
@@ -27,6 +27,7 @@ _QUOTE_IT = "Quote the pattern, as in --checkpoints 'out/*.pt', so that the shel
 
 
 def script_of(command: Command) -> Path:
+    """Check the command, and return the file that the run is named after."""
     shell = ShellCommand.of(command.words, "The command line")
     shell.check(Path(command.cwd))
     resume_words(command.options)
@@ -34,6 +35,7 @@ def script_of(command: Command) -> Path:
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
+    """Supervise the command as it was typed."""
     shell = ShellCommand.of(command.words, "The command line")
     uses_onward = calls_start(shell.script(Path(command.cwd)))
     run_program(
@@ -42,6 +44,7 @@ def run(command: Command, supervisor: Supervisor) -> None:
 
 
 def run_program(program: Program, command: Command, supervisor: Supervisor) -> None:
+    """Supervise a program to its end, and watch its checkpoints if the command names them."""
     if not program.uses_onward:  # One that does may still choose its folder.
         announce_folder(supervisor)
         _name_idle_settings(supervisor)
@@ -67,11 +70,12 @@ def _name_idle_settings(supervisor: Supervisor) -> None:
 
 
 def announce_folder(supervisor: Supervisor) -> None:
+    """Print the run's folder. For a script with Onward's loop, `onward.start` brings that about."""
     supervisor.say(f"run folder {supervisor.folder.paths.root}")
 
 
 def resume_words(options: Mapping[str, Any]) -> list[str]:
-    """The checked arguments of `--resume-with`, with their placeholder."""
+    """Check `--checkpoints` and `--resume-with`, and return the latter's words, unfilled."""
     pattern = options.get(JobOption.CHECKPOINTS, "")
     if is_counted(Path(pattern)) and not re.search(r"[*?[]", pattern) and os.path.exists(pattern):
         raise UsageError(f"--checkpoints is {pattern}, which no later one will match. {_QUOTE_IT}")
@@ -86,7 +90,7 @@ def resume_words(options: Mapping[str, Any]) -> list[str]:
 
 
 class _PlainTask(Task):
-    """A program whose checkpoints, if it has any, are not known."""
+    """Restarts a program whose checkpoints, if it has any, are not known."""
 
     def __init__(self, program: Program, supervisor: Supervisor) -> None:
         super().__init__(program)
@@ -97,12 +101,12 @@ class _PlainTask(Task):
         return self._program
 
     def progress(self) -> object:
-        """One that has called `onward.start` tells its steps."""
+        """Return the attempt's lifetime, or None if the program reports its steps."""
         return None if self._supervisor.open_run.welcomed else self._lifetimes.end()
 
 
 class _ResumingTask(Task):
-    """A program that saves checkpoints of its own. Each new one renews its restarts."""
+    """Restarts a program that saves checkpoints of its own. Each new one renews its restarts."""
 
     def __init__(
         self, program: Program, options: Mapping[str, Any], supervisor: Supervisor

@@ -68,6 +68,7 @@ def _check_called(script: Path) -> None:
 
 
 def _parsed(script: Path) -> ast.Module | None:
+    """Return the script's syntax tree, or None if it cannot be read."""
     try:
         return ast.parse(script.read_bytes())
     except (OSError, SyntaxError, ValueError):

@@ -1,4 +1,4 @@
-"""What is launched, `SCRIPT.py` or `SCRIPT.py:FUNCTION`, as supervisor and worker both read it."""
+"""Reads what is launched, `SCRIPT.py` or `SCRIPT.py:FUNCTION`, for supervisor and worker alike."""
 
 import contextlib
 import re
@@ -9,7 +9,11 @@ _START = re.compile(rb"\bstart\s*\(|\bTrainer\b")
 
 
 def calls_start(script: Path) -> bool:
-    """A guess from the text. A script may import Onward only to load or register something."""
+    """Guess from its text whether a script calls `onward.start`.
+
+    The supervisor has to know before the script runs, since such a script's silence until then is
+    no hang. An import alone does not tell: a script may only load or register something.
+    """
     with contextlib.suppress(OSError):
         text = script.read_bytes()
         return bool(_IMPORT.search(text) and _START.search(text))
@@ -17,7 +21,7 @@ def calls_start(script: Path) -> bool:
 
 
 def split_target(word: str) -> tuple[str, str | None]:
-    """The script and the function, if one is named."""
+    """Return the script, and the function if one is named."""
     script, _, function = word.rpartition(":")
     return (
         (script, function) if script.endswith(".py") and function.isidentifier() else (word, None)

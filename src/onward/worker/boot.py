@@ -13,7 +13,10 @@ from onward.worker.function import call_function
 
 
 def main() -> None:
-    """The arguments are the script's path, which may end with `:FUNCTION`, and its own."""
+    """Run the script or its function. This is the entry point of a worker process.
+
+    The arguments are the script's path, which may end with `:FUNCTION`, and the script's own.
+    """
     supervisor = link()
     assert supervisor
     supervisor.booted = True

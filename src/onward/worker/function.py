@@ -28,7 +28,7 @@ def load_function(file: Path, script: str, name: str) -> Callable[[Config], obje
 
 
 def _import(file: Path, script: Path) -> types.ModuleType:
-    """Under the script's own name, so that its `if __name__ == "__main__"` does not run too."""
+    """Import the file under the script's name, so that its `__main__` block does not run."""
     # A script deep in a project imports the project's modules from the working folder.
     sys.path[:0] = dict.fromkeys([str(script.resolve().parent), os.getcwd()])
     name = "__onward_script__" if script.stem in sys.modules else script.stem

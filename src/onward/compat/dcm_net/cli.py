@@ -1,4 +1,4 @@
-"""`onward cycle`."""
+"""Defines `onward cycle`, with the flags of dcm-net's `train_wrapper.py`."""
 
 import os
 from collections.abc import Callable

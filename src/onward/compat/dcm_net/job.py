@@ -1,4 +1,4 @@
-"""The job of `onward cycle`: train an epoch, then evaluate it, each in a fresh process.
+"""Trains an epoch and then evaluates it, each in a fresh process: the job of `onward cycle`.
 
 What comes next is always read from the files, so a relaunch is no special case.
 """
@@ -36,7 +36,7 @@ from onward.supervisor.task import Program, Task
 
 @dataclass(frozen=True)
 class CycleOptions:
-    """As typed. They are saved with the run."""
+    """Holds the options as they were typed. The defaults are dcm-net's."""
 
     config: str | None = None
     only_training: bool = False
@@ -56,14 +56,17 @@ class CycleOptions:
 
 @dataclass(frozen=True)
 class BatchLimit:
-    """The size of the batch that did not fit, and the epoch in which that was learned."""
+    """Records the size of a batch that did not fit, and the epoch in which that was found."""
 
     epoch: int
     size: int
 
 
 class CyclePlan:
-    """Making one checks all that can be checked before a launch."""
+    """Works out the commands to launch, and where their files lie.
+
+    Making one checks all that can be checked before a launch.
+    """
 
     def __init__(self, options: CycleOptions, cwd: Path) -> None:
         self.options, self.cwd = options, cwd
@@ -94,12 +97,14 @@ class CyclePlan:
         return None if text is None else read_command(text, option)
 
     def training(self, checkpoint: Path | None, limit: BatchLimit | None) -> ShellCommand:
+        """Return the command that trains one epoch from a checkpoint, or from the beginning."""
         words = list(self._resume_words) if checkpoint else []
         if limit:
             words += fill(self._limit_words, limit=limit.size, epoch=limit.epoch)
         return self._filled(_with(self.train, words), checkpoint, self.options.config)
 
     def evaluation(self, checkpoint: Path, config: Path | None = None) -> ShellCommand:
+        """Return the command that evaluates a checkpoint, with another config if one is given."""
         is_placed = any("{checkpoint}" in word for word in self._evaluate.words)
         command = _with(self._evaluate, [] if is_placed else self._resume_words)
         return self._filled(command, checkpoint, config or self.options.config)
@@ -136,7 +141,7 @@ def _with(command: ShellCommand, words: list[str]) -> ShellCommand:
 
 
 def _python() -> str:
-    """That of the active environment, which for an old project need not be Onward's own."""
+    """Return the active environment's Python, which for an old project need not be Onward's."""
     is_active = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
     return "python" if is_active and shutil.which("python") else sys.executable
 
@@ -157,16 +162,19 @@ def _folder_of(config: dict[str, Any], name: str) -> Path:
 
 
 def plan_of(command: Command) -> CyclePlan:
+    """Make the plan from a stored command."""
     options = {name: value for name, value in command.options.items() if name != JobOption.OUTPUT}
     return CyclePlan(CycleOptions(**CYCLE_OPTIONS.load(options)), Path(command.cwd))
 
 
 def script_of(command: Command) -> Path:
+    """Check the command, and return the training script."""
     plan = plan_of(command)
     return plan.train.script(plan.cwd)
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
+    """Train and evaluate in turn, until the program says that no epoch is left."""
     plan = plan_of(command)
     announce_folder(supervisor)
     with holding(plan.folder):
@@ -174,7 +182,7 @@ def run(command: Command, supervisor: Supervisor) -> None:
 
 
 class _Phase(Task):
-    """One training or evaluation. Its command is made anew for each attempt."""
+    """Launches one training or evaluation, with a command that is made anew for each attempt."""
 
     def __init__(
         self,
@@ -195,6 +203,13 @@ class _Phase(Task):
 
 
 class _Cycle:
+    """Alternates training and evaluation, led by the program's exit codes and files.
+
+    After each training it evaluates every epoch that has no scores yet. An exit for lack of memory,
+    or with no new epoch, is a setback: training is launched again, unless the same setback keeps
+    coming at the same position.
+    """
+
     def __init__(self, plan: CyclePlan, supervisor: Supervisor) -> None:
         self._plan, self._options, self._supervisor = plan, plan.options, supervisor
         self._folder = supervisor.folder
@@ -228,7 +243,7 @@ class _Cycle:
                 return
 
     def _count_setback(self, setbacks: list[Failure], cause: str) -> None:
-        """An exit that the protocol allows for, but that must not repeat without effect."""
+        """Count an exit that the protocol allows for, and fail if it repeats without effect."""
         signature = cause, self._position(), self._read_limit()
         setbacks.append(failure := Failure(cause, 0, signature))
         self._supervisor.log_event(Event.FAILURE, step=0, rank=0, cause=cause, report="")
@@ -241,7 +256,7 @@ class _Cycle:
         self._supervisor.say(f"restart: {cause}{limit}")
 
     def _epochs(self) -> list[Path]:
-        """Every epoch's checkpoint, newest first."""
+        """Return every epoch's checkpoint, newest first."""
         found = matching(self._plan.pattern, self._plan.cwd)
         return [
             path
@@ -257,7 +272,7 @@ class _Cycle:
         return number_of(last) if last else ()
 
     def _candidates(self) -> list[Path]:
-        """The mid-epoch checkpoint if it is ahead, then the last epoch's."""
+        """Return the mid-epoch checkpoint if it is ahead, then the last epoch's."""
         last, current = self._last_epoch(), self._plan.current
         if current.exists() and self._inspector.is_sound(current) and _is_ahead(current, last):
             return [current, last] if last else [current]
@@ -268,7 +283,7 @@ class _Cycle:
         return [last] if last else []
 
     def _position(self) -> object:
-        """How far training has got. A mid-epoch file that is merely written again is no further."""
+        """Return how far training has got. Writing the mid-epoch file again is no progress."""
         within = counters_in(self._plan.current)  # The epoch alone says nothing here.
         return self._last_number(), within if len(within) > 1 else fingerprint(self._plan.current)
 
@@ -292,7 +307,7 @@ class _Cycle:
         return self._supervisor.run(_Phase(command, self._plan.cwd, codes, progress))
 
     def _read_limit(self) -> BatchLimit | None:
-        """A kill can leave the file empty. The limit that was known before then stays."""
+        """Read the limit file. A kill can leave it empty, and the known limit then stays."""
         path = self._plan.limit_file
         with contextlib.suppress(OSError):
             text = path.read_text(errors="replace").strip()
@@ -342,7 +357,10 @@ class _Cycle:
         return self._supervisor.run(_Phase(command, self._plan.cwd, accepted))
 
     def _config_with_room(self, checkpoint: Path) -> Path | None:
-        """dcm-net evaluates inside its loop over the remaining epochs, and so never the last."""
+        """Write a config with one epoch more, if the checkpoint is the last epoch's.
+
+        dcm-net evaluates inside its loop over the remaining epochs, and so never the last.
+        """
         config, epoch = self._plan.config, number_of(checkpoint)[0]
         epochs = config.get("trainer", {}).get("epochs")
         if not isinstance(epochs, int) or epoch < epochs:
@@ -366,7 +384,10 @@ class _Cycle:
 
 
 def _is_ahead(current: Path, last: Path | None) -> bool:
-    """Its `epoch` is the last one that was finished. Where it has none, the dates decide."""
+    """Return whether the mid-epoch checkpoint is newer than the last epoch's.
+
+    Its `epoch` is the last one that was finished. Where it has none, the dates decide.
+    """
     if not last:
         return True
     epoch = peek(current).get("epoch")

@@ -1,1 +1,1 @@
-"""`onward pipeline`, for users of Open3D-ML."""
+"""Provides `onward pipeline`, which stands in for Open3D-ML's launcher and its segmentation."""

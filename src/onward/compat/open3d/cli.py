@@ -1,4 +1,4 @@
-"""`onward pipeline`, with the command line of Open3D-ML's launcher."""
+"""Defines `onward pipeline`, with the command line of Open3D-ML's launcher."""
 
 import re
 from collections.abc import Callable
@@ -39,7 +39,7 @@ class _Command(click.Command):
 
 
 def _option(name: str, shape: str, summary: str, **more: Any) -> Callable[[Function], Function]:
-    """An option under Open3D-ML's spelling and under Onward's."""
+    """Add an option under Open3D-ML's spelling and under Onward's."""
     spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
     return click.option(*spellings, name, metavar=shape, help=summary, **more)
 
@@ -120,6 +120,7 @@ def command(context: click.Context, /, framework: str, split: str, **flags: Any)
 
 
 def _devices(ids: str | None, device: str | None) -> dict[str, object]:
+    """Turn `--device_ids` into Onward's settings."""
     if ids is None:
         return {}
     if not re.fullmatch(r"[0-9]+(,[0-9]+)*", ids):

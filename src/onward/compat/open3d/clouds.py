@@ -1,4 +1,4 @@
-"""One split of a point cloud data set, as samples and batches."""
+"""Serves one split of a point cloud data set as samples and batches."""
 
 import io
 import os
@@ -19,7 +19,10 @@ _RENAMED = {"labels": "label", "point_inds": "index"}  # as Open3D-ML's RandLANe
 
 
 class Clouds(Dataset[Cloud]):
-    """A sample is a dict with one row per point under `point`, and perhaps `label` and others."""
+    """Reads a split, and passes it through the model's `preprocess` and `transform`.
+
+    A sample is a dict with one row per point under `point`, and perhaps `label` and others.
+    """
 
     def __init__(
         self, split: Any, name: str, model: Any, *, stacks: bool, cache: Path | None
@@ -46,6 +49,7 @@ class Clouds(Dataset[Cloud]):
         return (getattr(self._split, "get_data", None) or self._split.__getitem__)(number)
 
     def transformed(self, cloud: Any, number: int) -> Cloud:
+        """Apply the model's `transform`, and check the sample that comes of it."""
         if self._transform:
             cloud = self._transform(cloud, self.attributes(number))
         if not isinstance(cloud, Mapping):
@@ -70,6 +74,7 @@ class Clouds(Dataset[Cloud]):
         return UsageError(f"A {self._name} sample {found}; expected the keys point and label.")
 
     def preprocessed(self, number: int) -> Any:
+        """Return a cloud after the model's `preprocess`, from the cache if there is one."""
         path = self._cache and self._cache / f"{self._name}-{number:06d}.npz"
         if path and path.exists():
             with numpy.load(path) as arrays:
@@ -94,7 +99,7 @@ class Clouds(Dataset[Cloud]):
         return arrays
 
     def collate(self, clouds: Sequence[Cloud]) -> dict[str, Any]:
-        """The model's `inputs`, and beside them what only the pipeline may see."""
+        """Make a batch of the model's `inputs` and, beside them, what only the pipeline sees."""
         lengths = torch.tensor([point_count(cloud) for cloud in clouds])
         keys = [key for key in clouds[0] if key not in ("label", "index", "number")]
         join = _stacked if self._stacks else _end_to_end
@@ -126,5 +131,5 @@ def _stacked(values: list[Any]) -> Any:
 
 
 def _single(value: Any) -> Any:
-    """NumPy computes in double precision, and networks do not."""
+    """Convert to single precision: NumPy computes in double, and networks do not."""
     return value.float() if getattr(value, "dtype", None) is torch.float64 else value

@@ -15,7 +15,7 @@ from onward.tensors.trees import to_device
 
 
 class Sweeps(Dataset[Cloud]):
-    """A sample is a whole scan. Its crops are cut as it is scored, until they have covered it."""
+    """Serves whole scans as samples, and scores each crop by crop until it is covered."""
 
     def __init__(self, clouds: Clouds, model: Any, device: torch.device) -> None:
         self._clouds, self._model, self._device = clouds, model, device
@@ -38,7 +38,7 @@ class Sweeps(Dataset[Cloud]):
     def logits(
         self, logits_of: Callable[[Mapping[str, Any]], Tensor], batch: Mapping[str, Any]
     ) -> Tensor:
-        """A row for each point of the original scan. Where crops overlap, they are averaged."""
+        """Return a row for each point of the original scan, averaged where crops overlap."""
         scan, (number,) = batch["scan"], batch["numbers"]
         votes = torch.zeros(len(scan["point"]), dtype=torch.long, device=self._device)
         total = None
@@ -64,7 +64,7 @@ class Sweeps(Dataset[Cloud]):
 
 
 def _around(centre: int, pc: Any, num_points: int, **_: Any) -> tuple[Any, Any, Any]:
-    """Open3D-ML's point sampler: a crop, its places in the scan, and its centre."""
+    """Return a crop, its indices in the scan and its centre, as Open3D-ML's samplers do."""
     distances = numpy.square(pc - pc[centre]).sum(axis=1)
     distances[centre] = -1  # It may share its place with more points than a crop holds.
     nearest = numpy.argpartition(distances, min(num_points, len(pc)) - 1)[:num_points]

@@ -1,4 +1,4 @@
-"""The job of `onward pipeline`: one split of a pipeline that is built by name."""
+"""Runs one split of a pipeline that is built by name: the job of `onward pipeline`."""
 
 import os
 import re
@@ -28,16 +28,17 @@ _WORKER = Path(__file__).with_name("worker.py")
 
 
 def script_of(command: Command) -> None:
-    """No script names the run. The working folder is its source."""
+    """Return None, since no script names the run. The working folder is its source."""
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
+    """Supervise `worker.py`, which builds the pipeline."""
     imports = imports_of(supervisor.folder.launch.config)
     supervisor.run(Task(Program.for_script([str(_WORKER), *command.words, *imports], command.cwd)))
 
 
 def plan(framework: str, split: str, tree: Tree, flags: Mapping[str, object]) -> Launch:
-    """A launch with its checkpoint chosen and its folder made."""
+    """Return the launch, with its checkpoint chosen and its folder made."""
     command = Command(JobKind.PIPELINE, [framework, split], os.getcwd())
     launch = Launch(command, None, tree)
     launch = launch.with_flags(_settings_in(launch) | launch.given({})).with_flags(flags)
@@ -77,7 +78,7 @@ def _check_framework(framework: str, settings: Settings) -> None:
 
 
 def _settings_in(launch: Launch) -> dict[str, Any]:
-    """Onward's settings for two keys of Open3D-ML's pipeline section."""
+    """Return Onward's settings for two keys of Open3D-ML's pipeline section."""
     section = arguments_of(launch.config["pipeline"])
     # There a config's `gpu` runs on the CPU if it must, which is what the default does here.
     device = None if section.get("device") in ("gpu", "cuda") else section.get("device")
@@ -90,7 +91,7 @@ def _folder_name(config: Mapping[str, Any], framework: str) -> str:
 
 
 def _split_of(folder: Path) -> str | None:
-    """None if there is no run. A script's run counts as training."""
+    """Return the split that a folder's run has run, if any. A script's run counts as training."""
     if not (record := RunPaths(folder).record).exists():
         return None
     command = read_record(record).command
@@ -109,7 +110,7 @@ def _newest_trained(runs: list[Path], split: str) -> Path:
 
 
 def _pinned(source: Any, root: Path, to_checkpoint: bool) -> str:
-    """A spelling that means the same after a restart, as `latest` does not."""
+    """Spell a checkpoint so that it means the same after a restart, as `latest` does not."""
     spec, choice = split_source(source, Choice())
     place = locate(spec, root)
     if to_checkpoint and RunPaths(place).record.is_file():

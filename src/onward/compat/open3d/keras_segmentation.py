@@ -1,4 +1,4 @@
-"""`SemanticSegmentation` for a Keras model. Only the network, its step and its optimizer differ."""
+"""Adapts `SemanticSegmentation` to a Keras model. Only network, step and optimizer differ."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +25,8 @@ _KERAS_NAMES = {"lr": "learning_rate", "eps": "epsilon"}
 
 
 class KerasSegmentation(SemanticSegmentation):
+    """Trains and scores a Keras model, with the data and the scores of the torch pipeline."""
+
     _MODEL = keras.Layer, "a Keras model"
 
     def __init__(self, model: Any, dataset: Any, split: str = "train", **keys: Any) -> None:
@@ -54,7 +56,7 @@ class _KerasSegmenter(Segmenter):
         return self._call(batch, training=False)[1]
 
     def _call(self, batch: Mapping[str, Any], training: bool) -> tuple[Any, Tensor]:
-        """The model's scores, and the same as torch's rows."""
+        """Return the model's scores, and the same as rows of a torch tensor."""
         logits = self.net.original(for_script(batch["inputs"]), training=training)
         return logits, self.rows(batch, to_torch(logits) if tf.is_tensor(logits) else logits)
 
@@ -79,7 +81,7 @@ class _KerasSegmenter(Segmenter):
 
 
 class _Rate:
-    """A Keras optimizer's learning rate, as a trainer reads and schedules that of torch's."""
+    """Lets a trainer read and schedule a Keras optimizer's learning rate as it does torch's."""
 
     def __init__(self, optimizer: Any, gamma: float | None) -> None:
         self.optimizer = optimizer

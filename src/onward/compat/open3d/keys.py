@@ -1,4 +1,4 @@
-"""The keys that steer `SemanticSegmentation`, with their defaults and checks."""
+"""Lists the keys that steer `SemanticSegmentation`, with their defaults and checks."""
 
 import difflib
 from collections.abc import Mapping
@@ -30,7 +30,10 @@ _THE_LAUNCHER_S = ("name", "seed", "rank", "device", "main_log_dir")
 
 
 def checked_keys(keys: Mapping[str, Any], has_reader: bool) -> Config:
-    """Unknown keys are accepted, since the model's `get_optimizer` may be their reader."""
+    """Check the keys, and fill in the defaults.
+
+    Unknown keys are accepted, since the model's `get_optimizer` may read them (`has_reader`).
+    """
     unknown = [key for key in keys if key not in _DEFAULTS and key not in _THE_LAUNCHER_S]
     for key in unknown:
         if near := difflib.get_close_matches(key, _DEFAULTS, n=1, cutoff=0.9):

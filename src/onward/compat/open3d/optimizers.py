@@ -1,4 +1,4 @@
-"""The optimizer and the scheduler that a pipeline's section describes."""
+"""Builds the optimizer and the scheduler that a pipeline's section describes."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from onward.errors import UsageError
 
 
 def make_optimizer(model: torch.nn.Module, cfg: Config) -> tuple[Optimizer, Any]:
-    """The model decides if it has `get_optimizer`, as Open3D-ML's models do."""
+    """Return the optimizer and the scheduler. A model with `get_optimizer` chooses its own."""
     if callable(own := getattr(model, "get_optimizer", None)):
         made = own(cfg)
         return (made, None) if isinstance(made, Optimizer) else (made[0], made[1])

@@ -19,6 +19,8 @@ Crop = tuple[int, Tensor, Tensor]  # a sample's number, its points in the scan, 
 
 
 class Predictions:
+    """Saves each scan's result through the data set's `save_test_result`, or as a `.npy`."""
+
     def __init__(self, dataset: Any, clouds: Clouds, classes: Classes, folder: Path) -> None:
         self._clouds, self._classes, self._folder = clouds, classes, folder
         self._save_test_result = getattr(dataset, "save_test_result", None)

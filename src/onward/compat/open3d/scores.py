@@ -1,4 +1,4 @@
-"""Labels into classes, and a confusion matrix into accuracy and IoU."""
+"""Turns labels into classes, and a confusion matrix into accuracy and IoU."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _SMOOTHING = 0.02
 
 
 class Classes:
-    """The classes are the labels from 0 up that are not ignored, in order."""
+    """Numbers the classes: the labels from 0 up that are not ignored, in order."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Classes:
         self._ignored = torch.tensor(list(ignored), dtype=torch.long)
 
     def targets(self, labels: Tensor) -> Tensor:
-        """Each label's class, or IGNORED."""
+        """Return each label's class, or IGNORED."""
         known, ignored = self.labels.to(labels.device), self._ignored.to(labels.device)
         is_class = torch.isin(labels, known)
         if len(strays := labels[~is_class & ~torch.isin(labels, ignored)]):
@@ -41,17 +41,20 @@ class Classes:
         return torch.where(is_class, torch.searchsorted(known, labels), IGNORED)
 
     def weight(self, targets: Tensor) -> Tensor:
-        """How much these points count in the loss."""
+        """Return how much these points count in the loss."""
         return self.weights.to(targets.device)[targets[targets != IGNORED]].sum()
 
     def confusion(self, targets: Tensor, predicted: Tensor) -> Tensor:
-        """Point counts, with a row for each true class."""
+        """Count the points by true class (rows) and predicted class (columns)."""
         count, scored = len(self.names), targets != IGNORED
         cells = torch.bincount(targets[scored] * count + predicted[scored], minlength=count**2)
         return cells.view(count, count)
 
     def scores(self, confusion: Tensor) -> dict[str, float]:
-        """A class that is neither present nor predicted has no IoU, and is left out of the mean."""
+        """Return accuracies and IoUs.
+
+        A class that is neither present nor predicted has no IoU, and is left out of the mean.
+        """
         confusion = torch.as_tensor(confusion)  # In a TensorFlow run it is an array.
         hits, present = confusion.diagonal(), confusion.sum(1)
         iou = hits / (present + confusion.sum(0) - hits)

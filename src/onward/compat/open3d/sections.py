@@ -1,4 +1,4 @@
-"""The config of `onward pipeline`: three sections, from Open3D-ML's files and flags."""
+"""Merges the config of `onward pipeline`, three sections, from Open3D-ML's files and flags."""
 
 import difflib
 import logging
@@ -27,7 +27,7 @@ Keys = Mapping[tuple[str, str], object]  # by section and key; None is "not give
 
 @dataclass(frozen=True)
 class Sources:
-    """What the command line says about the config, in rising precedence."""
+    """Holds what the command line says about the config, in rising precedence."""
 
     files: Sequence[Path] = ()
     section_files: Mapping[str, Path | None] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Sources:
 
 
 def merge_sections(sources: Sources) -> Tree:
-    """The merged config, with its references unresolved."""
+    """Return the merged config, with its references unresolved."""
     layer = load_layers(None, sources.files)
     for section, path in sources.section_files.items():
         if path:
@@ -67,7 +67,7 @@ def merge_sections(sources: Sources) -> Tree:
 
 
 def section_overrides(arguments: Sequence[str]) -> list[str]:
-    """Open3D-ML's `--section.key value` arguments, as overrides that may add keys."""
+    """Turn `--section.key value` arguments into overrides that may add keys."""
     overrides = []
     rest = iter(arguments)
     for argument in rest:
@@ -84,7 +84,7 @@ def section_overrides(arguments: Sequence[str]) -> list[str]:
 
 
 def arguments_of(section: dict[str, Any]) -> dict[str, Any]:
-    """Where a section of either spelling keeps its constructor's arguments."""
+    """Return the dict in which a section of either spelling keeps its constructor's arguments."""
     if not is_typed(section):
         return section
     if not isinstance(section.get("args") or {}, dict):
@@ -95,6 +95,7 @@ def arguments_of(section: dict[str, Any]) -> dict[str, Any]:
 
 
 def name_of(tree: Mapping[str, Any], section: str) -> str:
+    """Return the name of a section's class, or refuse a section that has none."""
     found = tree.get(section)
     name = found.get("type" if is_typed(found) else "name") if isinstance(found, dict) else None
     if not name or not isinstance(name, str):
@@ -106,6 +107,7 @@ def name_of(tree: Mapping[str, Any], section: str) -> str:
 
 
 def set_keys(tree: Tree, keys: Keys) -> None:
+    """Set constructor arguments in place, and pass over those that are None."""
     for (section, key), value in keys.items():
         if value is not None:
             name_of(tree, section)
@@ -113,6 +115,7 @@ def set_keys(tree: Tree, keys: Keys) -> None:
 
 
 def imports_of(tree: Mapping[str, Any]) -> list[str]:
+    """Return the modules and files that the config asks to have imported."""
     found = tree.get(IMPORTS) or []
     names = [found] if isinstance(found, str) else found
     if not isinstance(names, list) or not all(name and isinstance(name, str) for name in names):
@@ -121,7 +124,7 @@ def imports_of(tree: Mapping[str, Any]) -> list[str]:
 
 
 def _literal(value: object) -> object:
-    """A path is never a reference."""
+    """Escape a value, so that a path is never read as a reference."""
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
@@ -135,7 +138,7 @@ def _named(kind: str, section: object, name: str | None) -> Tree:
 
 
 def _check_sections(overrides: Sequence[str], tree: Tree) -> None:
-    """Any key may be new, but one in a misspelt section would be read by nobody."""
+    """Refuse a key in a misspelt section, and warn of a new key that is nearly an old one."""
     known = [*map(str, tree), SETTINGS_SECTION]
     for names in (parse_override(text).names for text in overrides):
         if names[0] not in known:

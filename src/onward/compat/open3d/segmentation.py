@@ -1,4 +1,4 @@
-"""The `SemanticSegmentation` pipeline: a class for every point of a cloud."""
+"""Defines the `SemanticSegmentation` pipeline, which gives every point of a cloud a class."""
 
 import hashlib
 import json
@@ -32,7 +32,11 @@ _BATCH_SIZES = {"train": "batch_size", "val": "val_batch_size", "test": "test_ba
 
 
 class SemanticSegmentation:
-    """`model(inputs)` gives a row of scores for each point of `dataset.get_split(...)`."""
+    """Trains, validates and tests a model on the splits of a point cloud data set.
+
+    `model(inputs)` gives a row of scores for each point of `dataset.get_split(...)`. The keywords
+    are listed in `keys.py`.
+    """
 
     _MODEL: tuple[type, str] = nn.Module, "a torch module"
 
@@ -54,6 +58,7 @@ class SemanticSegmentation:
         self.classes = Classes(count, cfg.ignored_label_inds or [], cfg.class_weights, names)
 
     def run_train(self) -> None:
+        """Train up to `max_epoch`, and validate if the data set has such a split."""
         cfg, actor = self.cfg, self._actor()
         loaders = [self._loader(self._clouds("train"), "train", cfg.steps_per_epoch_train)]
         if validation := self._clouds("validation", may_be_empty=True):
@@ -79,9 +84,11 @@ class SemanticSegmentation:
         trainer.train(cfg.max_epoch)
 
     def run_valid(self) -> dict[str, float]:
+        """Score the validation split."""
         return self._score(self._loader(self._clouds("validation"), "val"))
 
     def run_test(self) -> dict[str, float]:
+        """Save the test split's predictions, and score them where there are labels."""
         clouds = self._clouds("test")
         folder = Path(self.cfg.test_result_folder or self.run.dir / "predictions").expanduser()
         predictions = Predictions(self.dataset, clouds, self.classes, folder)
@@ -149,7 +156,7 @@ class SemanticSegmentation:
         )
 
     def _cache(self) -> Path | None:
-        """A folder for each config of data set and model, since either changes the content."""
+        """Return a folder for this data set and model, since either changes the content."""
         if not self.cfg.use_cache:
             return None
         model = {k: v for k, v in self.run.config.get("model", {}).items() if k != "ckpt_path"}
@@ -158,6 +165,8 @@ class SemanticSegmentation:
 
 
 class Segmenter(Actor):
+    """Computes a batch's loss and confusion matrix, for the trainer and for scoring."""
+
     def __init__(self, net: nn.Module, classes: Classes) -> None:
         super().__init__(net)
         self.classes = classes
@@ -176,13 +185,14 @@ class Segmenter(Actor):
         return get_loss(losses, results, inputs, results.device)[0], metrics
 
     def take(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The batch with torch's tensors, in which all scores are computed."""
+        """Return the batch with torch's tensors, in which all scores are computed."""
         return batch
 
     def logits(self, batch: Mapping[str, Any]) -> Tensor:
         return self.rows(batch, self.net(batch["inputs"]))
 
     def rows(self, batch: Mapping[str, Any], logits: Any) -> Tensor:
+        """Check the model's output, and reshape it to a row for each point."""
         shape = (len(batch["inputs"]["batch"]), len(self.classes.names))
         found = tuple(logits.shape) if isinstance(logits, Tensor) else ()
         if (math.prod(found[:-1]), *found[-1:]) != shape:
@@ -199,6 +209,7 @@ class Segmenter(Actor):
         return self.classes.targets(batch["label"])
 
     def judge(self, batch: Mapping[str, Any], logits: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the weighted cross entropy, and the confusion matrix as a metric."""
         targets, weights = self.targets(batch), self.classes.weights
         loss = cross_entropy(logits, targets, weights.to(logits.device), ignore_index=IGNORED)
         # Metrics are averaged with the weights of `count`. This undoes them, so that every point
@@ -207,13 +218,14 @@ class Segmenter(Actor):
         return loss, {"confusion": confusion / self.classes.weight(targets)}
 
     def count(self, batch: Mapping[str, Any]) -> Tensor | int:
+        """Return the batch's weight in the loss."""
         if "label" not in batch:
             return 0
         return self.classes.weight(self.classes.targets(torch.as_tensor(batch["label"])))
 
 
 class ScoringTrainer(Trainer):
-    """An IoU is no mean over batches, so it is taken from the whole pass's confusion matrix."""
+    """Takes the scores from a whole pass's confusion matrix, as an IoU is no mean of batches."""
 
     def cycle_dataset(self, loader: Loader) -> None:
         super().cycle_dataset(loader)

@@ -1,4 +1,4 @@
-"""The script that `onward pipeline` launches: data set, model and pipeline, built by name."""
+"""Builds data set, model and pipeline by name. This is the script that `onward pipeline` runs."""
 
 import functools
 import importlib
@@ -38,6 +38,7 @@ _LOOP_KEYS = {
 
 
 def main(framework: str, split: str, *imports: str) -> None:
+    """Import the user's code, start the run, and run one split."""
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd()  # Import paths start from the user's project, not from ours.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Warnings and errors only.
@@ -47,7 +48,7 @@ def main(framework: str, split: str, *imports: str) -> None:
 
 
 def import_code(name: str) -> ModuleType:
-    """A module or a file. A file is imported under its stem, so that spawned workers find it."""
+    """Import a module, or a file under its stem, so that spawned loader workers find it."""
     path = Path(name) if name.endswith(".py") else None
     if path:
         sys.path.insert(0, str(path.parent))
@@ -66,7 +67,10 @@ def import_code(name: str) -> ModuleType:
 
 
 def run_pipeline(run: Run, framework: str, split: str, modules: Sequence[ModuleType] = ()) -> None:
-    """A name that is not registered is looked for in `modules`."""
+    """Build the config's three sections, and call the pipeline's `run_<split>`.
+
+    A name that is not registered is looked for in `modules`.
+    """
     if not find_registered(DEFAULT_PIPELINE, "pipeline", framework):  # The user's own wins.
         register("pipeline", name=DEFAULT_PIPELINE, framework=framework)(_default(framework))
     generator = numpy.random.default_rng(run._engine.attempt.settings.seed)
@@ -126,7 +130,7 @@ def _build(
     offered: Mapping[str, Any],
     *args: Any,
 ) -> tuple[Any, dict[str, Any]]:
-    """The section's object, and those of its keys that steer the loop."""
+    """Return the section's object, and those of its keys that steer the loop."""
     section = Config(config[kind].to_dict())
     arguments = arguments_of(section)
     steering = {key: arguments.pop(key) for key in _LOOP_KEYS[kind] if key in arguments}
@@ -137,7 +141,7 @@ def _build(
 
 
 def _defaults_of(made: object, kind: str) -> dict[str, Any]:
-    """A key that the config leaves out has the constructor's default, for the pipeline too."""
+    """Return the constructor's defaults for the keys that steer the loop."""
     keys = {*_LOOP_KEYS[kind], "num_classes"} - {"ckpt_path"}
     return {
         name: parameter.default

@@ -19,6 +19,7 @@ from onward.worker.function import load_function
 
 
 def call_function(script: str, name: str, supervisor: SupervisorConnection) -> None:
+    """Call the function as RITM's launcher would: with its keys, and in a process group."""
     run_info = supervisor.ask(ConfigRequest())
     of_attempt = json.loads(os.environ.pop(KEYS_VARIABLE, "{}"))
     file = Path(of_attempt.get("temp_model_path") or script).absolute()
@@ -31,6 +32,7 @@ def call_function(script: str, name: str, supervisor: SupervisorConnection) -> N
 
 
 def _filled(run_info: RunInfo, script: str) -> Config:
+    """Return the config with RITM's keys, and make the folders that they name."""
     config, settings, paths = run_info.config, run_info.settings, RunPaths(run_info.dir)
     for folder in (paths.checkpoints, paths.vis, paths.logs):
         folder.mkdir(exist_ok=True)
@@ -76,7 +78,7 @@ def _hardware_keys(settings: Settings) -> dict[str, Any]:
 
 
 def _device(name: str, local_rank: int) -> Any:
-    """A `torch.device` if the script has imported torch, and else its name, which costs nothing."""
+    """Return a `torch.device` if the script has imported torch, and else only its name."""
     torch = sys.modules.get("torch")
     if name == "auto":
         has_gpu = torch.cuda.is_available() if torch else glob.glob("/dev/nvidia[0-9]*")
@@ -86,7 +88,7 @@ def _device(name: str, local_rank: int) -> Any:
 
 
 def _project_files(script: Path) -> list[Path]:
-    """The modules that the script has imported, other than libraries."""
+    """List the modules that the script has imported, other than libraries."""
     folders = (script.resolve().parent, Path.cwd())
     libraries = (os.path.join(sys.prefix, "lib"), str(Path(__file__).parents[2]))
     names = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
@@ -95,7 +97,7 @@ def _project_files(script: Path) -> list[Path]:
 
 
 def _join_group(device: Any, project: list[Path]) -> None:
-    """RITM's launcher does this for its scripts. Others do it themselves, or through `start`."""
+    """Join the process group, unless the script does so itself or through `onward.start`."""
     import torch
 
     if any(calls_start(file) for file in project):

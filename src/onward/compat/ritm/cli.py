@@ -1,4 +1,4 @@
-"""RITM's flags, which `onward run SCRIPT.py:FUNCTION` takes, and the launch that they describe."""
+"""Adds RITM's flags to `onward run SCRIPT.py:FUNCTION`, and makes the launch they describe."""
 
 import os
 import time
@@ -26,7 +26,7 @@ from onward.store.select import Choice, holds_other_files, locate, split_source
 
 @dataclass(frozen=True)
 class RitmFlags:
-    """One that is not given is None."""
+    """Holds RITM's flags. One that is not given is None."""
 
     exp_name: str | None = None
     workers: int | None = None
@@ -95,7 +95,7 @@ class RitmLauncher(FunctionLauncher):
 
 
 def _own_options(ritm: RitmFlags) -> dict[str, Any]:
-    """What holds for this command and not for the run as a whole, and so is no config."""
+    """Return the flags that hold for this command only, and so are not kept in the config."""
     keys = {key: value for key in NO_RESUME if (value := getattr(ritm, key)) is not None}
     options: dict[str, Any] = {JobOption.KEYS: keys, JobOption.ASKED_AT: time.time()}
     if ritm.temp_model_path:
@@ -108,6 +108,7 @@ def _own_options(ritm: RitmFlags) -> dict[str, Any]:
 def _function_config(
     script: Path, paths: Sequence[Path], overrides: Sequence[str], ritm: RitmFlags
 ) -> Layer:
+    """Merge RITM's defaults, the files, the overrides and the flags, in rising precedence."""
     files = load_layers(script, paths)
     # RITM's files may spell these keys in capitals.
     defaults = {
@@ -128,6 +129,7 @@ def _function_config(
 
 
 def _settings(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return Onward's settings, with those that RITM's flags spell otherwise."""
     settings = {**flags, "gpus": flags["gpus"] or None}  # RITM's default is the empty text.
     if ritm.exp_name:
         if flags["name"] not in (None, ritm.exp_name):
@@ -141,7 +143,7 @@ def _settings(ritm: RitmFlags, flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _settings_in_files(launch: Launch) -> dict[str, Any]:
-    """RITM's files may hold its flags as keys. They count where nothing else has chosen."""
+    """Return the settings that RITM's files hold as keys, where nothing else has chosen them."""
     config, given = launch.config, launch.given({})
     settings = {} if "name" in given else {"name": config.get("exp_name") or None}
     if given.keys() & {"gpus", "nproc"}:
@@ -153,7 +155,7 @@ def _settings_in_files(launch: Launch) -> dict[str, Any]:
 
 
 def _weights_file(source: str, root: Path) -> str:
-    """The file that `--weights 7` means, if RITM's trainer wrote it. It takes only a file."""
+    """Return the file that `--weights 7` means, if RITM's trainer wrote it. It takes no run."""
     spec, choice = split_source(source, Choice())
     try:
         place = locate(spec, root)
@@ -165,7 +167,7 @@ def _weights_file(source: str, root: Path) -> str:
 
 
 def _find_experiment(model_folder: Path, prefix: str) -> Path:
-    """The folder that `--resume-exp` means. It may be one that RITM made."""
+    """Return the folder that `--resume-exp` means. It may be one that RITM made."""
     folders = sorted(path for path in model_folder.glob("*") if path.is_dir())
     parts = {folder: split_folder_name(folder.name) for folder in folders}
     numbered = sorted((number, path) for path, (number, _) in parts.items() if number is not None)
@@ -188,6 +190,7 @@ def _find_experiment(model_folder: Path, prefix: str) -> Path:
 
 
 def _check_resume_prefix(run: Path, prefix: str) -> None:
+    """Refuse a `--resume-prefix` that does not name exactly one of the run's files."""
     paths = RunPaths(run)
     if prefix == NO_RESUME["resume_prefix"]:
         return

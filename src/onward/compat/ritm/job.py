@@ -67,16 +67,18 @@ def _take_in(temporary: Path, command: Command, paths: RunPaths) -> Path:
 
 
 class _FunctionTask(Task):
+    """Tells each attempt, through RITM's resume keys, which `.pth` file to go on from."""
+
     def __init__(
         self, program: Program, keys: dict[str, Any], asked_at: float, supervisor: Supervisor
     ) -> None:
-        """`keys` are those of flags that were typed at the time `asked_at`."""
+        """Keep `keys`, which come from flags that were typed at the time `asked_at`."""
         super().__init__(program)
         self._keys, self._asked_at = keys, asked_at
         self._supervisor, self._handover = supervisor, Handover(supervisor)
 
     def _saved(self) -> list[Path]:
-        """Files that are numbered by epoch come first, as only they tell where to go on."""
+        """List the saved files. Numbered ones come first, as only they tell their epoch."""
         return by_number(matching("*.pth", self._supervisor.folder.paths.checkpoints))
 
     def program(self, failure: Failure | None) -> Program:
@@ -86,7 +88,7 @@ class _FunctionTask(Task):
         return replace(self._program, environment={KEYS_VARIABLE: json.dumps(keys)})
 
     def _resume_keys(self, failure: Failure | None) -> dict[str, Any]:
-        """Without these, a restart would begin at epoch 0 and overwrite what was saved."""
+        """Return the keys without which a restart would begin at epoch 0 and overwrite files."""
         saved, keys = self._saved(), self._keys
         is_chosen = keys.get("resume_prefix", "latest") != "latest"
         if is_chosen or "start_epoch" in keys or keys.get("weights"):

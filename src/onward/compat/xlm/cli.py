@@ -1,4 +1,4 @@
-"""`onward splits`."""
+"""Defines `onward splits`, with the flags of Large-XLM's `split_trainer.py`."""
 
 import json
 import os
@@ -89,7 +89,7 @@ def command(words: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) 
 
 
 def _row(plan: SplitsPlan, turn: Turn, turns: list[Turn], done: int) -> dict[str, Any]:
-    """Where the links and the checkpoints will lie is not known yet, so those are stand-ins."""
+    """Describe a turn for `--dry-run`, with placeholders for paths that are not known yet."""
     before = turns[turn.number - 1].folder / "**" / plan.options.checkpoint if turn.number else None
     command = plan.command_for(turn, Path("RUN_FOLDER/shard"), before)
     return {

@@ -15,6 +15,8 @@ _MOST_NAMED = 5
 
 @dataclass(frozen=True)
 class Corpus:
+    """Lists the files that every shard shares, and each shard's own."""
+
     common: list[Path]
     shards: dict[str, list[Path]]  # by folder name, in numeric order
 
@@ -32,7 +34,7 @@ class Corpus:
             ) from None
 
     def uneven(self) -> str | None:
-        """In words, a shard that lacks a file which another has."""
+        """Describe a shard that lacks a file which another has, if there is one."""
         names = {shard: {path.name for path in paths} for shard, paths in self.shards.items()}
         everywhere = set().union(*names.values())
         for shard, own in names.items():
@@ -48,6 +50,7 @@ def unlink(folder: Path) -> None:
 
 
 def read_corpus(folder: Path) -> Corpus:
+    """List a data folder, and refuse one with a missing, empty or unreadable shard."""
     entries = _entries(folder)
     for path in filter(Path.is_dir, entries):
         if _MISSPELT.fullmatch(path.name) and not _SHARD.fullmatch(path.name):

@@ -1,6 +1,7 @@
-"""The job of `onward splits`: a fresh process for each shard, from the last one's checkpoint.
+"""Trains each shard in a fresh process, from the last one's checkpoint: `onward splits`.
 
-A finished turn leaves a receipt in its own folder, so the output alone says where to go on.
+One launch on one shard is a turn. A finished turn leaves a receipt in its own folder, so the output
+alone says where to go on.
 """
 
 import contextlib
@@ -37,7 +38,7 @@ _RECEIPT = ".onward-finished.json"
 
 @dataclass(frozen=True)
 class SplitsOptions:
-    """As typed. They are saved with the run."""
+    """Holds the options as they were typed. The defaults are Large-XLM's."""
 
     command_file: str | None = None
     n_reps: int = 1
@@ -51,7 +52,7 @@ class SplitsOptions:
 
 @dataclass(frozen=True)
 class Turn:
-    """One launch of the command, on one shard. Large-XLM calls it a run."""
+    """Names one launch of the command, on one shard. Large-XLM and the messages call it a run."""
 
     number: int
     repetition: int
@@ -60,7 +61,10 @@ class Turn:
 
 
 class SplitsPlan:
-    """Making one checks all that can be checked before a launch."""
+    """Works out the turns, and the command for each.
+
+    Making one checks all that can be checked before a launch.
+    """
 
     def __init__(self, command: Command) -> None:
         given = {name: value for name, value in command.options.items() if name != JobOption.OUTPUT}
@@ -117,6 +121,7 @@ class SplitsPlan:
         return Path(os.path.realpath(self.cwd / value))
 
     def turns(self, seed: int) -> list[Turn]:
+        """List the turns of all passes, in order. `seed` matters only with `--shuffle`."""
         turns: list[Turn] = []
         for repetition in range(self.options.n_reps):
             shards = list(self.corpus.shards)
@@ -129,6 +134,7 @@ class SplitsPlan:
         return turns
 
     def command_for(self, turn: Turn, links: Path, checkpoint: Path | None) -> ShellCommand:
+        """Return the command with this turn's data, output folder and checkpoint."""
         options = self.options
         words = with_flag(self.command.words, options.data_flag, str(links))
         words = with_flag(words, options.dump_flag, str(turn.folder))
@@ -143,7 +149,7 @@ class SplitsPlan:
         return replace(self.command, words=words)
 
     def _has_decoder(self, checkpoint: Path) -> bool:
-        """XLM then wants one path for the encoder and one for the decoder."""
+        """Tell whether XLM wants one path for the encoder and one for the decoder."""
         encoder_only = flag_value(self.command.words, "--encoder_only") or "true"
         has_both = {"encoder", "decoder"} <= peek(checkpoint).keys()
         return has_both or encoder_only.lower() in ("false", "off", "0")
@@ -164,6 +170,8 @@ def _read(file: Path) -> str:
 
 @dataclass(frozen=True)
 class Receipt:
+    """Records that a turn is finished, and with what."""
+
     shard: str
     checkpoint: str  # below the turn's folder
     command: str
@@ -171,11 +179,13 @@ class Receipt:
 
 
 def script_of(command: Command) -> Path:
+    """Check the command and the data, and return the training script."""
     plan = SplitsPlan(command)
     return plan.command.script(plan.cwd)
 
 
 def run(command: Command, supervisor: Supervisor) -> None:
+    """Run the turns that are not finished yet."""
     plan = SplitsPlan(command)
     announce_folder(supervisor)
     with holding(plan.output):
@@ -225,7 +235,7 @@ def _run_turns(plan: SplitsPlan, supervisor: Supervisor) -> None:
 
 
 def finished(plan: SplitsPlan, turns: list[Turn]) -> list[Receipt]:
-    """The receipts of the turns that are done. They have to be of this very plan."""
+    """Return the receipts of the turns that are done, and refuse those of another plan."""
     receipts = []
     for turn in turns:
         try:
@@ -247,7 +257,7 @@ def finished(plan: SplitsPlan, turns: list[Turn]) -> list[Receipt]:
 
 
 def going_on_at(checkpoints: list[Path], is_sound: Callable[[Path], bool]) -> int:
-    """The turn after the last finished one whose checkpoint is still sound."""
+    """Return the number of the turn after the last one whose checkpoint is still sound."""
     for number in reversed(range(len(checkpoints))):
         if is_sound(checkpoints[number]):
             return number + 1
@@ -257,6 +267,8 @@ def going_on_at(checkpoints: list[Path], is_sound: Callable[[Path], bool]) -> in
 
 
 class _ShardTask(Task):
+    """Launches one turn, with its shard linked into the run's folder."""
+
     def __init__(
         self,
         plan: SplitsPlan,
@@ -284,7 +296,7 @@ class _ShardTask(Task):
         return self._program
 
     def progress(self) -> object:
-        """Its checkpoints do not tell, as a restart may write them all again."""
+        """Return the attempt's lifetime, since a restart may write every checkpoint again."""
         return self._lifetimes.end()
 
 
@@ -293,7 +305,10 @@ def _checkpoints(plan: SplitsPlan, turn: Turn) -> list[Path]:
 
 
 def _result(plan: SplitsPlan, turn: Turn, inspector: Inspector) -> Path:
-    """Only the newest counts: an older one is from the middle of the shard, or of another try."""
+    """Return the checkpoint that a finished turn has left.
+
+    Only the newest counts: an older one is from the middle of the shard, or of another try.
+    """
     found = _checkpoints(plan, turn)
     if not found or not inspector.is_sound(found[0]):
         raise CheckpointError(
@@ -324,7 +339,7 @@ def _tidy(plan: SplitsPlan, turn: Turn, receipt: Receipt, supervisor: Supervisor
 
 
 def needless_folders(top: Path, checkpoint: Path) -> list[Path]:
-    """The folders beside the way to the checkpoint: those of other ranks and of failed tries."""
+    """List the folders beside the way to the checkpoint: other ranks' and failed tries'."""
     needed = (checkpoint, checkpoint.resolve())
     way = [folder for folder in checkpoint.parent.parents if folder.is_relative_to(top)]
     return [

@@ -1,1 +1,1 @@
-"""The script that `onward demo` runs. It has a folder to itself, as that goes on `sys.path`."""
+"""Holds only the script of `onward demo`, since a script's folder goes on `sys.path`."""

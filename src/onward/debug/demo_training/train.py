@@ -26,7 +26,7 @@ Batch = tuple[Tensor, Tensor]
 
 
 def library_functions(count: int) -> list[bytes]:
-    """The source of so many functions, the same ones each time."""
+    """Return the source of so many functions, the same ones each time."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     random.Random(0).shuffle(files)
     found: list[bytes] = []
@@ -44,7 +44,7 @@ def library_functions(count: int) -> list[bytes]:
 
 
 def collate(samples: list[tuple[int, bytes]]) -> Batch:
-    """Every text is padded to the longest, so one long function makes a large batch."""
+    """Pad every text to the longest, so that one long function makes a large batch."""
     texts = [torch.tensor(list(text)) for _, text in samples]
     numbers = torch.tensor([number for number, _ in samples])
     return numbers, pad_sequence(texts, batch_first=True, padding_value=PADDING)
@@ -68,7 +68,7 @@ class Model(nn.Module):
 
 
 def memory_in_use() -> int:
-    """What `--memory-cap` limits. Only Linux has such a figure."""
+    """Return what `--memory-cap` limits. Only Linux has such a figure."""
     return int(getattr(psutil.Process().memory_info(), "data", 0))
 
 
