@@ -124,6 +124,18 @@ class Event:
     REPLAYED: Final = "replayed"  # only in the scratch folder of `onward replay`
 
 
+class FailedBy:
+    """`kind` in the journal's `failure` event. Older journals do not have it."""
+
+    KILLED: Final = "killed"
+    SIGNAL: Final = "signal"
+    HANG: Final = "hang"
+    EXCEPTION: Final = "exception"
+    EXIT_CODE: Final = "exit_code"
+    MACHINE_LOST: Final = "machine_lost"
+    SUPERVISOR: Final = "supervisor"
+
+
 class Seed:
     """The names of the seed streams. Their `repr` is hashed, so they must stay plain strings."""
 

@@ -163,7 +163,7 @@ def test_by_default_a_hang_is_ended_and_a_suspended_job_is_left_alone(lab, undis
     launched.wait_for_output("paused")
     launched.process.send_signal(signal.SIGTSTP)
     job = [psutil.Process(launched.process.pid), *launched.descendants()]
-    job = [process for process in job if "onward-guardian" not in process.cmdline()]
+    job = [process for process in job if "onward-reaper" not in process.cmdline()]
     wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in job))
     suspended_at = time.monotonic()
 

@@ -5,20 +5,12 @@ from dataclasses import replace
 import pytest
 
 from onward.slurm.commands import JobStatus, SlurmError, parse_status
-from onward.slurm.watch import (
-    JOB_ENDED,
-    PREEMPTION,
-    TIME_LIMIT,
-    Stop,
-    Verdict,
-    cause_to_stop,
-    judge,
-    stop_time,
-)
+from onward.slurm.requeue import RequeueDecision, StopFacts, decide_requeue
+from onward.slurm.watch import StopCause, cause_to_stop, stop_time
 
 RUNNING = JobStatus(began=1000, ends=11000)
-TERM, USR1 = Stop(signals={signal.SIGTERM}), Stop(signals={signal.SIGUSR1})
-TIMED = replace(TERM, cause=TIME_LIMIT)
+TERM, USR1 = StopFacts(signals={signal.SIGTERM}), StopFacts(signals={signal.SIGUSR1})
+TIMED = replace(TERM, cause=StopCause.TIME_LIMIT)
 
 
 def ended(at, **facts):
@@ -47,11 +39,11 @@ def test_the_save_begins_ahead_of_the_end_but_a_short_job_keeps_half_its_time():
     ("status", "now", "cause"),
     [
         (RUNNING, 10879, None),
-        (RUNNING, 10880, TIME_LIMIT),
-        (replace(RUNNING, preempted=2000), 2001, PREEMPTION),
+        (RUNNING, 10880, StopCause.TIME_LIMIT),
+        (replace(RUNNING, preempted=2000), 2001, StopCause.PREEMPTION),
         (replace(RUNNING, preempted=900), 2001, None),  # in an earlier turn
         (replace(RUNNING, state="SUSPENDED"), 2000, None),
-        (ended(2000), 2001, JOB_ENDED),
+        (ended(2000), 2001, StopCause.JOB_ENDED),
     ],
 )
 def test_when_to_stop(status, now, cause):
@@ -61,18 +53,18 @@ def test_when_to_stop(status, now, cause):
 @pytest.mark.parametrize(
     ("stop", "status", "now", "cause"),
     [
-        (TIMED, RUNNING, 10900, TIME_LIMIT),
-        (TIMED, replace(RUNNING, ends=99000), 10900, TIME_LIMIT),  # extended too late
-        (TIMED, ended(11000, reason="TimeLimit"), 11010, TIME_LIMIT),  # a slow save
-        (TERM, RUNNING, 10400, TIME_LIMIT),  # --signal=TERM@600
+        (TIMED, RUNNING, 10900, StopCause.TIME_LIMIT),
+        (TIMED, replace(RUNNING, ends=99000), 10900, StopCause.TIME_LIMIT),  # extended too late
+        (TIMED, ended(11000, reason="TimeLimit"), 11010, StopCause.TIME_LIMIT),  # a slow save
+        (TERM, RUNNING, 10400, StopCause.TIME_LIMIT),  # --signal=TERM@600
         (USR1, RUNNING, 2000, "SIGUSR1"),
-        (TERM, replace(RUNNING, preempted=2000, ends=2300), 2005, PREEMPTION),
-        (TERM, ended(2000, preempted=2000), 2005, PREEMPTION),  # PreemptMode=CANCEL
-        (replace(TIMED, idle_turns=1), RUNNING, 10900, TIME_LIMIT),
+        (TERM, replace(RUNNING, preempted=2000, ends=2300), 2005, StopCause.PREEMPTION),
+        (TERM, ended(2000, preempted=2000), 2005, StopCause.PREEMPTION),  # PreemptMode=CANCEL
+        (replace(TIMED, idle_turns=1), RUNNING, 10900, StopCause.TIME_LIMIT),
     ],
 )
 def test_what_requeues(stop, status, now, cause):
-    assert judge(stop, status, 0, now) == Verdict(True, cause)
+    assert decide_requeue(stop, status, 0, now) == RequeueDecision(True, cause)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +74,7 @@ def test_what_requeues(stop, status, now, cause):
         (TIMED, ended(10890), 10900, ""),  # scancel during the save
         (TERM, ended(2030, preempted=2000), 2035, ""),  # scancel during the grace time
         (TERM, RUNNING, 2000, ""),  # kill, or scancel of the step
-        (Stop(), RUNNING, 10800, ""),  # --time-limit
+        (StopFacts(), RUNNING, 10800, ""),  # --time-limit
         (replace(TIMED, by_user=True), RUNNING, 10900, ""),
         (TIMED, replace(RUNNING, is_batch=False), 10900, ""),
         (TERM, ended(2000, preempted=2000, turn=1), 2005, "already"),
@@ -92,7 +84,7 @@ def test_what_requeues(stop, status, now, cause):
     ],
 )
 def test_what_does_not(stop, status, now, told):
-    verdict = judge(stop, status, 0, now)
-    assert not verdict.requeue
-    assert told in verdict.why
-    assert bool(told) == bool(verdict.why)
+    decision = decide_requeue(stop, status, 0, now)
+    assert not decision.requeue
+    assert told in decision.why
+    assert bool(told) == bool(decision.why)

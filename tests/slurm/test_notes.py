@@ -3,7 +3,7 @@ import time
 import pytest
 
 from onward.slurm.commands import read_allocation
-from onward.slurm.notes import Note, Notes, identity, marks_of
+from onward.slurm.notes import LaunchNote, LaunchNotes, environment_hashes, identity
 
 
 @pytest.fixture
@@ -11,8 +11,10 @@ def launch(tmp_path):
     def launch(turn, words="run train.py", job="812", began=None, **variables):
         slurm = {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": str(turn)}
         allocation = read_allocation(slurm | {"SLURM_SUBMIT_DIR": str(tmp_path)})
-        marks = marks_of({"HOSTNAME": f"node{turn}", **slurm, **variables})
-        return Notes(allocation, Note(identity(words.split(), "/", 0), marks, turn, {}), began)
+        marks = environment_hashes({"HOSTNAME": f"node{turn}", **slurm, **variables})
+        return LaunchNotes(
+            allocation, LaunchNote(identity(words.split(), "/", 0), marks, turn, {}), began
+        )
 
     return launch
 

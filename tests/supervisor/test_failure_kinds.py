@@ -8,7 +8,7 @@ import pytest
 from onward.jobs.handover import Handover
 from onward.runs.launch import Launch
 from onward.runs.record import Command
-from onward.supervisor.failures import Failure, FailureKind, Outcome, combine
+from onward.supervisor.failures import AttemptOutcome, Failure, FailureKind, combine
 from onward.supervisor.group import WorkerGroup
 from onward.supervisor.open_run import OpenRun
 from onward.supervisor.supervisor import RunOver, Supervisor
@@ -64,8 +64,8 @@ def test_rewording_a_cause_does_not_change_which_machine_is_blamed(cause):
     hang = Failure(cause, 3, (3,), FailureKind.HANG)
     bug = Failure(cause, 3, (3,), FailureKind.EXCEPTION)
 
-    assert combine([Outcome(failure=hang)], loss).failure is loss
-    assert combine([Outcome(failure=bug)], loss).failure is bug
+    assert combine([AttemptOutcome(failure=hang)], loss).failure is loss
+    assert combine([AttemptOutcome(failure=bug)], loss).failure is bug
 
 
 @pytest.mark.parametrize(

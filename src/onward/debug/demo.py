@@ -16,7 +16,7 @@ from safetensors import safe_open
 
 from onward.debug.scratch_run import QuietDisplay
 from onward.errors import FAILED, FINISHED, OnwardError
-from onward.format import Event, JobKind
+from onward.format import Event, FailedBy, JobKind
 from onward.runs.find import new_run_folder
 from onward.runs.journal import read_journal
 from onward.runs.launch import Launch
@@ -174,7 +174,7 @@ def _kills(folder: Path) -> list[Kill]:
     kills, was_killed = [], False
     for entry in read_journal(RunPaths(folder).journal):
         if entry["event"] == Event.FAILURE:
-            was_killed = "SIGKILL" in entry["cause"]
+            was_killed = entry["kind"] == FailedBy.KILLED
         elif entry["event"] == Event.RESTART and was_killed:
             steps = entry["steps_lost"]
             kills.append(Kill(entry["step"] + steps, steps, entry["seconds_lost"]))

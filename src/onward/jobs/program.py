@@ -102,7 +102,7 @@ class _PlainTask(Task):
 
     def progress(self) -> object:
         """Return the attempt's lifetime, or None if the program reports its steps."""
-        return None if self._supervisor.open_run.welcomed else self._lifetimes.end()
+        return None if self._supervisor.script_has_started else self._lifetimes.end()
 
 
 class _ResumingTask(Task):

@@ -1,1 +1,1 @@
-"""All that a supervisor and its workers share: a status page in memory, and a few messages."""
+"""What a supervisor and its workers share: a status page, messages and the store's interface."""

@@ -1,16 +1,17 @@
-"""What a supervisor and a script say to each other.
+"""Defines what a supervisor and a script say to each other.
 
-A launched script has one connection for its whole life. Over it:
+A launched script has one control connection for its whole life. Over it:
 
-    script -> Inquiry, only for SCRIPT.py:FUNCTION, which is given its config beforehand
-    supervisor -> Welcome
-    script -> Hello, from `onward.start`
-    supervisor -> Welcome
+    script -> ConfigRequest, only for SCRIPT.py:FUNCTION, which is given its config beforehand
+    supervisor -> RunInfo
+    script -> StartRequest, from `onward.start`
+    supervisor -> RunInfo
     supervisor -> the socket of a new attempt, for which the script forks if it can
     script -> the exit status of that fork, and then it waits for the next socket
 
-Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, then calls the store.
-A `Crash` may come over either. The messages are pickled, as both ends are the same launch.
+Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, and then sends the
+requests of `store_api.py`. A `Crash` may come over either. The messages are pickled, as both ends
+belong to the same launch.
 """
 
 import signal
@@ -45,6 +46,8 @@ class ConfigRequest:
 
 @dataclass(frozen=True)
 class StartRequest:
+    """Says that the script has called `onward.start`, and with which keywords."""
+
     keywords: dict[str, Any]
     threads: int
     cold: str | None  # why this process cannot be forked
@@ -52,6 +55,8 @@ class StartRequest:
 
 @dataclass(frozen=True)
 class RunInfo:
+    """The run's folder, settings and config, and the number of threads for torch."""
+
     dir: Path
     settings: Settings
     config: Config
@@ -60,6 +65,8 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class Join:
+    """Names the process that runs this attempt, and asks what to go on from."""
+
     pid: int
 
 

@@ -1,4 +1,4 @@
-"""A page of shared memory where a worker shows what it is doing. It outlasts the worker."""
+"""Shares a page of memory where a worker shows what it is doing. It outlasts the worker."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,8 @@ from onward.store.memory_files import HAS_MEMORY_FILES, memory_file
 
 
 class Phase(enum.IntEnum):
+    """What a worker is doing. Each phase has its own limit for a hang."""
+
     STARTUP = 0
     STEP = 1
     VALIDATION = 2
@@ -22,6 +24,19 @@ class Phase(enum.IntEnum):
 
 
 class WorkerStatus(ctypes.Structure):
+    """A worker's status page, which costs no system call to write and survives a SIGKILL.
+
+    The fields have three uses:
+
+    - `stop` is a request to the worker, and the only field that it acts on.
+    - `heartbeat` to `in_loop` are for monitoring only: the watchdog, the progress line, `run.json`,
+      the wait after a stop, and telling how and where an attempt has ended.
+    - `work_step` to `size` describe the piece in flight. If the kernel kills the worker for
+      memory, the supervisor journals them as a decision to split it.
+
+    The worker writes all but `stop` for others to read. What it computes must not depend on them.
+    """
+
     _fields_ = (
         ("stop", ctypes.c_int64),  # the exit code to stop with; anyone may set it
         ("heartbeat", ctypes.c_int64),  # rises with each sign of life
@@ -46,14 +61,17 @@ class WorkerStatus(ctypes.Structure):
 
     @classmethod
     def open(cls, descriptor: int) -> Self:
+        """Map the page in this shared file."""
         return cls.from_buffer(mmap.mmap(descriptor, mmap.PAGESIZE))
 
     def alive(self, phase: Phase) -> None:
+        """Enter a phase, with a heartbeat."""
         self.phase = phase
         self.heartbeat += 1
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
+        """Show a phase for the length of a block, and then the one before."""
         before = self.phase
         self.alive(phase)
         try:
@@ -62,7 +80,7 @@ class WorkerStatus(ctypes.Structure):
             self.alive(before)
 
     def piece_in_flight(self) -> dict[str, Any]:
-        """The facts of an out-of-memory decision about what is being computed."""
+        """Return the facts for an out-of-memory decision about what is being computed."""
         names = ("work", "first_sample", "samples", "size")
         return {"step": self.work_step, **{name: getattr(self, name) for name in names}}
 
@@ -73,7 +91,7 @@ class WorkerStatus(ctypes.Structure):
 
 
 def shared_file(size: int = 0) -> int:
-    """The descriptor of a file with no name, which needs no disk where the system allows."""
+    """Open a file with no name, in memory where the system allows, and return its descriptor."""
     if HAS_MEMORY_FILES:
         descriptor = memory_file("onward")
     else:

@@ -17,6 +17,11 @@ _ACTIVITIES = {Phase.STEP: "training", Phase.VALIDATION: "validation", Phase.SAV
 
 
 class StatusWriter:
+    """Samples rank 0's status page on a thread, and writes its position and times to `run.json`.
+
+    It also passes a request of `onward stop`, which is a file in the run folder, on to that page.
+    """
+
     def __init__(self, folder: RunFolder, status: WorkerStatus) -> None:
         self._folder, self._status = folder, status
         self._seconds = dict(folder.record.seconds)
@@ -24,10 +29,10 @@ class StatusWriter:
         self._has_begun = False
         self.stop_requested = False
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._heartbeat, name="onward-pulse", daemon=True)
+        self._thread = threading.Thread(target=self._sample, name="onward-status", daemon=True)
         self._thread.start()
 
-    def _heartbeat(self) -> None:
+    def _sample(self) -> None:
         sampled_at = written_at = looked_at = time.monotonic()
         while not self._ended.wait(_SAMPLE_EVERY):
             now, activity = time.monotonic(), self._activity()
@@ -43,6 +48,7 @@ class StatusWriter:
                 self.write()
 
     def _activity(self) -> str:
+        """Return the key under `seconds` in `run.json` that the present moment counts for."""
         status = self._status
         if status.phase == Phase.STARTUP:
             return "restarting" if self._has_begun else "starting"
@@ -55,11 +61,16 @@ class StatusWriter:
         return _ACTIVITIES.get(Phase(status.phase), "other")
 
     def write(self) -> None:
+        """Bring `run.json` up to date now."""
         status = self._status
         seconds = {activity: round(spent, 2) for activity, spent in self._seconds.copy().items()}
-        place = {"step": status.step, "epoch": status.epoch, "last_step": status.last_step or None}
-        has_place = status.phase != Phase.STARTUP and (status.step or status.in_loop)
-        self._folder.update(seconds=seconds, **(place if has_place else {}))
+        position = {
+            "step": status.step,
+            "epoch": status.epoch,
+            "last_step": status.last_step or None,
+        }
+        has_position = status.phase != Phase.STARTUP and (status.step or status.in_loop)
+        self._folder.update(seconds=seconds, **(position if has_position else {}))
 
     def close(self) -> None:
         self._ended.set()

@@ -1,4 +1,4 @@
-"""Slurm's own commands: all that Onward asks of a cluster goes through here."""
+"""Talks to Slurm: reads a job's variables, and calls squeue, scontrol, sbatch and srun."""
 
 import os
 import re
@@ -12,15 +12,21 @@ from typing import NoReturn
 
 from onward.errors import OnwardError, UsageError
 
-# What the environment says about the Slurm job that this process is part of.
-
 # The batch script, an interactive shell and an adopted login have step numbers from here up.
 _SPECIAL_STEPS = 0xFFFFFFF0
 _PORTS = range(20000, 30000)  # below those that the kernel hands out
+_PATIENCE = 60.0  # A busy controller answers late.
+_FIELDS = "State Reason StartTime EndTime PreemptTime RestartCnt BatchFlag Requeue"
+# These say how to reach the cluster. All other SLURM_ variables of a job describe that job.
+_NOT_THE_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+
+# One launch on each machine, with all that the job has there. The launches end together of their
+# own accord, and machine 0 must not be killed while it saves and requeues.
+SRUN_OPTIONS = ("--ntasks-per-node=1", "--whole", "--export=ALL", "--kill-on-bad-exit=0")
 
 
 @dataclass(frozen=True)
-class Step:
+class SrunStep:
     """One call of srun."""
 
     number: int
@@ -32,23 +38,28 @@ class Step:
 
 @dataclass(frozen=True)
 class Allocation:
+    """What the environment says about the Slurm job that this process is part of.
+
+    A turn is the time from one start of the job to its end or its next requeue.
+    """
+
     job: str  # as Slurm's commands take it: `812`, or `812_3` in an array
     cluster: str
     turn: int  # how often the job has been requeued
     nodes: int
-    step: Step | None  # None in the batch script itself
+    step: SrunStep | None  # None in the batch script itself
     ends: float | None  # as it was at the job's start; Slurm says so from version 23.02
     submitted_from: str
 
     @property
     def port(self) -> int:
-        """The same on every machine, and most likely another than that of a job beside it."""
+        """A port that is the same on every machine, and most likely not that of a job beside it."""
         mark = f"{self.job} {self.turn} {self.step and self.step.number}"
         return _PORTS[zlib.crc32(mark.encode()) % len(_PORTS)]
 
 
 def read_allocation(variables: Mapping[str, str]) -> Allocation | None:
-    """None outside a job."""
+    """Read the job from Slurm's variables. Return None outside a job."""
     if not (job := _number(variables, "SLURM_JOB_ID", 0)):
         return None
     # One task of an array has the array's own number, and to requeue that would requeue them all.
@@ -64,11 +75,11 @@ def read_allocation(variables: Mapping[str, str]) -> Allocation | None:
     )
 
 
-def _step(variables: Mapping[str, str]) -> Step | None:
+def _step(variables: Mapping[str, str]) -> SrunStep | None:
     number = _number(variables, "SLURM_STEP_ID", -1)
     if not 0 <= number < _SPECIAL_STEPS:
         return None
-    return Step(
+    return SrunStep(
         number,
         nodes=_number(variables, "SLURM_STEP_NUM_NODES", 1),
         tasks=_number(variables, "SLURM_STEP_NUM_TASKS", 1),
@@ -87,20 +98,8 @@ def _number(variables: Mapping[str, str], name: str, default: int) -> int:
 
 
 def first_node(nodes: str) -> str:
-    """`gpu03` from `gpu[03-05,09],cpu1`."""
+    """Return the first name in a node list: `gpu03` for `gpu[03-05,09],cpu1`."""
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", nodes).partition(",")[0]
-
-
-# Slurm's own commands: all that Onward asks of a cluster goes through here.
-
-_PATIENCE = 60.0  # A busy controller answers late.
-_FIELDS = "State Reason StartTime EndTime PreemptTime RestartCnt BatchFlag Requeue"
-# These say how to reach the cluster. All other SLURM_ variables of a job describe that job.
-_NOT_THE_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-
-# One launch on each machine, with all that the job has there. The launches end together of their
-# own accord, and machine 0 must not be killed while it saves and requeues.
-SRUN_OPTIONS = ("--ntasks-per-node=1", "--whole", "--export=ALL", "--kill-on-bad-exit=0")
 
 
 class SlurmError(OnwardError):
@@ -109,6 +108,8 @@ class SlurmError(OnwardError):
 
 @dataclass(frozen=True)
 class JobStatus:
+    """What squeue says about a job. Times are in seconds since the epoch."""
+
     state: str = "RUNNING"
     reason: str = ""
     began: float | None = None
@@ -120,7 +121,7 @@ class JobStatus:
 
     @property
     def is_preempted(self) -> bool:
-        """In this turn."""
+        """Whether the job was chosen for pre-emption in this turn."""
         return self.preempted is not None and self.preempted >= (self.began or 0)
 
     @property
@@ -130,6 +131,7 @@ class JobStatus:
 
 
 def job_status(job: str) -> JobStatus:
+    """Ask squeue about a job."""
     # A user's defaults for squeue could hide the job.
     variables = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
     layout = ",".join(f"{field}:40" for field in _FIELDS.split())
@@ -138,6 +140,7 @@ def job_status(job: str) -> JobStatus:
 
 
 def parse_status(line: str) -> JobStatus:
+    """Read squeue's line of `_FIELDS`."""
     try:
         state, *reason, began, ends, preempted, turn, is_batch, may_requeue = line.split()
         return JobStatus(
@@ -159,12 +162,13 @@ def _moment(word: str) -> float | None:
 
 
 def requeue(job: str, only_if_running: bool) -> None:
-    """Slurm also requeues a job that has been cancelled, unless it is told not to."""
-    _call(["scontrol", "requeue", *["Incomplete"] * only_if_running, job], os.environ)
+    """Put a job back in the queue. Without `only_if_running`, even one that was cancelled."""
+    options = ["Incomplete"] if only_if_running else []
+    _call(["scontrol", "requeue", *options, job], os.environ)
 
 
 def node_address(node: str) -> str:
-    """Slurm's name for a machine need not be one that the network knows."""
+    """Return a machine's address, as its name in Slurm need not be one that the network knows."""
     try:
         found = re.search(
             r"\bNodeAddr=(\S+)", _call(["scontrol", "show", "node", node], os.environ)
@@ -197,7 +201,7 @@ def submit(script: str) -> str:
 
 
 def own_command(arguments: Sequence[str]) -> list[str]:
-    """`onward`, for a machine where it may not be on the PATH."""
+    """Return a command line for `onward` that works where it is not on the PATH."""
     return [sys.executable, "-P", "-m", "onward", *arguments]
 
 
@@ -222,6 +226,7 @@ def _call(
     patience: float | None = _PATIENCE,
     shows_errors: bool = False,
 ) -> str:
+    """Run a command with `given` as its input, and return its output or raise `SlurmError`."""
     try:
         done = subprocess.run(
             words,

@@ -1,4 +1,4 @@
-"""A launch inside a Slurm job: find its machines and its folder, watch the job, and requeue it."""
+"""Carries out a launch in a Slurm job: finds its machines and folder, watches, and requeues."""
 
 import os
 import shlex
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from onward.config.settings import Settings
 from onward.errors import FINISHED, STOPPED, UsageError, announce
+from onward.format import JobKind
 from onward.jobs.kinds import job_for
 from onward.protocol.target import calls_start
 from onward.runs.folder import RunFolder
@@ -25,34 +26,135 @@ from onward.slurm.commands import (
     node_address,
     read_allocation,
 )
-from onward.slurm.notes import Note, Notes, identity, marks_of
-from onward.slurm.requeue import requeue_if_due
-from onward.slurm.watch import TIME_LIMIT, ReceivedSignals, SlurmWatcher, Stop, overhearing
+from onward.slurm.notes import LaunchNote, LaunchNotes, environment_hashes, identity
+from onward.slurm.requeue import StopFacts, requeue_if_due
+from onward.slurm.watch import ReceivedSignals, SlurmWatcher, StopCause, recording_signals
 from onward.supervisor.output import Display
 from onward.supervisor.supervisor import Supervisor, supervise
 
-# Which of a job's machines a launch runs on.
-
 # These take turns with programs of their own, all on one machine.
-_SINGLE_KINDS = ("cycle", "splits")
+_SINGLE_KINDS = (JobKind.CYCLE, JobKind.SPLITS)
+# How long the other machines stay after a stop. Some clusters kill a whole step as soon as one of
+# its tasks exits with an error, and machine 0 has yet to requeue the job.
+_LINGER = 10.0
+
+
+def supervise_in_slurm(launch: Launch, display: Display, typed_in: str) -> int:
+    """Carry out a launch, within a Slurm job or not. `typed_in` is the command line's folder."""
+    if not (allocation := read_allocation(os.environ)):
+        return supervise(launch, display, _job_of(launch))
+    if count := machines_to_reach(allocation, launch):
+        become_srun(count, os.path.abspath(typed_in), sys.argv[1:])
+    machines = machine_settings(allocation, launch)
+    launch = launch.with_flags(machines)
+    with recording_signals() as signals:
+        if not machines.get("node_rank"):
+            return _run_on_machine_zero(allocation, launch, display, signals)
+        code = supervise(launch, display, _job_of(launch))
+        if code == STOPPED and signal.SIGTERM not in signals.take():
+            signals.take(_LINGER)
+        return code
+
+
+def _job_of(launch: Launch) -> Callable[[Supervisor], None]:
+    return partial(job_for(launch.command).run, launch.command)
+
+
+def _run_on_machine_zero(
+    allocation: Allocation, launch: Launch, display: Display, signals: ReceivedSignals
+) -> int:
+    """Supervise the run in the folder of its last turn, and requeue the job if it is stopped."""
+    status = _first_status(allocation)
+    task = allocation.step.task if allocation.step else 0
+    command = identity(sys.argv[1:], os.getcwd(), task)
+    note = LaunchNote(
+        command, environment_hashes(os.environ), allocation.turn, launch.command.options
+    )
+    notes = LaunchNotes(allocation, note, status.began)
+    if notes.own.is_finished and "node_rank" not in launch.given({}):
+        announce(f"finished before job {allocation.job} was requeued: {notes.own.folder}")
+        return FINISHED
+    # As in the first turn, or flags such as --resume-prefix would set the run back each time.
+    launch = replace(launch, command=replace(launch.command, options=notes.own.options))
+    launch = _in_its_folder(launch, notes, allocation)
+    watcher = SlurmWatcher(allocation.job, status, notes)
+    early_signals, first_step = signals.take(), None
+
+    def watched(supervisor: Supervisor) -> None:
+        nonlocal first_step
+        first_step = supervisor.folder.record.saved_step
+        for number in early_signals:  # These came before the supervisor was there to act on them.
+            signal.raise_signal(number)
+        with watcher.watching(supervisor):
+            _job_of(launch)(supervisor)
+
+    code = supervise(launch, display, watched)
+    notes.update(is_finished=code == FINISHED)
+    if code == STOPPED and (open_run := watcher.open_run):
+        is_idle = watcher.cause == StopCause.TIME_LIMIT and _has_stood_still(
+            open_run.folder, first_step
+        )
+        notes.update(idle_turns=notes.own.idle_turns + 1 if is_idle else 0)
+        stop = StopFacts(
+            cause=watcher.cause,
+            signals=signals.take(),
+            by_user=open_run.stop_requested,
+            at_terminal=os.isatty(0),
+            idle_turns=notes.own.idle_turns,
+        )
+        requeue_if_due(allocation, stop, open_run.folder, notes, signals)
+    return code
+
+
+def _first_status(allocation: Allocation) -> JobStatus:
+    """Ask Slurm about the job, and fall back on the environment if it does not answer."""
+    try:
+        return job_status(allocation.job)
+    except SlurmError as error:
+        unknown = "" if allocation.ends else " The job's time limit is unknown until it answers."
+        announce(f"{error}{unknown}")
+        return JobStatus(began=time.time(), ends=allocation.ends)
+
+
+def _in_its_folder(launch: Launch, notes: LaunchNotes, allocation: Allocation) -> Launch:
+    """Point a launch at the run folder that it had before the job was requeued, if any."""
+    if "dir" in launch.given({}):
+        return launch
+    if notes.own.folder and Path(notes.own.folder).is_dir():
+        return launch.with_flags({"dir": notes.own.folder})
+    for note in notes.others():
+        if note.turn < allocation.turn and note.folder and not note.is_finished:
+            announce(
+                f"beginning a new run, though job {allocation.job} has left {note.folder} "
+                f"unfinished. That one's command was: onward {shlex.join(note.command[2:])}. "
+                "If a command changes when its job is requeued, give it --dir."
+            )
+    return launch
+
+
+def _has_stood_still(folder: RunFolder, first_step: int | None) -> bool:
+    """Tell whether this turn has saved no new step. A program that reports none is trusted."""
+    script, step = folder.launch.script, folder.record.saved_step
+    reports_steps = step is not None or (script is not None and calls_start(script))
+    return reports_steps and (step or 0) <= (first_step or 0)
 
 
 def _is_placed(launch: Launch) -> bool:
-    """Whether the user has said where it runs, or there is no choice."""
+    """Tell whether the launch is for one machine, by the user's choice or by its kind."""
     given = launch.given({})
     is_alone = "nodes" in given and Settings.of(given).nodes == (1, 1)
     return is_alone or launch.command.kind in _SINGLE_KINDS
 
 
 def machines_to_reach(allocation: Allocation, launch: Launch) -> int:
-    """How many machines to start a launch on, if it was started on only the first; else 0.
+    """Count the machines to start a launch on with srun, if it began on only the first; else 0.
 
     An unchanged program is left where it is: it may be srun or mpirun itself.
     """
     given = launch.given({})
     if allocation.step or _is_placed(launch) or "node_rank" in given:
         return 0
-    if launch.command.kind == "program" and "nodes" not in given:
+    if launch.command.kind == JobKind.PROGRAM and "nodes" not in given:
         return 0
     wanted = Settings.of(given).nodes[1] if "nodes" in given else allocation.nodes
     count = min(wanted, allocation.nodes)
@@ -60,7 +162,7 @@ def machines_to_reach(allocation: Allocation, launch: Launch) -> int:
 
 
 def machine_settings(allocation: Allocation, launch: Launch) -> Mapping[str, object]:
-    """The settings that make one run of the launches that srun has started."""
+    """Return the settings that make one run of the launches that srun has started."""
     step, given = allocation.step, launch.given({})
     if _is_placed(launch):
         return {}
@@ -81,104 +183,3 @@ def machine_settings(allocation: Allocation, launch: Launch) -> Mapping[str, obj
         "host": given.get("host") or node_address(step.first_node),
         "port": given.get("port") or allocation.port,
     }
-
-
-# A launch inside a Slurm job: find its machines and its folder, watch the job, and requeue it.
-
-# How long the other machines stay after a stop. Some clusters kill a whole step as soon as one of
-# its tasks exits with an error, and machine 0 has yet to requeue the job.
-_STANDING_BY = 10.0
-
-
-def supervise_in_slurm(launch: Launch, display: Display, typed_in: str) -> int:
-    """Carry out a launch, within a Slurm job or not. `typed_in` is the command line's folder."""
-    if not (allocation := read_allocation(os.environ)):
-        return supervise(launch, display, _work(launch))
-    if count := machines_to_reach(allocation, launch):
-        become_srun(count, os.path.abspath(typed_in), sys.argv[1:])
-    machines = machine_settings(allocation, launch)
-    launch = launch.with_flags(machines)
-    with overhearing() as signals:
-        if not machines.get("node_rank"):
-            return _lead(allocation, launch, display, signals)
-        code = supervise(launch, display, _work(launch))
-        if code == STOPPED and signal.SIGTERM not in signals.take():
-            signals.take(_STANDING_BY)
-        return code
-
-
-def _work(launch: Launch) -> Callable[[Supervisor], None]:
-    return partial(job_for(launch.command).run, launch.command)
-
-
-def _lead(
-    allocation: Allocation, launch: Launch, display: Display, signals: ReceivedSignals
-) -> int:
-    """What machine 0 does."""
-    status = _first_status(allocation)
-    task = allocation.step.task if allocation.step else 0
-    command = identity(sys.argv[1:], os.getcwd(), task)
-    note = Note(command, marks_of(os.environ), allocation.turn, launch.command.options)
-    notes = Notes(allocation, note, status.began)
-    if notes.own.is_finished and "node_rank" not in launch.given({}):
-        announce(f"finished before job {allocation.job} was requeued: {notes.own.folder}")
-        return FINISHED
-    # As in the first turn, or flags such as --resume-prefix would set the run back each time.
-    launch = replace(launch, command=replace(launch.command, options=notes.own.options))
-    launch = _in_its_folder(launch, notes, allocation)
-    watcher = SlurmWatcher(allocation.job, status, notes)
-    heard, first_step = signals.take(), None
-
-    def watched(supervisor: Supervisor) -> None:
-        nonlocal first_step
-        first_step = supervisor.open_run.folder.record.saved_step
-        for number in heard:  # These came before the supervisor was there to act on them.
-            signal.raise_signal(number)
-        with watcher.watching(supervisor):
-            _work(launch)(supervisor)
-
-    code = supervise(launch, display, watched)
-    notes.update(is_finished=code == FINISHED)
-    if code == STOPPED and (open_run := watcher.open_run):
-        is_idle = watcher.cause == TIME_LIMIT and _has_stood_still(open_run.folder, first_step)
-        notes.update(idle_turns=notes.own.idle_turns + 1 if is_idle else 0)
-        stop = Stop(
-            cause=watcher.cause,
-            signals=signals.take(),
-            by_user=open_run.status_writer.stop_requested,
-            at_terminal=os.isatty(0),
-            idle_turns=notes.own.idle_turns,
-        )
-        requeue_if_due(allocation, stop, open_run.folder, notes, signals)
-    return code
-
-
-def _first_status(allocation: Allocation) -> JobStatus:
-    try:
-        return job_status(allocation.job)
-    except SlurmError as error:
-        unknown = "" if allocation.ends else " The job's time limit is unknown until it answers."
-        announce(f"{error}{unknown}")
-        return JobStatus(began=time.time(), ends=allocation.ends)
-
-
-def _in_its_folder(launch: Launch, notes: Notes, allocation: Allocation) -> Launch:
-    if "dir" in launch.given({}):
-        return launch
-    if notes.own.folder and Path(notes.own.folder).is_dir():
-        return launch.with_flags({"dir": notes.own.folder})
-    for note in notes.others():
-        if note.turn < allocation.turn and note.folder and not note.is_finished:
-            announce(
-                f"beginning a new run, though job {allocation.job} has left {note.folder} "
-                f"unfinished. That one's command was: onward {shlex.join(note.command[2:])}. "
-                "If a command changes when its job is requeued, give it --dir."
-            )
-    return launch
-
-
-def _has_stood_still(folder: RunFolder, first_step: int | None) -> bool:
-    """An unchanged program reports no steps, so it gets the benefit of the doubt."""
-    script, step = folder.launch.script, folder.record.saved_step
-    reports_steps = step is not None or (script is not None and calls_start(script))
-    return reports_steps and (step or 0) <= (first_step or 0)

@@ -1,7 +1,7 @@
-"""What the launches of one job know of each other, and of those in the job's earlier turns.
+"""Keeps notes on a job's launches, so that each finds its run folder after a requeue.
 
-A requeued job runs its batch script from the top, perhaps on other machines. Each launch finds
-the note that it wrote in the turn before, and there its run folder.
+A requeued job runs its batch script from the top, perhaps on other machines. Each launch finds the
+note that it wrote in the turn before, and there its run folder.
 """
 
 import contextlib
@@ -27,7 +27,9 @@ _PLACEMENT = re.compile(r"--(host|port|node[-_]rank|gpus|master[-_](addr|port))(
 
 
 @dataclass(frozen=True)
-class Note:
+class LaunchNote:
+    """What one launch leaves for its next turn. The fields are the keys of a JSON file."""
+
     command: list[str]
     marks: list[int]  # of its environment, which may be all that tells two launches apart
     turn: int  # the latest in which it was launched
@@ -38,7 +40,7 @@ class Note:
 
 
 def identity(arguments: Sequence[str], cwd: str, task: int) -> list[str]:
-    """What stays the same about a launch from turn to turn."""
+    """Return what stays the same about a launch from turn to turn."""
     kept, words = [cwd, str(task)], iter(arguments)
     for word in words:
         if not _PLACEMENT.fullmatch(word):
@@ -48,8 +50,8 @@ def identity(arguments: Sequence[str], cwd: str, task: int) -> list[str]:
     return kept
 
 
-def marks_of(variables: Mapping[str, str]) -> list[int]:
-    """Too short to give away a secret, and long enough to tell values apart."""
+def environment_hashes(variables: Mapping[str, str]) -> list[int]:
+    """Hash each variable: too short to give away a secret, long enough to tell values apart."""
     return [
         zlib.crc32(os.fsencode(f"{name}={value}")) >> 8
         for name, value in variables.items()
@@ -57,16 +59,19 @@ def marks_of(variables: Mapping[str, str]) -> list[int]:
     ]
 
 
-def candidates(notes: Mapping[int, Note], new: Note) -> list[int]:
-    """The notes of earlier turns that may be this launch's, the likeliest first."""
+def candidates(notes: Mapping[int, LaunchNote], new: LaunchNote) -> list[int]:
+    """Return the notes of earlier turns that may be this launch's, the likeliest first."""
     same = [n for n, note in notes.items() if note.command == new.command and note.turn < new.turn]
     return sorted(same, key=lambda n: (len(set(notes[n].marks) ^ set(new.marks)), n))
 
 
-class Notes:
-    """Claims are files that only one launch can create, as locks do not work everywhere."""
+class LaunchNotes:
+    """The notes of one job, of which this launch claims one as `own`.
 
-    def __init__(self, allocation: Allocation, new: Note, began: float | None) -> None:
+    A claim is a file that only one launch can create, as locks do not work everywhere.
+    """
+
+    def __init__(self, allocation: Allocation, new: LaunchNote, began: float | None) -> None:
         self._turn = allocation.turn
         places = [allocation.submitted_from, os.getcwd(), os.path.expanduser("~")]
         place = next((each for each in places if os.access(each, os.W_OK)), places[-1])
@@ -86,13 +91,14 @@ class Notes:
         self.update(turn=new.turn, marks=new.marks)
 
     def _forget(self, before: float) -> None:
-        """Slurm uses a job's number again, once its count has wrapped round or been reset."""
+        """Delete the notes of an older job with this number, which Slurm may use again."""
         for path in self._folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
                 if path.stat().st_mtime < before:
                     path.unlink()
 
-    def _take(self, new: Note) -> tuple[int, Note]:
+    def _take(self, new: LaunchNote) -> tuple[int, LaunchNote]:
+        """Claim the likeliest note of an earlier turn, or else a number for the new one."""
         notes = dict(self._read())
         for number in candidates(notes, new):
             if self._claim(f"{number}.turn-{self._turn}"):
@@ -107,15 +113,16 @@ class Notes:
             return False
         return True
 
-    def _read(self) -> Iterator[tuple[int, Note]]:
+    def _read(self) -> Iterator[tuple[int, LaunchNote]]:
         for path in self._folder.glob("*.json"):
             with contextlib.suppress(OSError, ValueError, TypeError):
-                yield int(path.stem), Note(**json.loads(path.read_bytes()))
+                yield int(path.stem), LaunchNote(**json.loads(path.read_bytes()))
 
-    def others(self) -> list[Note]:
+    def others(self) -> list[LaunchNote]:
         return [note for number, note in self._read() if number != self._number]
 
     def update(self, **fields: Any) -> None:
+        """Change fields of this launch's note, on disk too."""
         note = replace(self.own, **fields)
         with contextlib.suppress(OSError):  # A full disk must not end the run.
             content = json.dumps(asdict(note)).encode()
@@ -123,7 +130,7 @@ class Notes:
         self.own = note
 
     def claim_requeue(self) -> bool:
-        """True for one launch in each turn."""
+        """Return True to one launch in each turn, which is to requeue the job."""
         try:
             return self._claim(f"requeue.turn-{self._turn}")
         except OSError:

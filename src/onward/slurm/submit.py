@@ -1,4 +1,4 @@
-"""The batch script that `onward submit` writes."""
+"""Writes the batch script of `onward submit`."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _RESERVED = {
 
 
 def slurm_time(text: str) -> str:
-    """Slurm's spellings keep their meaning, so that `90` is minutes. `1h30m` is taken too."""
+    """Spell a time limit for Slurm. Its own spellings stay, so `90` is minutes; `1h30m` works."""
     if _SLURM_TIME.fullmatch(text):
         return text
     try:
@@ -41,7 +41,7 @@ def slurm_time(text: str) -> str:
 
 
 def parse_option(text: str) -> tuple[str, str | None]:
-    """The name and value of any one option of sbatch."""
+    """Split one option of sbatch into its name and its value."""
     if not (match := _OPTION.fullmatch(text)):
         raise UsageError(
             f"--sbatch is {text!r}; expected one option of sbatch, such as --mail-type=END."
@@ -53,6 +53,7 @@ def parse_option(text: str) -> tuple[str, str | None]:
 
 
 def batch_script(options: Mapping[str, str | None], command: Sequence[str]) -> str:
+    """Return a script that runs `command` once on each machine, with these options of sbatch."""
     defaults = {"--ntasks-per-node": "1", "--open-mode": "append"}
     requeue = {} if "--no-requeue" in options else {"--requeue": None}
     directives = [_directive(*each) for each in {**defaults, **requeue, **options}.items()]

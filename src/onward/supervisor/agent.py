@@ -1,4 +1,4 @@
-"""Starts the process that imports torch in the supervisor's stead, for the rendezvous."""
+"""Starts the process that runs PyTorch's rendezvous, as the supervisor never imports torch."""
 
 import contextlib
 import os
@@ -21,15 +21,17 @@ for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"):
 import onward.tensors.distributed.rendezvous as agent
 agent.main()
 """
-_LAST_WORDS = 2000  # bytes
+_ERROR_TAIL = 2000  # bytes of its output to show
 _MOST_OUTPUT = 1 << 20
 
 
-class Agent:
+class RendezvousAgent:
+    """The supervisor's handle on the process of `tensors/distributed/rendezvous.py`."""
+
     def __init__(
         self, reaper: OrphanReaper, host: str, port: int, listener: socket.socket | None
     ) -> None:
-        """With a `listener`, which this takes over, the agent hosts each round's store."""
+        """Launch the agent. With a `listener`, which it takes over, it hosts each round's store."""
         self.host, self.port = host, port
         self._reaper, self._listener = reaper, listener
         self._output = shared_file()  # Torch logs every refused connection, with a stack.
@@ -49,7 +51,7 @@ class Agent:
         self._reaper.guard(self._process.pid)
 
     def open_round(self) -> Connection:
-        """This ends the round before. The new one lasts until its connection is closed."""
+        """End the round before and begin a new one, which lasts until its connection is closed."""
         if (code := self._process.poll()) is not None:
             if code > 0:
                 raise self.trouble()
@@ -64,9 +66,9 @@ class Agent:
         return ours
 
     def trouble(self) -> OnwardError:
-        """For an agent that cannot do its work: its last words."""
-        start = max(os.fstat(self._output).st_size - _LAST_WORDS, 0)
-        output = os.pread(self._output, _LAST_WORDS, start).decode(errors="replace").strip()
+        """Return the error for an agent that cannot do its work, with the end of its output."""
+        start = max(os.fstat(self._output).st_size - _ERROR_TAIL, 0)
+        output = os.pread(self._output, _ERROR_TAIL, start).decode(errors="replace").strip()
         return OnwardError(f"Cannot run PyTorch's rendezvous in {sys.executable}:\n{output}")
 
     def _end(self) -> None:

@@ -1,14 +1,15 @@
-"""From how a worker ended to an `Outcome`, and to a decision if the kernel killed it for memory."""
+"""Turns how a worker ended into an `AttemptOutcome`, and finds out if a kill was for memory."""
 
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onward.errors import INTERRUPTED, STOPPED, WRONG_USAGE
+from onward.format import Event
 from onward.protocol.messages import STOP_SIGNALS
 from onward.protocol.status import Phase
-from onward.runs.journal import OUT_OF_MEMORY, Journal
-from onward.supervisor.failures import Failure, FailureKind, Kill, Outcome
+from onward.runs.journal import Journal
+from onward.supervisor.failures import AttemptOutcome, Failure, FailureKind, KillEvidence
 from onward.supervisor.watchdog import Hang
 from onward.supervisor.worker import Worker
 
@@ -26,19 +27,23 @@ class Ending:
 
 def outcome_of(
     ending: Ending, accepted: frozenset[int], stop: int | None, kernel_counted: bool
-) -> Outcome:
-    """`stop` is the code of one that was asked for; `kernel_counted`, a kill for memory."""
+) -> AttemptOutcome:
+    """Judge whether an ending is success, a stop or a failure.
+
+    `stop` is the exit code of a stop, if one was asked for. `kernel_counted` says that the kernel
+    has counted a kill for memory during the attempt.
+    """
     worker, how = ending.worker, ending.how
-    is_whole = worker.status.phase == Phase.DONE or not worker.pid
+    is_complete = worker.status.phase == Phase.DONE or not worker.pid
     # A plain program that is told to stop may well exit with 0, half done.
-    if isinstance(how, int) and how in accepted and is_whole and (worker.pid or not stop):
-        return Outcome(done=how)
+    if isinstance(how, int) and how in accepted and is_complete and (worker.pid or not stop):
+        return AttemptOutcome(done=how)
     if isinstance(how, int) and not worker.crash:
         by_signal = next((code for n, code in STOP_SIGNALS.items() if n == -how), None)
         stop = stop or by_signal or (how if how in (STOPPED, INTERRUPTED) else None)
     if how is None or (stop and not (worker.crash and worker.crash.exit_code)):
-        return Outcome(stop=stop)
-    return Outcome(failure=_diagnose(worker, how, kernel_counted))
+        return AttemptOutcome(stop=stop)
+    return AttemptOutcome(failure=_diagnose(worker, how, kernel_counted))
 
 
 def _diagnose(worker: Worker, how: int | Hang, kernel_counted: bool) -> Failure:
@@ -68,7 +73,7 @@ def _diagnose(worker: Worker, how: int | Hang, kernel_counted: bool) -> Failure:
         )
     elif how == -signal.SIGKILL:
         is_computing = status.samples and status.phase in (Phase.STEP, Phase.VALIDATION)
-        kill = Kill(kernel_counted, status.piece_in_flight() if is_computing else None)
+        kill = KillEvidence(kernel_counted, status.piece_in_flight() if is_computing else None)
         signature = (step, _moment_of_kill(worker))
         failure = Failure("killed by SIGKILL", step, signature, FailureKind.KILLED, kill=kill)
     elif how < 0:
@@ -99,18 +104,17 @@ def _signal_cause(number: int) -> str:
         named = signal.Signals(number)
     except ValueError:
         return f"killed by signal {number}"
-    return (
-        f"{_SIGNAL_WORDS[named]} ({named.name})"
-        if named in _SIGNAL_WORDS
-        else f"killed by {named.name}"
-    )
+    if named in _SIGNAL_WORDS:
+        return f"{_SIGNAL_WORDS[named]} ({named.name})"
+    return f"killed by {named.name}"
 
 
 def blame_memory(failure: Failure, history: Sequence[Failure], journal: Journal) -> Failure:
-    """For a SIGKILL: learn that the piece in flight is too large, but only on evidence.
+    """Journal that the piece in flight is too large, if a SIGKILL was evidently for memory.
 
-    A needless split would change the result. The evidence is that the kernel has counted a kill
-    for memory, or that the same work was killed before.
+    The evidence is that the kernel has counted a kill for memory, or that the same work was killed
+    before. Less will not do, as a needless split would change the result. Returns the failure,
+    which is a planned restart if there is now a decision to replay.
     """
     if not failure.kill:
         return failure
@@ -120,7 +124,7 @@ def blame_memory(failure: Failure, history: Sequence[Failure], journal: Journal)
         return failure
     if not piece:
         return replace(failure, cause="killed by the kernel for memory") if counted else failure
-    journal.write(OUT_OF_MEMORY, **piece, restart=True)
+    journal.write(Event.OUT_OF_MEMORY, **piece, restart=True)
     cause = "killed by the kernel for memory" if counted else "killed again, likely for memory"
     cause += f", with a batch of size {piece['size']:,.0f}"
     return replace(failure, cause=cause, planned=True)

@@ -1,27 +1,27 @@
-"""How an attempt has ended on one machine, and what follows from those of several."""
+"""Describes how an attempt has ended, and decides whether to restart. All of it is pure."""
 
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# Whether a failure is worth another try: a pure function of the failures so far.
+from onward.format import FailedBy
 
 
 class FailureKind(enum.Enum):
     """How an attempt failed. Recovery goes by this, and never by the words of `Failure.cause`."""
 
-    KILLED = enum.auto()  # by SIGKILL: from outside, or by the kernel for memory
-    SIGNAL = enum.auto()  # by any other signal, such as a segmentation fault
-    HANG = enum.auto()
-    EXCEPTION = enum.auto()  # that the worker reported in a `Crash`
-    EXIT_CODE = enum.auto()  # that the task does not accept, with no word of why
-    MACHINE_LOST = enum.auto()  # no fault of the run's, so it does not count as a try
-    SUPERVISOR = enum.auto()  # found by a supervisor or its job, not in how a worker ended
+    KILLED = FailedBy.KILLED  # by SIGKILL: from outside, or by the kernel for memory
+    SIGNAL = FailedBy.SIGNAL  # by any other signal, such as a segmentation fault
+    HANG = FailedBy.HANG
+    EXCEPTION = FailedBy.EXCEPTION  # that the worker reported in a `Crash`
+    EXIT_CODE = FailedBy.EXIT_CODE  # that the task does not accept, with no word of why
+    MACHINE_LOST = FailedBy.MACHINE_LOST  # no fault of the run's, so it does not count as a try
+    SUPERVISOR = FailedBy.SUPERVISOR  # found by a supervisor or a job, not by a worker's end
 
 
 @dataclass(frozen=True)
-class Kill:
+class KillEvidence:
     """What is known about a SIGKILL, to tell whether it was for memory."""
 
     counted: bool  # by the kernel, as one for memory
@@ -30,48 +30,66 @@ class Kill:
 
 @dataclass(frozen=True)
 class Failure:
+    """Why an attempt has failed, where, and what the next one has to know."""
+
     cause: str  # one line, for the user
     step: int
-    # Where and how it struck. Equal spots mean that the same thing has happened again.
+    # Where and how it struck: equal signatures mean that the same thing has happened again.
+    # It begins with the step, and is empty if no worker is at fault.
     signature: tuple[object, ...]
     kind: FailureKind = FailureKind.SUPERVISOR
     report: str = ""  # a traceback, or every thread's stack
     exit_code: int | None = None  # set if no restart can help
     planned: bool = False  # the restart is the cure, as after a decision
     training: bool = False  # whether the loop had begun
-    suspect_until: int = 0
+    suspect_until: int = 0  # as in `ResumePoint`
     rank: int = 0
     caused_by_peer: bool = False  # This rank has only lost another, or waited for it.
-    kill: Kill | None = None
+    kill: KillEvidence | None = None
 
 
 def repeats_without_progress(history: Sequence[Failure]) -> int:
-    """How many tries in a row have ended at a spot where the run had failed, or first fails."""
+    """Count the tries in a row that have got no further.
+
+    Those are the trailing failures that repeat an earlier signature, plus the one before them
+    unless it was a planned restart.
+    """
     tries = 0
     for number in reversed(range(len(history))):
         failure = history[number]
         if not any(earlier.signature == failure.signature for earlier in history[:number]):
-            return tries + (not failure.planned)
+            return tries if failure.planned else tries + 1
         tries += 1
     return tries
 
 
 def should_restart(history: Sequence[Failure], max_restarts: int) -> bool:
-    """`history` ends with the failure in question."""
+    """Decide whether the last failure in `history` is worth another try."""
     return history[-1].exit_code is None and repeats_without_progress(history) <= max_restarts
 
 
+def must_restart_cold(failure: Failure | None, history: Sequence[Failure]) -> bool:
+    """Decide whether to launch the program anew even if it could fork. `failure` is None at first.
+
+    If a fork did not even reach the loop, the process that it came from may be at fault.
+    """
+    if failure is None:
+        return True
+    is_early = not failure.training and failure.kind is not FailureKind.MACHINE_LOST
+    return is_early and len(history) > 1
+
+
 def still_relevant(history: Sequence[Failure], resumed_at: int) -> list[Failure]:
-    """The run will not come past steps before the one that it goes on from."""
+    """Drop the failures before the step that the run goes on from, as they cannot come again."""
     return [failure for failure in history if failure.step >= resumed_at]
 
 
-# How an attempt has ended on one machine, and what follows from those of several.
-
-
 @dataclass(frozen=True)
-class Outcome:
-    """With nothing set, the workers were ended for something that happened on another machine."""
+class AttemptOutcome:
+    """How an attempt has ended, on one machine or on all.
+
+    With nothing set, the workers were ended for something that happened on another machine.
+    """
 
     done: int | None = None  # the exit code, if the task accepts it
     stop: int | None = None  # the exit code of a stop
@@ -79,21 +97,24 @@ class Outcome:
     again: bool = False  # Nothing has failed, but other processes are to go on.
 
 
-def combine(outcomes: Sequence[Outcome], loss: Failure | None) -> Outcome:
-    """`outcomes` are in the order in which they were heard of; `loss` is that of a machine."""
+def combine(outcomes: Sequence[AttemptOutcome], loss: Failure | None) -> AttemptOutcome:
+    """Make one outcome of those of all machines, naming the failure that caused the others.
+
+    `outcomes` are in the order in which they arrived. `loss` is set if a machine was lost.
+    """
     failures = [outcome.failure for outcome in outcomes if outcome.failure]
     if final := next((failure for failure in failures if failure.exit_code), None):
-        return Outcome(failure=final)
+        return AttemptOutcome(failure=final)
     if not loss and all(outcome.done is not None for outcome in outcomes):
         return outcomes[0]
     if stop := max(outcome.stop or 0 for outcome in outcomes):
-        return Outcome(stop=stop)
+        return AttemptOutcome(stop=stop)
     # Those that wait for a machine that is lost seem to hang, or see their connections break.
     causes = [
         f for f in failures if not f.caused_by_peer and not (loss and f.kind is FailureKind.HANG)
     ]
     if cause := next(iter(causes), loss):
-        return Outcome(failure=cause)
+        return AttemptOutcome(failure=cause)
     if failures and not any(outcome.again for outcome in outcomes):
-        return Outcome(failure=failures[0])
-    return Outcome(again=True)
+        return AttemptOutcome(failure=failures[0])
+    return AttemptOutcome(again=True)

@@ -1,47 +1,84 @@
-"""The workers of one machine, and watching one attempt of theirs to its end."""
+"""Starts the workers of one machine, and watches one attempt of theirs to its end."""
 
+import contextlib
 import os
 import queue
+import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from onward.config.settings import Settings
 from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.messages import REGROUP, ConfigRequest, Join, StartRequest
-from onward.protocol.status import Phase
+from onward.protocol.status import Phase, shared_file
 from onward.protocol.store_api import Began
 from onward.store.free_memory import kernel_kills
+from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.diagnosis import Ending, outcome_of
-from onward.supervisor.failures import Failure, Outcome
-from onward.supervisor.open_run import RunView
+from onward.supervisor.failures import AttemptOutcome, Failure
+from onward.supervisor.open_run import OpenRun, RunView
 from onward.supervisor.output import Display, ProgressReport, Relay
-from onward.supervisor.peers import SECONDHAND_WAIT, Peers
-from onward.supervisor.ranks import RankLayout, gpu_environment, process_count
+from onward.supervisor.ranks import LOOPBACK, RankLayout, gpu_environment, listen, process_count
 from onward.supervisor.reaper import OrphanReaper
-from onward.supervisor.stopping import Signals, Stop, Stopper
+from onward.supervisor.stopping import Signals, Stopper, StopRequest
 from onward.supervisor.task import Program
 from onward.supervisor.watchdog import Watchdog
 from onward.supervisor.worker import Events, Exit, Worker
 
-_TICK = 0.1
+# Seconds to look for the rank that failed first, when one has only lost its connection.
+ROOT_CAUSE_WAIT = 2.0
+_TICK = 0.1  # seconds between looks at the workers, if nothing is heard from them
 
 
-class _WrongCrew(Exception):
+class Peers:
+    """What a worker group needs of the other machines while it watches its own workers.
+
+    This base class stands for none. `cluster` has one subclass for machine 0 and one for the rest.
+    """
+
+    def tick(self) -> bool:
+        """Exchange news, and return whether something elsewhere has ended the attempt."""
+        return False
+
+    @property
+    def are_overdue(self) -> bool:
+        """Whether their workers are silent too. Ranks wait for each other, so a hang stops all."""
+        return True
+
+    def examine(self) -> None:
+        """Have them dump their stacks before we kill our workers, which would unblock theirs."""
+
+
+class _WrongLayout(Exception):
     """The script's own settings ask for other processes than those that were launched."""
 
 
 class WorkerGroup:
+    """Owns this machine's workers, one for each local rank, from attempt to attempt.
+
+    `attempt` has three parts. `_start` has each worker fork (a warm start) or launches its program
+    anew (a cold one). `_watch` answers the workers' messages and looks out for exits, stops and
+    hangs, until one of those ends the attempt; it then kills whatever is left. `outcome_of` says
+    what that ending means. The workers succeed or fail together, and whether to restart is not
+    decided here.
+
+    The workers' reader threads put what they hear on one queue, and only the main thread acts on
+    it. Between attempts, no process runs but those that wait in `onward.start` to fork.
+    """
+
     def __init__(self, display: Display) -> None:
         self._display = display
         self._events: Events = queue.SimpleQueue()
-        self._told_of_cold = False
+        self._has_warned_of_cold = False
         self._watchdog = Watchdog()
         self.rank_layout = RankLayout(1, 1)
         self._peers = Peers()
         self._script_settings: Settings | None = None  # if they ask for other processes
-        self._unwelcomed: dict[Worker, StartRequest] = {}
+        self._start_requests: dict[Worker, StartRequest] = {}  # not yet answered
         self._is_regrouping = False
         self._gpus: dict[str, str] = {}
         self._done: dict[Worker, int] = {}  # those that have ended well, while others go on
@@ -53,31 +90,33 @@ class WorkerGroup:
 
     def _resize(self, size: int) -> None:
         while len(self.workers) > size:
-            (worker := self.workers.pop()).close()
+            worker = self.workers.pop()
+            worker.close()
             worker.relay.close()
         while len(self.workers) < size:
             relay = Relay(self._display)
             self.workers.append(Worker(len(self.workers), self._events, relay, self.reaper))
 
     def say(self, text: str) -> None:
+        """Show a line of Onward's own."""
         self.print(f"onward: {text}")
 
     def print(self, text: str) -> None:
         """Show text on standard error, after all that the workers have written, and log it."""
         for worker in self.workers:
-            worker.relay.settle()
+            worker.relay.flush()
         data = f"{text}\n".encode(errors="replace")
         self.workers[0].relay.record(data)
         self._display.write(2, data)
 
-    def record(self, failure: Failure) -> None:
+    def log_report(self, failure: Failure) -> None:
         """Put a failure's report into the log of its rank, if that is one of this machine."""
         for worker in self.workers:
             if worker.rank == failure.rank and failure.report and not failure.planned:
                 worker.relay.record(f"{failure.report}\n".encode(errors="replace"))
 
     def settings(self, open_run: RunView) -> Settings:
-        """Those that decide on the processes."""
+        """Return the settings that decide on the number of processes and their GPUs."""
         return self._script_settings or open_run.settings
 
     def attempt(
@@ -89,23 +128,29 @@ class WorkerGroup:
         cold: bool,
         peers: Peers,
         on_began: Callable[[], None],
-    ) -> Outcome:
-        """Run this machine's part of one attempt. Nothing of it is left running afterwards."""
-        kills, self._peers, self._is_regrouping = kernel_kills(), peers, False
+    ) -> AttemptOutcome:
+        """Run this machine's part of one attempt. Nothing of it is left running afterwards.
+
+        `accepted` are the exit codes that mean success. `on_began` is called when rank 0 has loaded
+        its state and is about to train.
+        """
+        self._peers, self._is_regrouping = peers, False
+        kills_before = kernel_kills()
         self._start(open_run, program, rank_layout, cold)
-        open_run.plan()  # It may have to verify a checkpoint, which overlaps with the start.
+        open_run.resume_point()  # A checkpoint can be verified while the workers start.
         try:
             ending = self._watch(open_run, accepted, on_began)
-        except _WrongCrew:
-            return Outcome(again=True)
-        stop = self.stopper.code(open_run)
+        except _WrongLayout:
+            return AttemptOutcome(again=True)
+        stop = self.stopper.poll(open_run)
         if self._is_regrouping and ending.how == REGROUP:
-            return Outcome(stop=stop, again=True)
-        return outcome_of(ending, accepted, stop, kernel_kills() > kills)
+            return AttemptOutcome(stop=stop, again=True)
+        return outcome_of(ending, accepted, stop, kernel_kills() > kills_before)
 
     def _start(
         self, open_run: RunView, program: Program, rank_layout: RankLayout, cold: bool
     ) -> None:
+        """Start the workers: by a fork if all can and nothing has changed, else by a launch."""
         gpus = gpu_environment(self.settings(open_run))
         # A script may have read its rank from the environment before the point of the fork.
         is_same = rank_layout.ranks == self.rank_layout.ranks and gpus == self._gpus
@@ -115,7 +160,7 @@ class WorkerGroup:
             self._resize(rank_layout.local_size)
         self.rank_layout, self._gpus = rank_layout, gpus
         self._done.clear()
-        self._unwelcomed.clear()
+        self._start_requests.clear()
         self._watchdog.reset()
         open_run.begin_attempt(warm)
         for local_rank, worker in enumerate(self.workers):
@@ -139,6 +184,7 @@ class WorkerGroup:
     def _watch(
         self, open_run: RunView, accepted: frozenset[int], on_began: Callable[[], None]
     ) -> Ending:
+        """Handle the workers' messages until something ends the attempt, then kill the rest."""
         try:
             while True:
                 if event := self._next_event(_TICK):
@@ -169,26 +215,28 @@ class WorkerGroup:
     def _on_exit(
         self, worker: Worker, code: int, open_run: RunView, accepted: frozenset[int]
     ) -> Ending | None:
-        """None if the attempt goes on without this worker."""
+        """Return the ending that a worker's exit makes, or None if the others are to go on."""
         if len(self.workers) == 1:
             return Ending(worker, code)
         worker.end_attempt()
-        if code in (STOPPED, INTERRUPTED) and not self.stopper.code(open_run):
-            self.stopper.begin(open_run, Stop(code, f"rank {worker.rank}"))
+        if code in (STOPPED, INTERRUPTED) and not self.stopper.poll(open_run):
+            self.stopper.begin(open_run, StopRequest(code, f"rank {worker.rank}"))
         stop = self.stopper.stop
-        is_whole = code in accepted and (worker.status.phase == Phase.DONE or not worker.pid)
+        is_complete = code in accepted and (worker.status.phase == Phase.DONE or not worker.pid)
         is_asked = stop and (code == stop.code or not worker.pid)
-        if is_whole or is_asked or (self._is_regrouping and code == REGROUP):
+        if is_complete or is_asked or (self._is_regrouping and code == REGROUP):
             self._done[worker] = code
-            first = self.workers[0]
-            return (
-                Ending(first, self._done[first]) if len(self._done) == len(self.workers) else None
-            )
+            if len(self._done) < len(self.workers):
+                return None
+            return Ending(self.workers[0], self._done[self.workers[0]])
         return self._first_to_fail(Ending(worker, code))
 
     def _first_to_fail(self, ending: Ending) -> Ending:
-        """A rank that dies takes the others' connections along, and they may be heard of sooner."""
-        candidate, deadline = ending, time.monotonic() + SECONDHAND_WAIT
+        """Find the rank that caused a failure, if this one has only lost its connection.
+
+        A rank that dies takes the others' connections along, and their exits may arrive first.
+        """
+        candidate, deadline = ending, time.monotonic() + ROOT_CAUSE_WAIT
         while (crash := candidate.worker.crash) and crash.caused_by_peer:
             if time.monotonic() > deadline or (self._peers.tick() and self._events.empty()):
                 return ending
@@ -198,36 +246,39 @@ class WorkerGroup:
         return candidate
 
     def _answer(self, worker: Worker, message: object, open_run: RunView) -> None:
+        """Answer a worker's message. A `StartRequest` is kept until its answer is known."""
         if isinstance(message, StartRequest):
             settings = open_run.settings_with(message.keywords)
             wanted = process_count(settings), gpu_environment(settings)
             if wanted != (len(self.workers), self._gpus):
                 self._script_settings = settings
-                raise _WrongCrew
-            self._unwelcomed[worker] = message
+                raise _WrongLayout
+            self._start_requests[worker] = message
         elif isinstance(message, ConfigRequest):
-            worker.answer_hello(open_run.preview())
+            worker.answer_control(open_run.preview())
         elif isinstance(message, Join):
             rank_info = self.rank_layout.rank_info(self.workers.index(worker))
-            worker.answer_join(replace(open_run.plan(), rank_info=rank_info))
+            worker.answer_join(replace(open_run.resume_point(), rank_info=rank_info))
 
-    def _run_info(self, open_run: RunView) -> None:
-        for worker, start_request in list(self._unwelcomed.items()):
+    def _answer_start_requests(self, open_run: RunView) -> None:
+        """Let the scripts that wait in `onward.start` go on, once the run's settings are known."""
+        for worker, start_request in list(self._start_requests.items()):
             if not (run_info := open_run.run_info(start_request, self.rank_layout.size)):
                 return
-            del self._unwelcomed[worker]
+            del self._start_requests[worker]
             self._open_logs(open_run)
-            if start_request.cold and not self._told_of_cold:
-                self._told_of_cold = True
+            if start_request.cold and not self._has_warned_of_cold:
+                self._has_warned_of_cold = True
                 self.say(f"restarts will be cold, and so slower: {start_request.cold}")
             worker.can_fork = not start_request.cold
-            worker.answer_hello(run_info)
+            worker.answer_control(run_info)
             worker.open_attempt(open_run.store)
 
     def _tick(self, open_run: RunView) -> Ending | None:
-        self._run_info(open_run)
-        self.heed_ctrl_z()
-        if self.stopper.code(open_run) and self.stopper.is_past_waiting(open_run.settings.grace):
+        """Look out for what sends no message: a stop, a failure elsewhere, or a hang."""
+        self._answer_start_requests(open_run)
+        self.handle_ctrl_z()
+        if self.stopper.poll(open_run) and self.stopper.is_past_waiting(open_run.settings.grace):
             return Ending(self.workers[0], None)
         if self._peers.tick() and self._events.empty():
             return Ending(self.workers[0], None)
@@ -236,35 +287,43 @@ class WorkerGroup:
         if is_stuck and (hang := self._watchdog.examine(self._running())):
             self._peers.examine()
             return Ending(hang.worker, hang)
-        if self.workers[0].began:
-            status, metrics = self.workers[0].status, open_run.latest_metrics
-            progress = ProgressReport(status.step, status.last_step or None, status.epoch, metrics)
-            if line := self._display.show(progress):
-                self.workers[0].relay.record(f"{line}\n".encode(errors="replace"))
+        self._show_progress(open_run)
         return None
+
+    def _show_progress(self, open_run: RunView) -> None:
+        first = self.workers[0]
+        if not first.began:
+            return
+        status, metrics = first.status, open_run.latest_metrics
+        progress = ProgressReport(status.step, status.last_step or None, status.epoch, metrics)
+        if line := self._display.show(progress):
+            first.relay.record(f"{line}\n".encode(errors="replace"))
 
     def _running(self) -> list[Worker]:
         return [worker for worker in self.workers if worker not in self._done]
 
     @property
     def is_overdue(self) -> bool:
+        """Whether this machine's workers have been silent for longer than the watchdog allows."""
         return self._watchdog.is_overdue
 
-    def examine(self) -> Outcome:
-        """This machine's share in a hang that all have seen."""
+    def examine(self) -> AttemptOutcome:
+        """Dump the workers' stacks, and return this machine's share in a hang of all machines."""
         if hang := self._watchdog.examine(self._running()):
             return outcome_of(Ending(hang.worker, hang), frozenset(), None, False)
-        return Outcome()
+        return AttemptOutcome()
 
     def expect_regroup(self) -> None:
+        """Take an exit with `REGROUP` for a change of machines from now on, not a failure."""
         self._is_regrouping = True
 
     def ask_to_regroup(self) -> None:
-        """All ranks save at their next safe point and leave, as they do for a stop."""
+        """Ask all ranks to save at their next safe point and exit, as they do for a stop."""
         status = self.workers[0].status
         status.stop = status.stop or REGROUP
 
-    def heed_ctrl_z(self) -> None:
+    def handle_ctrl_z(self) -> None:
+        """Suspend the workers and this process after a Ctrl-Z, until the shell continues it."""
         if self.signals.suspend:
             self._display.show(None)
             self._signal_all(signal.SIGSTOP)
@@ -280,6 +339,7 @@ class WorkerGroup:
             self._events.get()
 
     def end_programs(self) -> None:
+        """Kill every process of the workers, so that the next start is cold."""
         for worker in self.workers:
             worker.end_program()
         self.reaper.end_strays()
@@ -291,3 +351,65 @@ class WorkerGroup:
             worker.relay.close()
         self.reaper.close()
         self.signals.close()
+
+
+class SingleMachine:
+    """Carries out attempts when this machine is the only one, as `Coordinator` does for several."""
+
+    def __init__(self, worker_group: WorkerGroup) -> None:
+        self._worker_group = worker_group
+        self._agent: RendezvousAgent | None = None
+
+    def attempt(
+        self,
+        open_run: OpenRun,
+        program: Program,
+        accepted: frozenset[int],
+        cold: bool,
+        on_began: Callable[[], None],
+    ) -> AttemptOutcome:
+        """Lay out the ranks and run one attempt. See `WorkerGroup.attempt`."""
+        with contextlib.ExitStack() as stack:
+            rank_layout = self._rank_layout(self._worker_group.settings(open_run), program, stack)
+            return self._worker_group.attempt(
+                open_run, program, accepted, rank_layout, cold, Peers(), on_began
+            )
+
+    def _rank_layout(
+        self, settings: Settings, program: Program, stack: contextlib.ExitStack
+    ) -> RankLayout:
+        """Give the ranks a fresh store to meet at, which lasts as long as `stack`."""
+        size, store_file = process_count(settings), shared_file()
+        stack.callback(os.close, store_file)
+        rank_layout = RankLayout(size, size, address=f"file:///proc/{os.getpid()}/fd/{store_file}")
+        if size == 1:
+            return rank_layout
+        if self._agent or _can_use_our_store(program):
+            if not self._agent:
+                listener = listen(LOOPBACK, settings.port)
+                port = listener.getsockname()[1]
+                self._agent = RendezvousAgent(self._worker_group.reaper, LOOPBACK, port, listener)
+            stack.enter_context(self._agent.open_round())
+            rank_layout = replace(rank_layout, port=self._agent.port, has_store=True)
+        else:
+            with listen(LOOPBACK, settings.port) as probe:
+                rank_layout = replace(rank_layout, port=probe.getsockname()[1])
+        if sys.platform != "linux":
+            return replace(rank_layout, address=f"tcp://{LOOPBACK}:{rank_layout.port}")
+        return rank_layout
+
+    def close(self) -> None:
+        if self._agent:
+            self._agent.close()
+            self._agent = None
+
+
+def _can_use_our_store(program: Program) -> bool:
+    """Decide whether to host the `TCPStore` of a program that does not use Onward.
+
+    Left to itself, its rank 0 would open one on every interface. But another Python may have
+    another torch, which need not understand ours.
+    """
+    found = shutil.which(program.words[0], path=program.environment.get("PATH"))
+    is_ours = bool(found and Path(found).absolute().parent == Path(sys.executable).parent)
+    return is_ours and not program.uses_onward

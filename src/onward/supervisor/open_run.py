@@ -1,4 +1,4 @@
-"""The run folder and the store, as a supervisor holds them for its workers."""
+"""Holds the run folder and the snapshot store for the workers, from attempt to attempt."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from typing import Protocol
 
 from onward.config.settings import Settings
 from onward.errors import UsageError
+from onward.format import Event
 from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
@@ -55,7 +56,7 @@ class RunView(Protocol):
     def begin_attempt(self, warm: bool) -> None:
         """Journal the start of an attempt."""
 
-    def plan(self) -> ResumePoint:
+    def resume_point(self) -> ResumePoint:
         """Return the state and the decisions that the current attempt goes on from."""
 
     def settings_with(self, keywords: Mapping[str, object]) -> Settings:
@@ -72,15 +73,25 @@ class RunView(Protocol):
 
 
 class OpenRun:
+    """The part of a run that outlives its workers: locked folder, snapshot store, status writer.
+
+    It is the `RunView` of the machine that holds the folder. It opens before the script runs, so
+    its settings are provisional at first: the script may give more to `onward.start`. The first
+    `run_info` settles them, and moves to another folder if the script has named one. So read
+    `folder` and `store` anew each time. `close` records how the launch has ended and frees the
+    lock.
+    """
+
     def __init__(self, launch: Launch, status: WorkerStatus, say: Callable[[str], None]) -> None:
         self._launch, self._status, self._say = launch, status, say
         self._hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
         if self._hash_seed == "random":
             self._hash_seed = str(random.randrange(1 << 32))
-        self._is_settled = self._is_in_use = False
-        self.suspect_until = 0
+        self._is_settled = False  # whether the script has had its say on the folder
+        self._is_in_use = False  # whether the script has been told the folder before that
+        self.suspect_until = 0  # as in `ResumePoint`
         self.full_size = 0  # the ranks of all machines, with those that are away
-        self.welcomed: RunInfo | None = None
+        self.settled_run_info: RunInfo | None = None  # once the script has called `start`
         self._open(launch.make_folder({}))
 
     def _open(self, root: Path) -> None:
@@ -88,7 +99,7 @@ class OpenRun:
         self.store = SnapshotStore(self.folder)
         self.status_writer = StatusWriter(self.folder, self._status)
         self._hash_seed = self.folder.record.fixed.get("hash_seed", self._hash_seed)
-        self._plan: ResumePoint | None = None
+        self._resume_point: ResumePoint | None = None
 
     @property
     def settings(self) -> Settings:
@@ -118,29 +129,31 @@ class OpenRun:
         return {"PYTHONHASHSEED": self._hash_seed, "PYTORCH_NVML_BASED_CUDA_CHECK": check}
 
     def begin_attempt(self, warm: bool) -> None:
-        self.folder.journal.write("attempt", warm=warm)
+        self.folder.journal.write(Event.ATTEMPT, warm=warm)
 
-    def plan(self) -> ResumePoint:
-        """What the next attempt goes on from. It stays the same until `replan`."""
-        if not self._plan:
+    def resume_point(self) -> ResumePoint:
+        """Return what the attempt goes on from. It stays the same until it is refreshed."""
+        if not self._resume_point:
             decisions = list(self.folder.journal.decisions)
-            self._plan = ResumePoint(self.store.newest(), decisions, self.suspect_until)
-        return self._plan
+            self._resume_point = ResumePoint(self.store.newest(), decisions, self.suspect_until)
+        return self._resume_point
 
-    def replan(self) -> ResumePoint:
-        self._plan = None
-        return self.plan()
+    def refresh_resume_point(self) -> ResumePoint:
+        """Take the newest sound state and the decisions so far as the next attempt's start."""
+        self._resume_point = None
+        return self.resume_point()
 
     def settings_with(self, keywords: Mapping[str, object]) -> Settings:
-        """What the settings will be, once the script's own are adopted."""
+        """Return what the settings will be, once the script's own are adopted."""
         return Settings.of(self._launch.given(keywords))
 
     def preview(self) -> RunInfo:
-        """What holds until the script calls `start`, if it ever does."""
+        """Return what holds until the script calls `start`, and keep the folder from moving."""
         self._is_in_use = True
-        return self.so_far()
+        return self.current_run_info()
 
-    def so_far(self) -> RunInfo:
+    def current_run_info(self) -> RunInfo:
+        """Return the folder, settings and config as they stand, settled or not."""
         return RunInfo(self.folder.paths.root, self.folder.settings, self._launch.config, threads=0)
 
     def run_info(self, start_request: StartRequest, ranks: int) -> RunInfo:
@@ -158,11 +171,13 @@ class OpenRun:
         folder.adopt(
             start_request.keywords, ranks, start_request.threads, hash_seed=self._hash_seed
         )
-        self.welcomed = replace(self.so_far(), threads=folder.record.fixed["threads"])
-        return self.welcomed
+        self.settled_run_info = replace(
+            self.current_run_info(), threads=folder.record.fixed["threads"]
+        )
+        return self.settled_run_info
 
     def _move_if_asked(self, start_request: StartRequest) -> None:
-        """A folder was numbered before the script could say `start(dir=...)`. Give it up."""
+        """Give up the folder that was numbered before the script could say `start(dir=...)`."""
         before, now = self._launch.given({}), self._launch.given(start_request.keywords)
         if "dir" in before or all(
             before.get(key) == now.get(key) for key in ("dir", "name", "root")
@@ -175,7 +190,7 @@ class OpenRun:
             )
         unused = self.folder.paths
         output = unused.log(1).read_bytes() if unused.log(1).exists() else b""
-        self.close("stopped")
+        self.close(Event.STOPPED)
         shutil.rmtree(unused.root)
         with contextlib.suppress(OSError):
             os.removedirs(unused.root.parent)
@@ -185,6 +200,7 @@ class OpenRun:
             self.folder.paths.log(self.folder.journal.attempts).write_bytes(output)
 
     def close(self, state: str, **facts: object) -> None:
+        """Wait for the store's writes, record the launch's end as `state`, and free the folder."""
         self.store.close()
         self.status_writer.close()
         self.folder.close(state, **facts)

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-# What the supervisor needs from whoever shows a run to the user.
-
 
 @dataclass(frozen=True)
 class ProgressReport:
+    """Where the training stands, for the progress line."""
+
     step: int
     last_step: int | None  # where the current loop will end, if that is known
     epoch: int
@@ -24,18 +24,23 @@ class ProgressReport:
 
 
 class Display(Protocol):
+    """What the supervisor needs from whoever shows a run to the user."""
+
     def write(self, descriptor: int, data: bytes) -> None:
         """Pass output on to standard output (1) or standard error (2). Any thread may call this."""
 
     def show(self, status: ProgressReport | None) -> str | None:
-        """Called several times a second. Returns a line of progress when one is due for the log."""
+        """Show the progress, or with None clear it. Return a line when one is due for the log.
 
-
-# Carries a worker's output to the user and into `logs/`.
+        It is called several times a second.
+        """
 
 
 class Relay:
-    """The worker writes to a terminal wherever the supervisor does, so it behaves as if alone."""
+    """Copies one worker's output to the display and to its log, on a thread.
+
+    The worker gets a terminal wherever the supervisor has one, so it behaves as if run directly.
+    """
 
     def __init__(self, display: Display) -> None:
         self._display = display
@@ -47,7 +52,7 @@ class Relay:
         # One channel keeps the order of the two streams where they end up together anyway.
         self.stderr = self.stdout if _is_same_file(1, 2) else self._channel(2)
         self._closing, self._close = os.pipe()
-        self._thread = threading.Thread(target=self._carry, name="onward-relay", daemon=True)
+        self._thread = threading.Thread(target=self._forward, name="onward-relay", daemon=True)
         self._thread.start()
 
     def _channel(self, target: int) -> int:
@@ -62,6 +67,7 @@ class Relay:
         return theirs
 
     def log_to(self, path: Path) -> None:
+        """Append to this file from now on."""
         with self._lock:
             if self._log is not None:
                 os.close(self._log)
@@ -70,11 +76,12 @@ class Relay:
                 self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
     def record(self, data: bytes) -> None:
+        """Write to the log alone."""
         with self._lock, contextlib.suppress(OSError):
             if self._log is not None:
                 os.write(self._log, data)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Pass on what has been written so far, so that our own next line comes after it."""
         with self._lock:
             for ours, target in self._targets.items():
@@ -85,14 +92,14 @@ class Relay:
                         self.record(data)
                         self._display.write(target, data)
 
-    def _carry(self) -> None:
+    def _forward(self) -> None:
         while self._closing not in select.select([*self._targets, self._closing], [], [])[0]:
-            self.settle()
+            self.flush()
 
     def close(self) -> None:
         os.close(self._close)
         self._thread.join()
-        self.settle()
+        self.flush()
         logs = [] if self._log is None else [self._log]
         self._log = None
         for descriptor in {*self._targets, self.stdout, self.stderr, self._closing, *logs}:

@@ -1,24 +1,26 @@
-"""How many ranks run on this machine, on which GPUs, and where they find the others."""
+"""Works out how many ranks run on this machine, on which GPUs, and where they meet the others."""
 
+import errno
+import ipaddress
 import os
 import socket
 import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass
+
+import psutil
 
 from onward.config.settings import AUTO, Settings
 from onward.config.units import counted
 from onward.errors import UsageError
 from onward.protocol.messages import RankInfo
-from onward.supervisor.cluster.messages import Card
-from onward.supervisor.network import LOOPBACK, interface_towards
 
+LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29400  # for several machines; torchrun has the same
 
 
 @dataclass(frozen=True)
 class RankLayout:
-    """Who takes part in one attempt."""
+    """Which ranks of an attempt run on this machine, and how they reach the rest."""
 
     local_size: int
     size: int
@@ -33,6 +35,7 @@ class RankLayout:
 
     @property
     def ranks(self) -> tuple[int, ...]:
+        """The numbers that a script may have read from its environment before it forked."""
         return self.first_rank, self.local_size, self.size, self.machine, self.machines
 
     def rank_info(self, local_rank: int) -> RankInfo:
@@ -41,7 +44,7 @@ class RankLayout:
         )
 
     def environment(self, local_rank: int) -> dict[str, str]:
-        """What torchrun would set."""
+        """Return the variables that torchrun would set."""
         if self.size == 1 and not self.has_store:
             return {}
         variables = {
@@ -62,32 +65,8 @@ class RankLayout:
         return {name: str(value) for name, value in variables.items()}
 
 
-def roster_of(members: Sequence[Card], machine: int, host: str, port: int) -> RankLayout:
-    """For one of several machines. Ranks follow their numbers, so rank 0 is on machine 0."""
-    numbers = [card.machine for card in members]
-    if twice := [number for number in numbers if numbers.count(number) > 1]:
-        raise UsageError(
-            f"Two machines have --node-rank {twice[0]}. Give each a number of its own."
-        )
-    place = numbers.index(machine)
-    # Machine 0 may know itself only by a loopback address, so it goes by what another has dialled.
-    address = members[place or -1].address
-    return RankLayout(
-        members[place].processes,
-        sum(card.processes for card in members),
-        sum(card.processes for card in members[:place]),
-        place,
-        len(members),
-        host,
-        port,
-        has_store=True,
-        address=f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}",
-        interface=interface_towards(address),
-    )
-
-
-def meeting_place(settings: Settings) -> tuple[str, int] | None:
-    """The host and the port of machine 0, or None for a run on one machine."""
+def coordinator_address(settings: Settings) -> tuple[str, int] | None:
+    """Return the host and the port of machine 0, or None for a run on one machine."""
     number, most = settings.node_rank, settings.nodes[1]
     if number and number >= most:
         raise UsageError(
@@ -106,18 +85,18 @@ def meeting_place(settings: Settings) -> tuple[str, int] | None:
 
 
 def process_count(settings: Settings) -> int:
-    """On this machine."""
+    """Return the number of ranks on this machine."""
     if isinstance(settings.nproc, int):
         return settings.nproc
     if settings.gpus:
         return len(settings.gpus)
-    return (
-        max(len(_visible_gpus()), 1) if settings.nproc == AUTO and settings.device != "cpu" else 1
-    )
+    if settings.nproc == AUTO and settings.device != "cpu":
+        return max(len(_visible_gpus()), 1)
+    return 1
 
 
 def gpu_environment(settings: Settings) -> dict[str, str]:
-    """`--gpus` counts within what a scheduler has assigned, and never reaches beyond it."""
+    """Return `CUDA_VISIBLE_DEVICES` for `--gpus`, which counts within a scheduler's assignment."""
     if not settings.gpus:
         return {}
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
@@ -138,5 +117,60 @@ def _visible_gpus() -> list[str]:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
         return []
-    count = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+    count = sum(channel.startswith("GPU ") for channel in listing.stdout.splitlines())
     return [str(number) for number in range(count)]
+
+
+def listen(host: str, port: int | None) -> socket.socket:
+    """Open a listening socket on the port that was asked for, or with None on any free one."""
+    family, address = resolve(host)
+    if _is_alias_of_loopback(host, address):
+        family, address = socket.AF_INET, ""
+    try:
+        return socket.create_server((address, port or 0), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        if error.errno == errno.EADDRNOTAVAIL:
+            raise UsageError(
+                f"--host is {host}, which is no address of this machine, although it has "
+                "--node-rank 0. Give machine 0's own address, and that number to it alone."
+            ) from None
+        reason = "it is taken" if error.errno == errno.EADDRINUSE else error.strerror
+        raise UsageError(
+            f"Cannot listen on port {port} of {host}: {reason}. Choose another --port."
+        ) from None
+
+
+def resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    """Look up a host's address, preferring IPv4."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UsageError(
+            f"--host is {host!r}, which this machine cannot look up. Give the name or the "
+            "address of machine 0, with no port."
+        ) from None
+    return min((family, str(address[0])) for family, _, _, _, address in found)
+
+
+def _is_alias_of_loopback(host: str, address: str) -> bool:
+    """Tell whether a machine's own name stands for loopback, as on Debian.
+
+    The other machines would not find it there.
+    """
+    is_meant = host == address or host.partition(".")[0].lower() in ("localhost", "ip6-localhost")
+    return not is_meant and ipaddress.ip_address(address).is_loopback
+
+
+def interface_towards(address: str) -> str | None:
+    """Return the interface that the kernel would use to reach an address. Nothing is sent."""
+    family, address = resolve(address)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))
+        except OSError:
+            return None
+        own = probe.getsockname()[0]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own for each in addresses):
+            return name
+    return None

@@ -31,11 +31,16 @@ rm -rf -- "$1"
 
 
 class OrphanReaper:
+    """Keeps a small shell informed of the workers' process groups, for it to kill them.
+
+    The shell acts when its pipe closes, which the kernel does however the supervisor ends.
+    """
+
     def __init__(self) -> None:
         self._groups: set[int] = set()
         self.scratch = tempfile.mkdtemp(prefix="onward-")
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, "onward-guardian", self.scratch, SCRATCH_VARIABLE],
+            ["/bin/sh", "-c", _SCRIPT, "onward-reaper", self.scratch, SCRATCH_VARIABLE],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -44,15 +49,17 @@ class OrphanReaper:
         )
 
     def guard(self, group: int) -> None:
+        """Have this process group killed if the supervisor dies."""
         self._groups.add(group)
         self._tell()
 
     def release(self, group: int) -> None:
+        """Forget a process group that has ended, as its number may be used again."""
         self._groups.discard(group)
         self._tell()
 
     def end_strays(self) -> None:
-        """The programs have been ended. End what they started in sessions of their own, too."""
+        """Kill what the ended programs had started in sessions of their own."""
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get(SCRATCH_VARIABLE) == self.scratch:

@@ -13,12 +13,14 @@ from onward.protocol.status import Phase
 from onward.supervisor.open_run import RunView
 from onward.supervisor.worker import Worker
 
-# The signals that the supervisor acts on. The handlers only set flags.
-
 _EXIT_CODES = {**STOP_SIGNALS, signal.SIGHUP: STOPPED}
+# Outside its loops a script has nothing unsaved. After a stop, it gets this long to end by itself.
+_EXIT_PATIENCE = 1.0
 
 
 class Signals:
+    """Catches the signals that the supervisor acts on. A handler only sets flags and wakes it."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self.stop: signal.Signals | None = None
         self.interrupts = 0
@@ -38,11 +40,12 @@ class Signals:
             self.suspend = True
         else:
             self.stop = self.stop or signal.Signals(number)
-            self.interrupts += number == signal.SIGINT
+            if number == signal.SIGINT:
+                self.interrupts += 1
         self._wake()
 
     def sleep_until_continued(self) -> None:
-        """What Ctrl-Z would have done to this process."""
+        """Suspend this process, as Ctrl-Z would have done without the handler."""
         self.suspend = False
         os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -51,50 +54,52 @@ class Signals:
             signal.signal(number, handler)
 
 
-# Notices a request to stop, passes it to the workers, and knows how long to wait for them.
-
-
-# Outside its loops a script has nothing unsaved. After a stop, it gets this long to end by itself.
-_LAST_WORDS = 1.0
-
-
 @dataclass(frozen=True)
-class Stop:
+class StopRequest:
+    """A request to save and exit: the exit code, and the reason to show."""
+
     code: int
     reason: str
 
-    def on(self, machine: int) -> "Stop":
-        return Stop(self.code, f"{self.reason} on machine {machine}")
+    def on(self, machine: int) -> "StopRequest":
+        """Return the same request, with the machine that it came from in its reason."""
+        return StopRequest(self.code, f"{self.reason} on machine {machine}")
 
 
 class Stopper:
+    """Turns signals, `onward stop` and the time limit into one request to the workers.
+
+    `stop` is None until something asks, and then stays set. Workers that have joined save at their
+    next safe point; other programs get a signal.
+    """
+
     def __init__(self, workers: list[Worker], signals: Signals, say: Callable[[str], None]) -> None:
         self._workers, self._signals, self._say = workers, signals, say
         self._began_at = time.monotonic()
         self._stopped_at = 0.0
-        self.stop: Stop | None = None
+        self.stop: StopRequest | None = None
 
-    def code(self, open_run: RunView) -> int | None:
-        """The exit code, once anything has asked for a stop. The first call passes the word on."""
-        if not self.stop and (stop := self._look(open_run)):
+    def poll(self, open_run: RunView) -> int | None:
+        """Look for a request to stop and pass it on. Return its exit code, if there is one."""
+        if not self.stop and (stop := self._find_request(open_run)):
             self.begin(open_run, stop)
         return self.stop.code if self.stop else None
 
-    def _look(self, open_run: RunView) -> Stop | None:
+    def _find_request(self, open_run: RunView) -> StopRequest | None:
         if asked := self._signals.stop:
             code = self._signals.exit_code or STOPPED
-            return Stop(code, "Ctrl-C" if code == INTERRUPTED else asked.name)
+            return StopRequest(code, "Ctrl-C" if code == INTERRUPTED else asked.name)
         if open_run.stop_requested:
-            return Stop(STOPPED, "onward stop")
+            return StopRequest(STOPPED, "onward stop")
         if (code := max(worker.status.stop for worker in self._workers)) not in (0, REGROUP):
-            return Stop(code, "Ctrl-C" if code == INTERRUPTED else "a signal")
+            return StopRequest(code, "Ctrl-C" if code == INTERRUPTED else "a signal")
         limit = open_run.settings.time_limit
         if limit and time.monotonic() - self._began_at >= limit:
-            return Stop(STOPPED, "the time limit")
+            return StopRequest(STOPPED, "the time limit")
         return None
 
-    def begin(self, open_run: RunView, stop: Stop) -> None:
-        """Only the first stop counts."""
+    def begin(self, open_run: RunView, stop: StopRequest) -> None:
+        """Pass a request on to the workers. Only the first one counts."""
         if self.stop:
             return
         self.stop, self._stopped_at = stop, time.monotonic()
@@ -104,18 +109,19 @@ class Stopper:
                 asked = self._signals.stop
                 worker.signal(asked if asked in STOP_SIGNALS else signal.SIGTERM)
         open_run.flush_async()  # in case a SIGKILL follows before the next safe point
-        advice = "; a second Ctrl-C ends it at once" * (stop.code == INTERRUPTED)
+        advice = "; a second Ctrl-C ends it at once" if stop.code == INTERRUPTED else ""
         self._say(f"stopping for {stop.reason}{advice}")
 
     @property
     def is_urgent(self) -> bool:
-        """After a second Ctrl-C, nothing is waited for."""
+        """Whether there has been a second Ctrl-C, after which nothing is waited for."""
         return self._signals.interrupts > 1
 
     def is_past_waiting(self, grace: float) -> bool:
+        """Decide whether to kill the workers now. One in a loop or a save is waited for."""
         if self.is_urgent:
             return True
         if any(w.status.in_loop or w.status.phase == Phase.SAVE for w in self._workers):
             return False
         has_joined = all(worker.pid or worker.can_fork for worker in self._workers)
-        return time.monotonic() - self._stopped_at > (_LAST_WORDS if has_joined else grace)
+        return time.monotonic() - self._stopped_at > (_EXIT_PATIENCE if has_joined else grace)

@@ -1,61 +1,71 @@
-"""Runs tasks to their end in one run folder: launch, watch, diagnose, and restart or give up."""
+"""Runs a job's tasks to their end in one run folder. `Supervisor.run` is the restart loop."""
 
 import contextlib
 import os
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, OnwardError
+from onward.format import Event
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
-from onward.store.snapshots import Poisoned
-from onward.supervisor import failures as policy
-from onward.supervisor.cluster.coordinator import Leader
+from onward.store.snapshots import Poisoned, SnapshotFiles
+from onward.supervisor.cluster.coordinator import Coordinator
 from onward.supervisor.cluster.member import Member
 from onward.supervisor.diagnosis import blame_memory
-from onward.supervisor.failures import Failure, FailureKind, Outcome
-from onward.supervisor.group import WorkerGroup
-from onward.supervisor.machine import Machine
+from onward.supervisor.failures import (
+    AttemptOutcome,
+    Failure,
+    FailureKind,
+    must_restart_cold,
+    repeats_without_progress,
+    should_restart,
+    still_relevant,
+)
+from onward.supervisor.group import SingleMachine, WorkerGroup
 from onward.supervisor.open_run import OpenRun
 from onward.supervisor.output import Display
-from onward.supervisor.ranks import meeting_place
+from onward.supervisor.ranks import coordinator_address
 from onward.supervisor.task import Task
 
 
 class RunOver(Exception):
-    """The run ends before its job does: it was asked to stop, or has failed for good."""
+    """Ends the run before its job does: it was asked to stop, or has failed for good."""
 
     def __init__(self, exit_code: int, failure: Failure | None = None, tries: int = 1) -> None:
         self.exit_code, self.failure, self.tries = exit_code, failure, tries
 
 
 @dataclass(frozen=True)
-class _Loss:
-    """What a failure has cost, to be told once the run is going again."""
+class _PendingRestart:
+    """A restart under way. It is reported once training goes on, when its cost is known."""
 
     failure: Failure
-    resumed_at: int
-    since: float  # when the work that is lost began
+    resumed_at: int  # the step that it goes on from
+    lost_since: float  # when the work that is lost began
 
 
 def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], object]) -> int:
-    """Open the run's folder, let `job` run its tasks, and return the run's exit code."""
+    """Open the run's folder, let `job` run its tasks, and return the run's exit code.
+
+    Of several machines only machine 0 does that. The others run the attempts that it assigns.
+    """
     settings = Settings.of(launch.given({}))
-    place = meeting_place(settings)
+    address = coordinator_address(settings)
     with contextlib.ExitStack() as stack:
         worker_group = stack.enter_context(contextlib.closing(WorkerGroup(display)))
-        if place and settings.node_rank:
-            return Member(worker_group, launch, *place).serve()
-        leader = place and stack.enter_context(
-            contextlib.closing(Leader(worker_group, settings, *place))
-        )
-        supervisor = Supervisor(
-            worker_group, OpenRun(launch, worker_group.workers[0].status, worker_group.say), leader
-        )
+        if address and settings.node_rank:
+            return Member(worker_group, launch, *address).serve()
+        coordinator = None
+        if address:
+            coordinator = Coordinator(worker_group, settings, *address)
+            stack.callback(coordinator.close)
+        open_run = OpenRun(launch, worker_group.workers[0].status, worker_group.say)
+        supervisor = Supervisor(worker_group, open_run, coordinator)
         over = RunOver(FINISHED)
         try:
             job(supervisor)
@@ -63,181 +73,220 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
             over = early
         except OnwardError as error:
             over = RunOver(error.exit_code, Failure(str(error), 0, (), exit_code=error.exit_code))
-        code, words = supervisor.conclude(over)
-        if leader:
-            leader.announce_end(code, words)
+        code, summary = supervisor.conclude(over)
+        if coordinator:
+            coordinator.announce_end(code, summary)
         return code
 
 
 class Supervisor:
+    """Restarts a task's workers until the task is done, is stopped, or has failed for good.
+
+    A job calls `run` for each program that it needs, and `supervise` calls `conclude` after the
+    last. This class only decides what follows an attempt. The `WorkerGroup` runs and watches the
+    processes, by way of `SingleMachine` or, with several machines, the `Coordinator`. The
+    `OpenRun` holds the folder and the snapshots, which outlive every attempt.
+    """
+
     def __init__(
-        self, worker_group: WorkerGroup, open_run: OpenRun, leader: Leader | None = None
+        self, worker_group: WorkerGroup, open_run: OpenRun, coordinator: Coordinator | None = None
     ) -> None:
         self._worker_group, self.open_run = worker_group, open_run
-        self._machine = Machine(worker_group)
-        self._machines = leader or self._machine
-        self.say = worker_group.say
+        self._single_machine = SingleMachine(worker_group)
+        self._machines = coordinator or self._single_machine
         self._began_at = time.monotonic()
         self._restarts = 0
-        self._loss: _Loss | None = None
+        self._pending_restart: _PendingRestart | None = None
         self._working_since = time.time()
+
+    # For jobs
 
     @property
     def folder(self) -> RunFolder:
         """The run folder, with paths, settings and record. `start(dir=...)` may replace it."""
         return self.open_run.folder
 
+    @property
+    def script_has_started(self) -> bool:
+        """Whether a worker has called `onward.start`, and so reports its steps."""
+        return self.open_run.settled_run_info is not None
+
+    def say(self, text: str) -> None:
+        """Show the user a line, after all that the workers have written."""
+        self._worker_group.say(text)
+
     def log_event(self, event: str, **facts: object) -> None:
         """Add an event, one of `format.Event`, to the run's journal."""
         self.folder.journal.write(event, **facts)
 
     def run(self, task: Task) -> int:
-        """Run a task until it exits with one of its accepted codes, and return that code."""
-        history: list[Failure] = []
+        """Run a task until it exits with one of its accepted codes, and return that code.
+
+        Raises `RunOver` on a stop, and on a failure that restarts do not cure.
+        """
+        history: list[Failure] = []  # the failures that the run may still meet again
         failure = None
         try:
             while True:
-                outcome = self._attempt(task, failure, _must_be_cold(failure, history))
-                self._tell_loss()
+                outcome = self._attempt(task, failure, must_restart_cold(failure, history))
+                self._report_restart()  # unless the attempt came to its training, and so has
                 if outcome.done is not None:
                     return outcome.done
                 if not outcome.failure:
                     raise RunOver(outcome.stop or FAILED)
-                failure = self._diagnose(outcome.failure, task, history)
-                history = self._prepare_restart(failure, history)
+
+                failure = self._record_failure(outcome.failure, task, history)
+                if failure.kind is not FailureKind.MACHINE_LOST:
+                    history.append(failure)
+                    if not should_restart(history, self.folder.settings.max_restarts):
+                        tries = repeats_without_progress(history)
+                        raise RunOver(failure.exit_code or FAILED, failure, tries)
+
+                saved = self._prepare_restart(failure)
+                if saved and failure.training:
+                    history = still_relevant(history, saved.step)
         finally:
             self._worker_group.end_programs()
-            self._machine.close()
+            self._single_machine.close()
 
-    def _attempt(self, task: Task, failure: Failure | None, cold: bool) -> Outcome:
-        """This goes on through changes of the processes, as those are no failures."""
+    # The parts of the restart loop
+
+    def _attempt(self, task: Task, failure: Failure | None, cold: bool) -> AttemptOutcome:
+        """Run the workers until they finish, stop or fail.
+
+        A change of the processes or machines is no failure, so the workers are just started again.
+        """
         program = None
-        while not (code := self._worker_group.stopper.code(self.open_run)):
+        while not (code := self._worker_group.stopper.poll(self.open_run)):
             program = program or task.program(failure)
             outcome = self._machines.attempt(
                 self.open_run, program, task.accepted, cold, self._on_began
             )
             if outcome.done is not None or outcome.stop or outcome.failure:
                 return outcome
-            self.open_run.replan()
+            self.open_run.refresh_resume_point()
         raise RunOver(code)
 
-    def _diagnose(self, failure: Failure, task: Task, history: list[Failure]) -> Failure:
-        journal = self.open_run.folder.journal
-        if failure.signature:  # What tells this failure from an earlier one, beyond the step.
+    def _record_failure(self, failure: Failure, task: Task, history: Sequence[Failure]) -> Failure:
+        """Complete a failure with what only the supervisor knows, journal it, and return it."""
+        journal = self.folder.journal
+        if failure.signature:  # After a new decision or new progress, it is no repeat.
             progress = len(journal.decisions), task.progress()
             failure = replace(failure, signature=(*failure.signature, progress))
         failure = blame_memory(failure, history, journal)
-        journal.write(
-            "failure",
+        self.log_event(
+            Event.FAILURE,
             step=failure.step,
             rank=failure.rank,
+            kind=failure.kind.value,
             cause=failure.cause,
             report=failure.report,
         )
         return failure
 
-    def _prepare_restart(self, failure: Failure, history: list[Failure]) -> list[Failure]:
-        open_run = self.open_run
-        if failure.kind is not FailureKind.MACHINE_LOST:
-            history = [*history, failure]
-            if not policy.should_restart(history, open_run.folder.settings.max_restarts):
-                raise RunOver(
-                    failure.exit_code or FAILED, failure, policy.repeats_without_progress(history)
-                )
-        self._worker_group.record(failure)
-        open_run.suspect_until = max(open_run.suspect_until, failure.suspect_until)
-        saved = open_run.replan().saved
+    def _prepare_restart(self, failure: Failure) -> SnapshotFiles | None:
+        """Choose the state that the next attempt goes on from, and return it."""
+        self._worker_group.log_report(failure)
+        self.open_run.suspect_until = max(self.open_run.suspect_until, failure.suspect_until)
+        saved = self.open_run.refresh_resume_point().saved
         self._restarts += 1
-        since = max(saved.time if saved else 0.0, self._working_since)
-        self._loss = _Loss(failure, saved.step if saved else 0, since)
+        lost_since = max(saved.time if saved else 0.0, self._working_since)
+        self._pending_restart = _PendingRestart(failure, saved.step if saved else 0, lost_since)
         # There may be no moment at which it trains again, or none for a long time.
         if not failure.training or failure.kind is FailureKind.MACHINE_LOST:
-            self._tell_loss()
-        return policy.still_relevant(history, saved.step) if saved and failure.training else history
+            self._report_restart()
+        return saved
 
     def _on_began(self) -> None:
-        if not self._loss and (saved := self.open_run.plan().saved):
+        """Tell the user where the run goes on from, now that the workers have loaded the state."""
+        if not self._pending_restart and (saved := self.open_run.resume_point().saved):
             self.say(f"going on from step {saved.step}")
-        self._tell_loss()
+        self._report_restart()
         self._working_since = time.time()
 
-    def _tell_loss(self) -> None:
-        loss, self._loss = self._loss, None
-        if not loss:
+    def _report_restart(self) -> None:
+        """Journal and print the pending restart, if there is one, with the work that it lost."""
+        restart, self._pending_restart = self._pending_restart, None
+        if not restart:
             return
-        failure, seconds = loss.failure, time.time() - loss.since
-        steps = max(failure.step - loss.resumed_at, 0)
+        failure, seconds = restart.failure, time.time() - restart.lost_since
+        steps = max(failure.step - restart.resumed_at, 0)
         self._working_since = time.time()
-        self.open_run.folder.update(restarts=self.open_run.folder.record.restarts + 1)
-        self.open_run.folder.journal.write(
-            "restart", step=loss.resumed_at, steps_lost=steps, seconds_lost=round(seconds, 3)
+        self.folder.update(restarts=self.folder.record.restarts + 1)
+        self.log_event(
+            Event.RESTART, step=restart.resumed_at, steps_lost=steps, seconds_lost=round(seconds, 3)
         )
         where = f" at step {failure.step}" if failure.training else ""
         lost = f"{counted(steps, 'step')} and " if failure.training else ""
         self.say(f"restart{where}: {self._cause(failure)}; lost {lost}{format_duration(seconds)}")
 
     def _cause(self, failure: Failure) -> str:
-        is_plain = self._worker_group.rank_layout.size == 1 or not failure.signature
-        return failure.cause if is_plain else f"rank {failure.rank}: {failure.cause}"
+        """Return a failure's cause, with its rank if one of several workers is at fault."""
+        if self._worker_group.rank_layout.size == 1 or not failure.signature:
+            return failure.cause
+        return f"rank {failure.rank}: {failure.cause}"
+
+    # The end of the run
 
     def conclude(self, over: RunOver) -> tuple[int, str]:
         """Put the last sound state on disk, say how the run has ended, and free its folder.
 
         Returns the exit code, and one line for the other machines.
         """
-        open_run, code, failure = self.open_run, over.exit_code, over.failure
+        code, failure = over.exit_code, over.failure
         if self._worker_group.stopper.is_urgent:
-            self.say(words := "ended at once; the run goes on from its newest checkpoint")
-            open_run.folder.close("stopped")
-            return code, words
-        open_run.status_writer.write()
+            summary = "ended at once; the run goes on from its newest checkpoint"
+            self.say(summary)
+            self.folder.close(Event.STOPPED)
+            return code, summary
+        self.open_run.status_writer.write()
         trouble = None
         with contextlib.suppress(Poisoned):
-            trouble = open_run.store.flush()
+            trouble = self.open_run.store.flush()
         if trouble and not failure:
             code, failure = FAILED, Failure(f"The last save failed: {trouble}", 0, ())
-        root, record = shlex.quote(_shortest(open_run.folder.paths.root)), open_run.folder.record
         if failure:
-            self._report(failure, over.tries, root)
-            words = f"failed: {self._cause(failure)}"
-            open_run.close("failed", cause=failure.cause)
-        elif code == FINISHED:
-            steps = f" at step {record.step}" if record.saved_step is not None else ""
-            restarts = f", with {counted(self._restarts, 'restart')}" * bool(self._restarts)
-            took = format_duration(time.monotonic() - self._began_at)
-            self.say(words := f"finished{steps} in {took}{restarts}: {root}")
-            open_run.close("finished")
-        else:
-            saved = f" and saved at step {record.saved_step}" * (record.saved_step is not None)
-            self.say(words := f"stopped{saved}; go on with: onward resume {root}")
-            stop = self._worker_group.stopper.stop
-            open_run.close(
-                "stopped", cause=stop.reason if stop else "a signal, or its own exit code"
-            )
-        return code, words
+            return code, self._close_failed(failure, over.tries)
+        if code == FINISHED:
+            return code, self._close_finished()
+        return code, self._close_stopped()
 
-    def _report(self, failure: Failure, tries: int, root: str) -> None:
-        is_explained = failure.exit_code is not None and failure.report
+    def _close_finished(self) -> str:
+        record = self.folder.record
+        steps = f" at step {record.step}" if record.saved_step is not None else ""
+        restarts = f", with {counted(self._restarts, 'restart')}" if self._restarts else ""
+        took = format_duration(time.monotonic() - self._began_at)
+        summary = f"finished{steps} in {took}{restarts}: {self._folder_argument()}"
+        self.say(summary)
+        self.open_run.close(Event.FINISHED)
+        return summary
+
+    def _close_stopped(self) -> str:
+        saved_step, stop = self.folder.record.saved_step, self._worker_group.stopper.stop
+        saved = f" and saved at step {saved_step}" if saved_step is not None else ""
+        summary = f"stopped{saved}; go on with: onward resume {self._folder_argument()}"
+        self.say(summary)
+        cause = stop.reason if stop else "a signal, or its own exit code"
+        self.open_run.close(Event.STOPPED, cause=cause)
+        return summary
+
+    def _close_failed(self, failure: Failure, tries: int) -> str:
+        cause = self._cause(failure)
         if failure.report:
             self._worker_group.print(failure.report)
+        is_explained = failure.exit_code is not None and failure.report
         if not is_explained:
             where = f" at step {failure.step}" if failure.training else ""
             after = f" after {tries} tries" if tries > 1 else ""
-            cause = self._cause(failure)
             self.say(f"failed{where}{after}: {cause}" if failure.signature else failure.cause)
         if failure.training:
-            saved_step = self.open_run.folder.record.saved_step
-            saved = f"step {saved_step} is saved. " * (saved_step is not None)
-            self.say(f"{saved}To debug: onward replay {root} --step {failure.step} --pdb")
+            saved_step, folder = self.folder.record.saved_step, self._folder_argument()
+            saved = f"step {saved_step} is saved. " if saved_step is not None else ""
+            self.say(f"{saved}To debug: onward replay {folder} --step {failure.step} --pdb")
+        self.open_run.close(Event.FAILED, cause=failure.cause)
+        return f"failed: {cause}"
 
-
-def _must_be_cold(failure: Failure | None, history: list[Failure]) -> bool:
-    """If a fork did not even reach the loop, the process that it came from may be at fault."""
-    return failure is None or (
-        not failure.training and failure.kind is not FailureKind.MACHINE_LOST and len(history) > 1
-    )
-
-
-def _shortest(path: os.PathLike[str]) -> str:
-    return min(os.fspath(path), os.path.relpath(path), key=len)
+    def _folder_argument(self) -> str:
+        """Return the shortest spelling of the run folder, quoted for a shell."""
+        root = self.folder.paths.root
+        return shlex.quote(min(os.fspath(root), os.path.relpath(root), key=len))

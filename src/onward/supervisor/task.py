@@ -1,4 +1,4 @@
-"""What a supervisor is asked to run."""
+"""Describes what a job asks a supervisor to run."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,8 @@ _BOOT = (
 
 @dataclass(frozen=True)
 class Program:
+    """A command line to launch once for each rank."""
+
     words: Sequence[str]
     cwd: str
     environment: Mapping[str, str] = field(default_factory=dict)  # on top of the supervisor's
@@ -24,7 +26,7 @@ class Program:
 
     @classmethod
     def for_script(cls, words: Sequence[str], cwd: str) -> "Program":
-        """`SCRIPT.py` or `SCRIPT.py:FUNCTION` with its arguments, under this interpreter."""
+        """Run `SCRIPT.py` or `SCRIPT.py:FUNCTION` with its arguments, under this interpreter."""
         uses_onward = calls_start(Path(cwd, split_target(words[0])[0]))
         return cls([sys.executable, "-c", _BOOT, *words], cwd, uses_onward=uses_onward)
 
@@ -39,9 +41,13 @@ class Task:
         self._program = program
 
     def program(self, failure: Failure | None) -> Program:
-        """What to launch: at first, or after a failure."""
+        """Return what to launch: at first, when `failure` is None, or for a restart."""
         return self._program
 
     def progress(self) -> object:
-        """For a program that reports no steps: a value that changes when it has got further."""
+        """Return a value that changes when a program that reports no steps has got further.
+
+        It is asked after each failure. One with a new value is no repeat, and so renews the
+        restarts.
+        """
         return None

@@ -1,4 +1,4 @@
-"""One rank's processes: the launched program and, if it can fork, the fork of each attempt."""
+"""Launches, talks to and kills the processes of one rank."""
 
 import contextlib
 import fcntl
@@ -30,23 +30,42 @@ _FORK_PATIENCE = 60
 
 
 class Exit(NamedTuple):
+    """The end of a worker's program, or of the fork that ran its attempt."""
+
     code: int  # negative for a signal
 
 
-# A worker and what it has to tell: a `StartRequest`, `Join`, `Began` or `Exit`. None just wakes.
+# A worker and its message: a `ConfigRequest`, `StartRequest`, `Join`, `Began` or `Exit`.
+# None only wakes the reader.
 Events = queue.SimpleQueue[tuple["Worker", object] | None]
 
 
 class Worker:
+    """One rank as the supervisor sees it: its processes, connections and status page.
+
+    A script that can fork stays behind in `onward.start` as a template, and each attempt is a child
+    of it. Any other program is itself the attempt. A worker is in one of four states:
+
+    - Idle: no process. `launch` starts the program.
+    - Launched: the program runs, with a control channel. A script sends its `StartRequest` there,
+      and `open_attempt` then hands it a second channel. Other programs stay in this state.
+    - Joined: the attempt's process has sent `Join`, so `pid` is set. A thread serves its calls
+      of the store.
+    - Warm: `end_attempt` has killed the fork, and the template waits for the next `open_attempt`.
+      Without a template, `end_attempt` leads to idle, as `end_program` always does.
+
+    `status` and `crash` stay readable after an attempt, for its diagnosis, until the next begins.
+    """
+
     def __init__(self, rank: int, events: Events, relay: Relay, reaper: OrphanReaper) -> None:
         self.rank, self.relay = rank, relay
         self._events, self._reaper = events, reaper
-        self._board_file, self._stack_file = shared_file(mmap.PAGESIZE), shared_file()
+        self._status_file, self._stack_file = shared_file(mmap.PAGESIZE), shared_file()
         fcntl.fcntl(self._stack_file, fcntl.F_SETFL, os.O_APPEND)
-        self.status = WorkerStatus.open(self._board_file)
+        self.status = WorkerStatus.open(self._status_file)
         self._process: subprocess.Popen[bytes] | None = None
-        self._control: _Line | None = None
-        self._line: _Line | None = None  # the current attempt's
+        self._control: _Channel | None = None  # the launched program's
+        self._channel: _Channel | None = None  # the current attempt's
         self._fork_ended = threading.Event()
         self.can_fork = self._uses_onward = False
         self._forget_attempt()
@@ -59,6 +78,7 @@ class Worker:
 
     @property
     def is_warm(self) -> bool:
+        """Whether a template is alive that can fork the next attempt."""
         return self.can_fork and self._process is not None and self._process.poll() is None
 
     @property
@@ -72,11 +92,12 @@ class Worker:
         return self.pid is not None or self._uses_onward
 
     def launch(self, program: Program, environment: Mapping[str, str]) -> None:
+        """Start the program anew, in place of any that runs."""
         self.end_program()
         self._forget_attempt()
         self._uses_onward = program.uses_onward
         ours, theirs = Pipe()
-        descriptors = (theirs.fileno(), self._board_file, self._stack_file)
+        descriptors = (theirs.fileno(), self._status_file, self._stack_file)
         variables = {"PYTHONUNBUFFERED": "1", **os.environ, **environment, **program.environment}
         variables[SCRATCH_VARIABLE] = self._reaper.scratch
         try:
@@ -98,7 +119,7 @@ class Worker:
         finally:
             theirs.close()
         self._reaper.guard(process.pid)
-        self._control = _Line(ours, self._on_control)
+        self._control = _Channel(ours, self._on_control)
         self._waiter = threading.Thread(target=self._wait_for, args=(process,), daemon=True)
         self._waiter.start()
 
@@ -108,6 +129,7 @@ class Worker:
         self._events.put((self, Exit(code)))
 
     def _on_control(self, message: object) -> None:
+        """Take a message of the launched program. A number is the exit code of its fork."""
         if isinstance(message, Crash):
             self.crash = message
         elif isinstance(message, int):
@@ -116,23 +138,25 @@ class Worker:
         else:
             self._events.put((self, message))
 
-    def answer_hello(self, answer: object) -> None:
+    def answer_control(self, answer: object) -> None:
+        """Answer a `ConfigRequest` or a `StartRequest`."""
         assert self._control
         self._control.send(answer)
 
     def open_attempt(self, store: Store) -> None:
         """Hand the script the socket of a new attempt. A warm one forks on receiving it."""
         assert self._control and self._process
-        if self._line:  # A shell script has run a second Python script.
-            self._line.close()
+        if self._channel:  # A shell script has run a second Python script.
+            self._channel.close()
         self._forget_attempt()
         self._fork_ended.clear()
         ours, theirs = Pipe()
-        self._line = _Line(ours, lambda message: self._on_attempt(message, ours, store))
+        self._channel = _Channel(ours, lambda message: self._on_attempt(message, ours, store))
         with theirs, contextlib.suppress(OSError):  # If it has died, its exit is on the way.
             send_handle(self._control.connection, theirs.fileno(), self._process.pid)
 
     def _on_attempt(self, message: object, connection: Connection, store: Store) -> None:
+        """Take a message of the attempt. This runs on the channel's thread, so it may block."""
         if isinstance(message, Crash):
             self.crash = message
         elif isinstance(message, Join):
@@ -150,14 +174,15 @@ class Worker:
                 with contextlib.suppress(OSError):
                     connection.send(answer)
 
-    def answer_join(self, plan: ResumePoint) -> None:
-        assert self._line and self.pid
+    def answer_join(self, resume_point: ResumePoint) -> None:
+        """Tell the attempt's process what to go on from."""
+        assert self._channel and self.pid
         if self.can_fork:
             self._reaper.guard(self.pid)
-        self._line.send(plan)
+        self._channel.send(resume_point)
 
     def processes(self) -> list[psutil.Process]:
-        """The attempt's main process, then all that it has started."""
+        """Return the attempt's main process, then all that it has started."""
         with contextlib.suppress(psutil.Error):
             if pid := self.pid or (self._process and self._process.pid):
                 main = psutil.Process(pid)
@@ -165,12 +190,13 @@ class Worker:
         return []
 
     def signal(self, number: int) -> None:
+        """Send a signal to the process groups of the program and of its fork."""
         for group in (self._process and self._process.pid, self.can_fork and self.pid):
             if group:
                 _signal_group(group, number)
 
     def stacks(self) -> str:
-        """What `faulthandler` has written: on a fatal signal, or when asked."""
+        """Return what `faulthandler` has written: on a fatal signal, or when asked."""
         size = os.fstat(self._stack_file).st_size
         return os.pread(self._stack_file, size, 0).decode(errors="replace")
 
@@ -178,7 +204,8 @@ class Worker:
         os.ftruncate(self._stack_file, 0)
 
     def kill_attempt(self) -> None:
-        if self.is_warm and self.pid and self._line:
+        """Send SIGKILL to the fork and its children, if there is one, without waiting."""
+        if self.is_warm and self.pid and self._channel:
             if not self._fork_ended.is_set():  # It may not have a group of its own yet.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self.pid, signal.SIGKILL)
@@ -187,38 +214,39 @@ class Worker:
     def end_attempt(self) -> None:
         """Leave nothing of the attempt running, and take in all that it has sent."""
         self.kill_attempt()
-        if self.is_warm and self._line:
-            # A fork that has not joined yet ends as its line closes.
-            self._close_line()
+        if self.is_warm and self._channel:
+            # A fork that has not joined yet ends as its channel closes.
+            self._close_channel()
             if not self._fork_ended.wait(_FORK_PATIENCE):
                 self.end_program()
             self._reaper.release(self.pid or 0)
         elif not self.is_warm:
             self.end_program()
-        self.relay.settle()
+        self.relay.flush()
 
     def end_program(self) -> None:
+        """Kill the program and its fork, and wait for their end."""
         if self._process and self._control:
             self.signal(signal.SIGKILL)
             self._waiter.join()
             self._control.close()
             self._reaper.release(self._process.pid)
             self._reaper.release(self.pid or 0)
-        self._close_line()
+        self._close_channel()
         self._process, self._control, self.can_fork = None, None, False
 
-    def _close_line(self) -> None:
-        if self._line:
-            self._line.close()
-            self._line = None
+    def _close_channel(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
 
     def close(self) -> None:
         self.end_program()
-        os.close(self._board_file)
+        os.close(self._status_file)
         os.close(self._stack_file)
 
 
-class _Line:
+class _Channel:
     """A connection with a thread that reads it."""
 
     def __init__(self, connection: Connection, handle: Callable[[Any], None]) -> None:
@@ -236,7 +264,7 @@ class _Line:
             self.connection.send(message)
 
     def close(self) -> None:
-        """What has arrived is still read, even if a stray process holds the other end open."""
+        """Close after reading what has arrived, even if a stray process holds the other end."""
         end = socket.socket(fileno=os.dup(self.connection.fileno()))
         with end, contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)

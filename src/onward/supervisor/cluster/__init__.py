@@ -1,1 +1,1 @@
-"""Several machines: one leads and holds the run's folder, and the others take part."""
+"""Runs on several machines: machine 0 is the `Coordinator`, and each other a `Member`."""

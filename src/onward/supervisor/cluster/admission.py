@@ -1,35 +1,41 @@
-"""What a machine checks before it joins a run: the same command, and the same folder."""
+"""Checks that a machine may join a run, and works out its ranks and its command line."""
 
 import contextlib
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from onward.config.settings import Settings
 from onward.errors import FAILED, FINISHED, STOPPED, OnwardError, UsageError
+from onward.format import Event
 from onward.runs.folder import RunFolder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record, read_record
-from onward.supervisor.cluster.messages import Charter, Site
+from onward.supervisor.cluster.messages import JoinRequirements, NodeInfo, NodePaths
+from onward.supervisor.ranks import RankLayout, interface_towards
 from onward.supervisor.task import Program
 
-_EXIT_CODES = {"finished": FINISHED, "stopped": STOPPED, "failed": FAILED}
+_EXIT_CODES = {Event.FINISHED: FINISHED, Event.STOPPED: STOPPED, Event.FAILED: FAILED}
 
 
-def charter_of(folder: RunFolder) -> Charter:
+def requirements_of(folder: RunFolder) -> JoinRequirements:
+    """Return what another machine has to agree with to join this run."""
     command = folder.launch.command
     launch = _launch_in(folder.record)
-    return Charter(folder.paths.root, launch, command, folder.settings.nodes, site_of(command))
+    return JoinRequirements(
+        folder.paths.root, launch, command, folder.settings.nodes, node_paths_of(command)
+    )
 
 
-def site_of(command: Command) -> Site:
-    return Site(sys.executable, f"{Path(__file__).parents[2]}{os.sep}", command.cwd)
+def node_paths_of(command: Command) -> NodePaths:
+    return NodePaths(sys.executable, f"{Path(__file__).parents[2]}{os.sep}", command.cwd)
 
 
-def moved(program: Program, source: Site, target: Site) -> Program:
-    """Machine 0's program, for a machine that has Python, Onward or the project elsewhere."""
+def relocate(program: Program, source: NodePaths, target: NodePaths) -> Program:
+    """Rewrite machine 0's program for a machine with Python, Onward or the project elsewhere."""
 
     def move(word: str) -> str:
         if word.startswith(source.package):
@@ -40,10 +46,11 @@ def moved(program: Program, source: Site, target: Site) -> Program:
     return replace(program, words=[move(word) for word in program.words], cwd=cwd)
 
 
-def check_command(charter: Charter, command: Command, settings: Settings) -> None:
+def check_command(requirements: JoinRequirements, command: Command, settings: Settings) -> None:
+    """Raise unless this machine was given the same command and `--nodes` as machine 0."""
     for name, here, there in [
-        ("--nodes", _spelled(settings.nodes), _spelled(charter.nodes)),
-        ("The command", shlex.join(command.words), shlex.join(charter.command.words)),
+        ("--nodes", _spelled(settings.nodes), _spelled(requirements.nodes)),
+        ("The command", shlex.join(command.words), shlex.join(requirements.command.words)),
     ]:
         if here != there:
             raise UsageError(
@@ -52,25 +59,50 @@ def check_command(charter: Charter, command: Command, settings: Settings) -> Non
             )
 
 
-def storage_trouble(charter: Charter, machine: int) -> str | None:
-    """None if this machine sees the very folder that machine 0 has just written to."""
-    record = _read(charter.root)
-    if not record or _launch_in(record) != charter.launch:
+def storage_trouble(requirements: JoinRequirements, machine: int) -> str | None:
+    """Say why this machine cannot use the folder that machine 0 has just written to, or None."""
+    root = requirements.root
+    record = _read(root)
+    if not record or _launch_in(record) != requirements.launch:
         found = "is another folder" if record else "holds no run"
         return (
-            f"{charter.root} is machine 0's run folder, but {found} on machine {machine}. Put the "
+            f"{root} is machine 0's run folder, but {found} on machine {machine}. Put the "
             "run, with --dir or --root, on storage that all machines share under the same path."
         )
-    if not os.access(charter.root, os.W_OK):
-        return f"Machine {machine} may not write to {charter.root}. Mend its mount or permissions."
+    if not os.access(root, os.W_OK):
+        return f"Machine {machine} may not write to {root}. Mend its mount or permissions."
     return None
 
 
-def exit_code_on_disk(charter: Charter) -> int | None:
-    """For a machine that was out of touch when the run ended."""
-    record = _read(charter.root)
-    is_that_launch = record and _launch_in(record)[:2] >= charter.launch[:2]
+def exit_code_on_disk(requirements: JoinRequirements) -> int | None:
+    """Return the run's exit code from `run.json`, for a machine that missed its end; else None."""
+    record = _read(requirements.root)
+    is_that_launch = record and _launch_in(record)[:2] >= requirements.launch[:2]
     return _EXIT_CODES.get(record.state) if record and is_that_launch else None
+
+
+def rank_layout_of(members: Sequence[NodeInfo], machine: int, host: str, port: int) -> RankLayout:
+    """Lay out one machine's ranks. They follow the machines' numbers, so rank 0 is on machine 0."""
+    numbers = [node.machine for node in members]
+    if twice := [number for number in numbers if numbers.count(number) > 1]:
+        raise UsageError(
+            f"Two machines have --node-rank {twice[0]}. Give each a number of its own."
+        )
+    index = numbers.index(machine)
+    # Machine 0 may know itself only by a loopback address, so it goes by what another has dialled.
+    address = members[index or -1].address
+    return RankLayout(
+        members[index].processes,
+        sum(node.processes for node in members),
+        sum(node.processes for node in members[:index]),
+        index,
+        len(members),
+        host,
+        port,
+        has_store=True,
+        address=f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}",
+        interface=interface_towards(address),
+    )
 
 
 def _read(root: Path) -> Record | None:
@@ -83,6 +115,7 @@ def _read(root: Path) -> Record | None:
 
 
 def _launch_in(record: Record) -> tuple[float, int, int]:
+    """Return what tells this launch of this run from any other."""
     return record.created, record.launches, record.pid
 
 

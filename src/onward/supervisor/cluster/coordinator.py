@@ -1,8 +1,4 @@
-"""Machine 0 of several. It holds the run's folder, and carries out each attempt with the others.
-
-Each attempt is one round of the rendezvous. The others have no say in what follows a failure:
-they report how their part has ended, and come to the next round.
-"""
+"""Carries out each attempt on several machines, from machine 0, which holds the run folder."""
 
 import time
 import uuid
@@ -11,34 +7,49 @@ from dataclasses import replace
 
 from onward.config.settings import Settings
 from onward.errors import UsageError
+from onward.format import Event
 from onward.protocol.messages import ResumePoint
 from onward.runs.paths import step_name
-from onward.supervisor.agent import Agent
-from onward.supervisor.cluster.admission import charter_of
-from onward.supervisor.cluster.members import Members
-from onward.supervisor.cluster.messages import DOOR, LEADER, Assignment, Card, Orders, Report
-from onward.supervisor.cluster.round import PAUSE, Round
-from onward.supervisor.failures import Outcome
-from onward.supervisor.group import WorkerGroup
-from onward.supervisor.network import listen, resolve
+from onward.supervisor.agent import RendezvousAgent
+from onward.supervisor.cluster.admission import rank_layout_of, requirements_of
+from onward.supervisor.cluster.messages import (
+    COORDINATOR_KEY,
+    PENDING_KEY,
+    Assignment,
+    CoordinatorState,
+    MemberState,
+    NodeInfo,
+)
+from onward.supervisor.cluster.round import POLL_INTERVAL, Round
+from onward.supervisor.failures import AttemptOutcome, Failure, FailureKind, combine
+from onward.supervisor.group import ROOT_CAUSE_WAIT, Peers, WorkerGroup
 from onward.supervisor.open_run import OpenRun
-from onward.supervisor.ranks import process_count, roster_of
+from onward.supervisor.ranks import listen, process_count, resolve
 from onward.supervisor.task import Program
 
 # With a range: seconds to wait for more machines once there are enough. At first they start apart.
 _FIRST_CALL, _LAST_CALL = 10.0, 4.0
 _QUIET_WAIT = 5.0  # A wait for machines that is shorter than this is not worth a line.
-_MOST_BROKEN = 10
+_MOST_BROKEN = 10  # rounds in a row, before the rendezvous is given up
 _DISK_PAUSE = 0.5
-_FAREWELL = 1.0  # The store stays for so long after the run's end, for all to read of it.
+_LINGER = 1.0  # The store stays for so long after the run's end, for all to read of it.
+# Seconds for a machine to report its outcome, after which it is lost even if it shows life.
+_OUTCOME_PATIENCE = 120.0
 
 
-class Leader:
+class Coordinator:
+    """Gathers the machines for each attempt, assigns it to them, and combines their outcomes.
+
+    Each attempt is one round of the rendezvous. The other machines cannot read this one's memory,
+    so the newest snapshot is first written as a checkpoint, and every rank loads that. They have no
+    say in what follows a failure: they report how their part has ended, and come to the next round.
+    """
+
     def __init__(self, worker_group: WorkerGroup, settings: Settings, host: str, port: int) -> None:
         self._worker_group, self._nodes = worker_group, settings.nodes
         self._address = resolve(host)[1]
-        self._agent = Agent(worker_group.reaper, host, port, listen(host, port))
-        self._round: Round[Orders, Report] | None = None
+        self._agent = RendezvousAgent(worker_group.reaper, host, port, listen(host, port))
+        self._round: Round[CoordinatorState, MemberState] | None = None
         self._numbers: list[int] = []  # of the machines in the last attempt
         self._generation = ""
         self._broken = 0  # rounds in a row that ended before the machines had met
@@ -50,59 +61,69 @@ class Leader:
         accepted: frozenset[int],
         cold: bool,
         on_began: Callable[[], None],
-    ) -> Outcome:
+    ) -> AttemptOutcome:
+        """Run one attempt on all machines. See `WorkerGroup.attempt`."""
         if cold:
             self._generation = uuid.uuid4().hex
         open_run.store.flush_async()  # The others can read only what is on disk.
         round_ = self._open_round(open_run)
-        if not (cards := self._gather(open_run, round_)) or not (
-            plan := self._plan_on_disk(open_run)
-        ):
-            return Outcome(again=True)
-        rank_layout = roster_of(cards, 0, self._agent.host, self._agent.port)
+        node_infos = self._gather(open_run, round_)
+        if not node_infos:
+            return AttemptOutcome(again=True)
+        resume_point = self._resume_point_on_disk(open_run)
+        if not resume_point:
+            return AttemptOutcome(again=True)
+        rank_layout = rank_layout_of(node_infos, 0, self._agent.host, self._agent.port)
         # So that the lanes, which follow from it, do not depend on who happens to be there.
         open_run.full_size = (
-            rank_layout.size + (self._nodes[1] - len(cards)) * rank_layout.local_size
+            rank_layout.size + (self._nodes[1] - len(node_infos)) * rank_layout.local_size
         )
-        self._tell_of(cards, open_run, plan)
+        self._report_machines(node_infos, open_run, resume_point)
         number = open_run.folder.journal.attempts + 1
         assignment = Assignment(
             program,
             accepted,
             open_run.environment(),
-            plan,
+            resume_point,
             number,
             self._generation,
-            open_run.so_far(),
+            open_run.current_run_info(),
         )
-        members = Members(round_, cards, self._worker_group, open_run)
+        members = MemberPeers(round_, node_infos, self._worker_group, open_run)
         round_.post(members=tuple(self._numbers), assignment=assignment)
         own = self._worker_group.attempt(
             open_run, program, accepted, rank_layout, cold, members, on_began
         )
         return members.conclude(own)
 
-    def _open_round(self, open_run: OpenRun) -> Round[Orders, Report]:
+    def _open_round(self, open_run: OpenRun) -> Round[CoordinatorState, MemberState]:
+        """End the last round, post what it takes to join a new one, and join it."""
         if self._round:
             self._round.close()
         last_call = _LAST_CALL if self._numbers else _FIRST_CALL
-        self._round = Round(self._agent, Orders(charter_of(open_run.folder), last_call))
-        self._round.speak_as(LEADER)
-        self._round.listen_to([DOOR])
-        card = Card(0, process_count(self._worker_group.settings(open_run)), self._address)
-        self._round.join(card, self._nodes, last_call)
+        self._round = Round(
+            self._agent, CoordinatorState(requirements_of(open_run.folder), last_call)
+        )
+        self._round.post_as(COORDINATOR_KEY)
+        self._round.subscribe([PENDING_KEY])
+        node = NodeInfo(0, process_count(self._worker_group.settings(open_run)), self._address)
+        self._round.join(node, self._nodes, last_call)
         return self._round
 
-    def _gather(self, open_run: OpenRun, round_: Round[Orders, Report]) -> list[Card] | None:
-        """None if the run is to stop, or the round has broken."""
+    def _gather(
+        self, open_run: OpenRun, round_: Round[CoordinatorState, MemberState]
+    ) -> list[NodeInfo] | None:
+        """Wait for enough machines. Return None if the run is to stop, or the round has broken."""
         say_at: float | None = time.monotonic() + _QUIET_WAIT
         while not round_.members:
-            if caller := round_.heard.get(DOOR):
-                if caller.stop:
-                    self._worker_group.stopper.begin(open_run, caller.stop.on(caller.machine))
+            if newcomer := round_.received.get(PENDING_KEY):
+                if newcomer.stop:
+                    self._worker_group.stopper.begin(open_run, newcomer.stop.on(newcomer.machine))
                 elif not self._numbers:  # A run that is under way does not end for a latecomer.
-                    raise UsageError(f"Machine {caller.machine} cannot take part: {caller.refusal}")
-            if self._worker_group.stopper.code(open_run):
+                    raise UsageError(
+                        f"Machine {newcomer.machine} cannot take part: {newcomer.refusal}"
+                    )
+            if self._worker_group.stopper.poll(open_run):
                 return None
             if round_.is_lost:
                 self._broken += 1
@@ -110,49 +131,175 @@ class Leader:
                     raise self._agent.trouble()
                 return None
             if say_at and time.monotonic() > say_at:
-                say_at, (least, most) = None, self._nodes
+                say_at = None
+                least, most = self._nodes
+                count = f"{least} to {most}" if most > least else str(least)
                 self._worker_group.say(
-                    f"waiting for {least}{f' to {most}' * (most > least)} machines to meet at "
+                    f"waiting for {count} machines to meet at "
                     f"{self._agent.host}, port {self._agent.port}"
                 )
-            self._worker_group.heed_ctrl_z()
-            time.sleep(PAUSE)
+            self._worker_group.handle_ctrl_z()
+            time.sleep(POLL_INTERVAL)
         self._broken = 0
         return round_.members
 
-    def _plan_on_disk(self, open_run: OpenRun) -> ResumePoint | None:
-        """The plan, with a checkpoint in place of this machine's memory. None after a stop."""
-        plan, has_told = open_run.plan(), False
-        if not plan.saved or not plan.saved.in_memory:
-            return plan
+    def _resume_point_on_disk(self, open_run: OpenRun) -> ResumePoint | None:
+        """Wait until the state to go on from is a checkpoint. Return None on a stop."""
+        resume_point, has_told = open_run.resume_point(), False
+        if not resume_point.saved or not resume_point.saved.in_memory:
+            return resume_point
         while trouble := open_run.store.flush():
             if not has_told:
                 has_told = True
                 self._worker_group.say(
                     f"{trouble}. The other machines wait for that save: make room now."
                 )
-            if self._worker_group.stopper.code(open_run):
+            if self._worker_group.stopper.poll(open_run):
                 return None
             time.sleep(_DISK_PAUSE)
-        folder = open_run.folder.paths.checkpoints / step_name(plan.saved.step)
-        files = {name: folder / name for name in plan.saved.files}
-        return replace(plan, saved=replace(plan.saved, files=files, in_memory=False))
+        folder = open_run.folder.paths.checkpoints / step_name(resume_point.saved.step)
+        files = {name: folder / name for name in resume_point.saved.files}
+        return replace(
+            resume_point, saved=replace(resume_point.saved, files=files, in_memory=False)
+        )
 
-    def _tell_of(self, cards: Sequence[Card], open_run: OpenRun, plan: ResumePoint) -> None:
-        if (numbers := [card.machine for card in cards]) != self._numbers:
+    def _report_machines(
+        self, node_infos: Sequence[NodeInfo], open_run: OpenRun, resume_point: ResumePoint
+    ) -> None:
+        """Journal and print which machines take part, if that has changed."""
+        if (numbers := [node.machine for node in node_infos]) != self._numbers:
             self._numbers = numbers
-            step = plan.saved.step if plan.saved else 0
-            open_run.folder.journal.write("machines", step=step, machines=numbers)
+            step = resume_point.saved.step if resume_point.saved else 0
+            open_run.folder.journal.write(Event.MACHINES, step=step, machines=numbers)
             listed = ", ".join(map(str, numbers))
             self._worker_group.say(f"on {len(numbers)} of {self._nodes[1]} machines: {listed}")
 
-    def announce_end(self, code: int, words: str) -> None:
+    def announce_end(self, code: int, summary: str) -> None:
+        """Give the other machines the run's exit code, and the line to end with."""
         if self._round:
-            self._round.post(exit_code=code, last_words=words, over=True)
-            if self._round.flush(_FAREWELL) and not self._worker_group.stopper.is_urgent:
-                time.sleep(_FAREWELL)
+            self._round.post(exit_code=code, summary=summary, over=True)
+            if self._round.flush(_LINGER) and not self._worker_group.stopper.is_urgent:
+                time.sleep(_LINGER)
 
     def close(self) -> None:
         if self._round:
             self._round.close()
         self._agent.close()
+
+
+class MemberPeers(Peers):
+    """Follows the other machines through one attempt, for machine 0's worker group."""
+
+    def __init__(
+        self,
+        round_: Round[CoordinatorState, MemberState],
+        node_infos: Sequence[NodeInfo],
+        worker_group: WorkerGroup,
+        open_run: OpenRun,
+    ) -> None:
+        self._round, self._worker_group, self._open_run = round_, worker_group, open_run
+        self._numbers = [node.machine for node in node_infos if node.machine]
+        self._outcomes: dict[int, AttemptOutcome] = {}  # in the order in which they were heard of
+        self._lost: list[int] = []
+        self._has_asked = False  # to regroup
+        self._first_failure_at: float | None = None  # when the first failure was heard of
+        round_.subscribe(map(str, self._numbers))
+
+    def _member_states(self) -> list[MemberState]:
+        return [
+            self._round.received.get(str(number), MemberState(number)) for number in self._numbers
+        ]
+
+    @property
+    def _pending(self) -> list[int]:
+        """The machines that have neither reported an outcome nor been lost."""
+        return [n for n in self._numbers if n not in self._outcomes and n not in self._lost]
+
+    def tick(self) -> bool:
+        round_, open_run, stopper = self._round, self._open_run, self._worker_group.stopper
+        for member in self._member_states():
+            self._journal_events(member)
+            if member.stop and not stopper.stop:
+                stopper.begin(open_run, stop := member.stop.on(member.machine))
+                round_.post(stop=stop)
+            if member.outcome:
+                self._outcomes.setdefault(member.machine, member.outcome)
+        if stopper.poll(open_run) and stopper.stop and not round_.own_state.stop:
+            round_.post(stop=stopper.stop.on(0))
+        self._lost += [n for n in self._pending if round_.is_lost or round_.is_silent(str(n))]
+        round_.post(
+            requirements=requirements_of(open_run.folder), run_info=open_run.settled_run_info
+        )
+        self._admit_newcomers()
+        return bool(self._lost) or self._has_failed()
+
+    def _journal_events(self, member: MemberState) -> None:
+        """Journal a machine's new events. Appends by several could mix on shared storage."""
+        for number, event, facts in member.events:
+            if number > (journalled := self._round.own_state.journalled).get(member.machine, 0):
+                self._open_run.store.log_event(event, facts)
+                self._round.post(journalled=journalled | {member.machine: number})
+
+    def _admit_newcomers(self) -> None:
+        """End the attempt at a safe point if another machine waits to join.
+
+        All machines have to know first, or they would take their workers' exit for a failure.
+        """
+        worker_group, round_ = self._worker_group, self._round
+        if round_.waiting and not round_.own_state.regroup and worker_group.workers[0].began:
+            worker_group.expect_regroup()
+            round_.post(regroup=True)
+        if round_.own_state.regroup and all(member.regroup for member in self._member_states()):
+            worker_group.ask_to_regroup()
+            if not self._has_asked:
+                self._has_asked = True
+                worker_group.say("another machine is there, and is let in at the next safe point")
+
+    def _has_failed(self) -> bool:
+        """Tell whether the attempt cannot go on, and there is no better cause to wait for."""
+        outcomes = self._outcomes.values()
+        if any(outcome.again for outcome in outcomes) and not self._round.own_state.regroup:
+            return True
+        if not (failures := [outcome.failure for outcome in outcomes if outcome.failure]):
+            return False
+        self._first_failure_at = self._first_failure_at or time.monotonic()
+        is_explained = not all(failure.caused_by_peer for failure in failures)
+        return is_explained or time.monotonic() - self._first_failure_at > ROOT_CAUSE_WAIT
+
+    @property
+    def are_overdue(self) -> bool:
+        return all(member.overdue or member.outcome for member in self._member_states())
+
+    def examine(self) -> None:
+        self._round.post(hung=True)
+        self._wait_for_outcomes()
+
+    def conclude(self, own: AttemptOutcome) -> AttemptOutcome:
+        """Wait for the attempt to end on every machine, now that it has on this one."""
+        self._outcomes[0] = own
+        if self._round.own_state.hung:  # If no rank stands out, the first is named.
+            self._outcomes = dict(sorted(self._outcomes.items()))
+        while not self.tick() and self._pending and not self._worker_group.stopper.is_urgent:
+            if self.are_overdue:
+                self.examine()
+            time.sleep(POLL_INTERVAL)
+        self._round.post(over=True)
+        self._wait_for_outcomes()
+        return combine(list(self._outcomes.values()), self._loss())
+
+    def _wait_for_outcomes(self) -> None:
+        deadline = time.monotonic() + _OUTCOME_PATIENCE
+        while self._pending and not self._worker_group.stopper.is_urgent:
+            time.sleep(POLL_INTERVAL)
+            self.tick()
+            if time.monotonic() > deadline:
+                self._lost += self._pending
+
+    def _loss(self) -> Failure | None:
+        """Return the failure for the machines that were lost, if any were."""
+        if not self._lost:
+            return None
+        first, listed = self._worker_group.workers[0], ", ".join(map(str, sorted(self._lost)))
+        machines = "machines" if len(self._lost) > 1 else "machine"
+        cause = f"lost contact with {machines} {listed}"
+        return Failure(cause, first.status.step, (), FailureKind.MACHINE_LOST, training=first.began)

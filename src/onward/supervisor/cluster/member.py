@@ -1,42 +1,48 @@
-"""A machine other than 0. It runs its part of each attempt, and exits with the run's code."""
+"""Runs a machine other than 0: its part of each attempt that the coordinator assigns."""
 
 import contextlib
+import itertools
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import TypeVar
 
 from onward.config.settings import Settings, flag
 from onward.config.tree import changes
 from onward.errors import OnwardError, UsageError
-from onward.protocol.messages import RunInfo
+from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
+from onward.protocol.store_api import NonZeroRankStore
+from onward.runs.journal import DECISIONS
 from onward.runs.launch import Launch
-from onward.supervisor.agent import Agent
+from onward.runs.lines import Entry
+from onward.runs.paths import RunPaths
+from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.cluster import admission
 from onward.supervisor.cluster.messages import (
-    DOOR,
-    LEADER,
+    COORDINATOR_KEY,
+    PENDING_KEY,
     Assignment,
-    Card,
-    Charter,
-    Orders,
-    Report,
+    CoordinatorState,
+    JoinRequirements,
+    MemberState,
+    NodeInfo,
 )
-from onward.supervisor.cluster.remote_run import OWN_SETTINGS, RemoteRun
-from onward.supervisor.cluster.round import PAUSE, Round
-from onward.supervisor.failures import Failure, Outcome
-from onward.supervisor.group import WorkerGroup
-from onward.supervisor.network import resolve
-from onward.supervisor.peers import Peers
-from onward.supervisor.ranks import RankLayout, process_count, roster_of
+from onward.supervisor.cluster.round import POLL_INTERVAL, Round
+from onward.supervisor.failures import AttemptOutcome, Failure
+from onward.supervisor.group import Peers, WorkerGroup
+from onward.supervisor.ranks import RankLayout, process_count, resolve
 
 T = TypeVar("T")
 
 _QUIET_WAIT = 5.0  # A wait that is shorter than this is not worth a line.
 _STORAGE_PATIENCE = 5.0  # for shared storage to show what machine 0 has written
-_DOOR_PATIENCE = 3.0  # to reach machine 0 with the reason for leaving
+_EXIT_PATIENCE = 3.0  # to reach machine 0 with the reason for leaving
 _ROUND_PAUSE = 0.2
+# The settings that describe a machine. All others are the run's, and so machine 0's.
+OWN_SETTINGS = ("device", "nproc", "gpus", "node_rank", "host", "port", "time_limit", "memory_cap")
 
 
 class _RoundOver(Exception):
@@ -44,98 +50,119 @@ class _RoundOver(Exception):
 
 
 class _Leave(Exception):
-    def __init__(self, exit_code: int, words: str) -> None:
-        self.exit_code, self.words = exit_code, words
+    """Ends this machine's launch with an exit code and a line for the user."""
+
+    def __init__(self, exit_code: int, summary: str) -> None:
+        self.exit_code, self.summary = exit_code, summary
 
 
 class Member(Peers):
+    """Takes part in one round of the rendezvous after another, until the run ends.
+
+    In each round it checks that it may join, meets the others, waits for an `Assignment`, runs its
+    workers, and posts their outcome. The round is over when machine 0 begins another or falls
+    silent. While the workers run, this is their group's `Peers`.
+    """
+
     def __init__(self, worker_group: WorkerGroup, launch: Launch, host: str, port: int) -> None:
         self._worker_group, self._launch = worker_group, launch
         self._settings = Settings.of(launch.given({}))
         self._number = self._settings.node_rank or 0
         self._address = resolve(host)[1]
-        self._agent = Agent(worker_group.reaper, host, port, None)
-        self._charter: Charter | None = None  # the last one that was checked
+        self._agent = RendezvousAgent(worker_group.reaper, host, port, None)
+        self._requirements: JoinRequirements | None = None  # the last one that was checked
         self._generation: str | None = None
         self._say_at: float | None = time.monotonic() + _QUIET_WAIT
 
     def serve(self) -> int:
+        """Take part until the run ends or this machine is stopped, and return the exit code."""
         with contextlib.closing(self._agent):
             while True:
-                self._round: Round[Report, Orders] = Round(self._agent, Report(self._number))
-                self._open_run, self._is_in = RemoteRun(self._launch, self._round), False
+                self._round: Round[MemberState, CoordinatorState] = Round(
+                    self._agent, MemberState(self._number)
+                )
+                self._open_run, self._has_joined = RemoteRun(self._launch, self._round), False
                 try:
                     with contextlib.suppress(_RoundOver):
                         self._take_part()
-                    self._look_at_disk()
+                    self._exit_if_run_has_ended()
                 except _Leave as leave:
-                    self._worker_group.say(leave.words)
+                    self._worker_group.say(leave.summary)
                     return leave.exit_code
                 finally:
                     self._round.close()
                 time.sleep(_ROUND_PAUSE)
 
     def _take_part(self) -> None:
-        """One round. It always ends by an exception."""
+        """Go through one round. It always ends by an exception: mostly `_RoundOver` or `_Leave`."""
         round_ = self._round
-        round_.listen_to([LEADER])
+        round_.subscribe([COORDINATOR_KEY])
         try:
             rank_layout = self._enter()
         except UsageError as error:
-            self._leave_word(refusal=str(error))
+            self._post_before_exit(refusal=str(error))
             raise
-        round_.speak_as(str(self._number))
-        self._is_in = True
-        outcome = self._attempt(self._wait(lambda: self._orders.assignment), rank_layout)
-        round_.post(outcome=round_.notice.outcome or outcome)
+        round_.post_as(str(self._number))
+        self._has_joined = True
+        outcome = self._attempt(self._wait(lambda: self._coordinator.assignment), rank_layout)
+        round_.post(outcome=round_.own_state.outcome or outcome)
         self._say_at = time.monotonic() + _QUIET_WAIT
-        if self._is_cut_off and not (self._orders.over or self._orders.hung):
+        if self._is_cut_off and not (self._coordinator.over or self._coordinator.hung):
             self._worker_group.say("lost contact with machine 0")
         self._wait(lambda: None)
 
     def _enter(self) -> RankLayout:
+        """Join the rendezvous, and return this machine's ranks once all have met."""
         # If it has this number among its members, it has yet to notice that this one was gone.
-        self._wait(lambda: self._open_run.orders and self._number not in self._orders.members)
-        self._check(self._orders.charter)
-        card = Card(
+        self._wait(
+            lambda: self._open_run.coordinator and self._number not in self._coordinator.members
+        )
+        self._check(self._coordinator.requirements)
+        node = NodeInfo(
             self._number, process_count(self._worker_group.settings(self._open_run)), self._address
         )
-        self._round.join(card, self._settings.nodes, self._orders.last_call)
-        cards = self._wait(lambda: self._round.members)
-        return roster_of(cards, self._number, self._agent.host, self._agent.port)
+        self._round.join(node, self._settings.nodes, self._coordinator.last_call)
+        node_infos = self._wait(lambda: self._round.members)
+        return admission.rank_layout_of(
+            node_infos, self._number, self._agent.host, self._agent.port
+        )
 
-    def _check(self, charter: Charter) -> None:
-        admission.check_command(charter, self._launch.command, self._settings)
+    def _check(self, requirements: JoinRequirements) -> None:
+        """Raise unless this machine has machine 0's command and sees its run folder."""
+        admission.check_command(requirements, self._launch.command, self._settings)
         deadline = time.monotonic() + _STORAGE_PATIENCE
-        while trouble := admission.storage_trouble(charter, self._number):
+        while trouble := admission.storage_trouble(requirements, self._number):
             if time.monotonic() > deadline:
                 raise UsageError(trouble)
             time.sleep(_ROUND_PAUSE)
-        self._adopt(charter)
+        self._adopt(requirements)
 
-    def _adopt(self, charter: Charter) -> None:
-        if not self._charter or self._charter.root != charter.root:
-            self._worker_group.say(f"run folder {charter.root}")
-        self._charter = charter
+    def _adopt(self, requirements: JoinRequirements) -> None:
+        if not self._requirements or self._requirements.root != requirements.root:
+            self._worker_group.say(f"run folder {requirements.root}")
+        self._requirements = requirements
 
-    def _attempt(self, assignment: Assignment, rank_layout: RankLayout) -> Outcome:
+    def _attempt(self, assignment: Assignment, rank_layout: RankLayout) -> AttemptOutcome:
         cold, self._generation = assignment.generation != self._generation, assignment.generation
         if cold:
-            self._tell_differences(assignment.preview)
-        here = admission.site_of(self._launch.command)
-        program = admission.moved(assignment.program, self._orders.charter.site, here)
+            self._report_differences(assignment.preview)
+        here = admission.node_paths_of(self._launch.command)
+        program = admission.relocate(
+            assignment.program, self._coordinator.requirements.node_paths, here
+        )
         try:
             outcome = self._worker_group.attempt(
                 self._open_run, program, assignment.accepted, rank_layout, cold, self, lambda: None
             )
         except OnwardError as error:
             cause = f"On machine {self._number}: {error}"
-            return Outcome(failure=Failure(cause, 0, (), exit_code=error.exit_code))
+            return AttemptOutcome(failure=Failure(cause, 0, (), exit_code=error.exit_code))
         if outcome.failure and not outcome.failure.caused_by_peer:
-            self._worker_group.record(outcome.failure)
+            self._worker_group.log_report(outcome.failure)
         return outcome
 
-    def _tell_differences(self, theirs: RunInfo) -> None:
+    def _report_differences(self, theirs: RunInfo) -> None:
+        """Name the config keys and settings in which machine 0 overrules this one."""
         keys = [key for key, _, _ in changes(theirs.config, self._launch.config)]
         given = self._launch.given({}).keys() - {"dir", *OWN_SETTINGS}
         keys += [
@@ -151,68 +178,166 @@ class Member(Peers):
             )
 
     @property
-    def _orders(self) -> Orders:
-        return self._round.heard[LEADER]
+    def _coordinator(self) -> CoordinatorState:
+        return self._round.received[COORDINATOR_KEY]
 
     @property
     def _is_cut_off(self) -> bool:
-        return self._round.is_lost or bool(self._open_run.orders and self._round.is_silent(LEADER))
+        return self._round.is_lost or bool(
+            self._open_run.coordinator and self._round.is_silent(COORDINATOR_KEY)
+        )
 
     # While the workers run
 
     def tick(self) -> bool:
-        orders = self._orders
+        coordinator = self._coordinator
         self._pass_on_stop()
-        self._adopt(orders.charter)  # The script may have chosen another folder.
-        if orders.regroup:
+        self._adopt(coordinator.requirements)  # The script may have chosen another folder.
+        if coordinator.regroup:
             self._worker_group.expect_regroup()
-        self._round.post(regroup=orders.regroup, overdue=self._worker_group.is_overdue)
-        if orders.hung and not self._round.notice.outcome:
+        self._round.post(regroup=coordinator.regroup, overdue=self._worker_group.is_overdue)
+        if coordinator.hung and not self._round.own_state.outcome:
             self._round.post(outcome=self._worker_group.examine())
-        return orders.over or self._is_cut_off
+        return coordinator.over or self._is_cut_off
 
     @property
     def are_overdue(self) -> bool:
-        """Only machine 0 knows of all."""
+        """Always False: only machine 0 hears from all, so it alone declares a hang."""
         return False
 
     def _pass_on_stop(self) -> None:
-        stopper, orders = self._worker_group.stopper, self._open_run.orders
-        if orders and orders.stop:
-            stopper.begin(self._open_run, orders.stop)
-        elif stopper.code(self._open_run):
+        stopper, coordinator = self._worker_group.stopper, self._open_run.coordinator
+        if coordinator and coordinator.stop:
+            stopper.begin(self._open_run, coordinator.stop)
+        elif stopper.poll(self._open_run):
             self._round.post(stop=stopper.stop)
 
-    # While they do not
+    # While no workers run
 
     def _wait(self, condition: Callable[[], T | None]) -> T:
+        """Return the condition's first true value. Raise if the round or the run ends before."""
         while True:
-            is_cut_off, orders = self._is_cut_off, self._open_run.orders
-            if orders and orders.exit_code is not None:
-                raise _Leave(orders.exit_code, orders.last_words)
+            is_cut_off, coordinator = self._is_cut_off, self._open_run.coordinator
+            if coordinator and coordinator.exit_code is not None:
+                raise _Leave(coordinator.exit_code, coordinator.summary)
             self._pass_on_stop()
             stop = self._worker_group.stopper.stop
-            if stop and (is_cut_off or not self._is_in or self._worker_group.stopper.is_urgent):
-                self._leave_word()
+            if stop and (
+                is_cut_off or not self._has_joined or self._worker_group.stopper.is_urgent
+            ):
+                self._post_before_exit()
                 raise _Leave(stop.code, "stopped")
             if is_cut_off:
                 raise _RoundOver
             if value := condition():
                 return value
-            if not self._is_in and self._say_at and time.monotonic() > self._say_at:
+            if not self._has_joined and self._say_at and time.monotonic() > self._say_at:
                 self._say_at = None
                 self._worker_group.say(
                     f"waiting to join machine 0 at {self._agent.host}, port {self._agent.port}"
                 )
-            self._worker_group.heed_ctrl_z()
-            time.sleep(PAUSE)
+            self._worker_group.handle_ctrl_z()
+            time.sleep(POLL_INTERVAL)
 
-    def _leave_word(self, **changes: object) -> None:
+    def _post_before_exit(self, **changes: object) -> None:
+        """Try to let machine 0 know why this one is leaving."""
         self._round.post(**changes)
-        if not self._is_in:
-            self._round.speak_as(DOOR)
-        self._round.flush(_DOOR_PATIENCE)
+        if not self._has_joined:
+            self._round.post_as(PENDING_KEY)
+        self._round.flush(_EXIT_PATIENCE)
 
-    def _look_at_disk(self) -> None:
-        if self._charter and (code := admission.exit_code_on_disk(self._charter)) is not None:
-            raise _Leave(code, f"the run has ended meanwhile: {self._charter.root}")
+    def _exit_if_run_has_ended(self) -> None:
+        """Leave if `run.json` says that the run ended while this machine was cut off."""
+        if (
+            self._requirements
+            and (code := admission.exit_code_on_disk(self._requirements)) is not None
+        ):
+            raise _Leave(code, f"the run has ended meanwhile: {self._requirements.root}")
+
+
+class RemoteRun:
+    """The `RunView` of a machine other than 0, for one round: it repeats what machine 0 posts."""
+
+    stop_requested = False  # Machine 0 looks out for `onward stop`.
+    is_saving = False
+    latest_metrics: Mapping[str, object] = MappingProxyType({})
+
+    def __init__(self, launch: Launch, round_: Round[MemberState, CoordinatorState]) -> None:
+        self._launch, self._round = launch, round_
+        self._own = self.settings_with({})
+        self.store = NonZeroRankStore(RemoteJournal(round_).log_event)
+
+    @property
+    def coordinator(self) -> CoordinatorState | None:
+        return self._round.received.get(COORDINATOR_KEY)
+
+    @property
+    def _assignment(self) -> Assignment:
+        assert self.coordinator and self.coordinator.assignment
+        return self.coordinator.assignment
+
+    @property
+    def settings(self) -> Settings:
+        if not self.coordinator or not self.coordinator.assignment:
+            return self._own
+        return self._for_here(
+            self.coordinator.run_info or self._assignment.preview, self._own
+        ).settings
+
+    def settings_with(self, keywords: Mapping[str, object]) -> Settings:
+        return Settings.of(self._launch.given(keywords))
+
+    def environment(self) -> dict[str, str]:
+        return self._assignment.environment
+
+    def begin_attempt(self, warm: bool) -> None:
+        """Do nothing: machine 0 journals it."""
+
+    def flush_async(self) -> None:
+        """Do nothing: machine 0 saves when it hears of the stop."""
+
+    def log(self, rank: int) -> Path:
+        assert self.coordinator
+        return RunPaths(self.coordinator.requirements.root).log(self._assignment.attempt, rank)
+
+    def resume_point(self) -> ResumePoint:
+        return self._assignment.resume_point
+
+    def preview(self) -> RunInfo:
+        return self._for_here(self._assignment.preview, self._own)
+
+    def run_info(self, start_request: StartRequest, ranks: int) -> RunInfo | None:
+        """Return machine 0's answer, or None until the script has called `start` there too."""
+        run_info = self.coordinator.run_info if self.coordinator else None
+        return run_info and self._for_here(run_info, self.settings_with(start_request.keywords))
+
+    def _for_here(self, run_info: RunInfo, own: Settings) -> RunInfo:
+        """Put this machine's own settings over those of the run."""
+        kept = {name: getattr(own, name) for name in OWN_SETTINGS}
+        return replace(run_info, settings=replace(run_info.settings, **kept))
+
+
+class RemoteJournal:
+    """Sends events to machine 0, which alone writes the journal."""
+
+    def __init__(self, round_: Round[MemberState, CoordinatorState]) -> None:
+        self._round = round_
+        self._numbers, self._lock = itertools.count(1), threading.Lock()
+
+    def log_event(self, event: str, facts: Entry) -> None:
+        """Post an event. For a decision, wait until machine 0 has it on disk."""
+        with self._lock:
+            number = next(self._numbers)
+            unread = [
+                entry for entry in self._round.own_state.events if entry[0] > self._journalled()
+            ]
+            self._round.post(events=(*unread, (number, event, facts)))
+        while event in DECISIONS and self._journalled() < number:
+            if self._round.is_lost or self._round.is_silent(COORDINATOR_KEY):
+                raise ConnectionError("lost contact with machine 0")
+            time.sleep(POLL_INTERVAL)
+
+    def _journalled(self) -> int:
+        return self._round.received[COORDINATOR_KEY].journalled.get(
+            self._round.own_state.machine, 0
+        )

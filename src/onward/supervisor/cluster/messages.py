@@ -1,7 +1,7 @@
-"""What the supervisors of several machines tell each other, through the store of a round.
+"""Defines what the supervisors of several machines tell each other, through a round's store.
 
-Each posts one notice and replaces it as things change, so that only the newest counts. They are
-pickled, as the state of PyTorch's rendezvous in the same store is.
+Each posts one state and replaces it as things change, so that only the newest counts. The states
+are pickled, as that of PyTorch's rendezvous in the same store is.
 """
 
 from dataclasses import dataclass, field
@@ -10,18 +10,18 @@ from pathlib import Path
 from onward.protocol.messages import ResumePoint, RunInfo
 from onward.runs.lines import Entry
 from onward.runs.record import Command
-from onward.supervisor.failures import Outcome
-from onward.supervisor.stopping import Stop
+from onward.supervisor.failures import AttemptOutcome
+from onward.supervisor.stopping import StopRequest
 from onward.supervisor.task import Program
 
-# Members post under their number.
-LEADER = "0"
+# The keys in a round's store. Machines that take part post under their number.
+COORDINATOR_KEY = "0"
 # A machine that is no member yet posts here, and only just before it exits.
-DOOR = "door"
+PENDING_KEY = "pending"
 
 
 @dataclass(frozen=True)
-class Card:
+class NodeInfo:
     """What a machine brings to the rendezvous."""
 
     machine: int
@@ -30,7 +30,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Site:
+class NodePaths:
     """Where a machine keeps the things that a program's command line names."""
 
     python: str
@@ -39,55 +39,55 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Charter:
+class JoinRequirements:
     """What a machine has to agree with before it joins."""
 
     root: Path
     launch: tuple[float, int, int]  # from `run.json`: created, launches, pid
     command: Command
     nodes: tuple[int, int]
-    site: Site
+    node_paths: NodePaths
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One attempt."""
+    """What machine 0 gives the others to run as one attempt."""
 
     program: Program
     accepted: frozenset[int]
     environment: dict[str, str]
-    plan: ResumePoint
+    resume_point: ResumePoint
     attempt: int
     generation: str  # A worker can restart warm as long as this stays the same.
     preview: RunInfo
 
 
 @dataclass(frozen=True)
-class Orders:
-    """The notice of machine 0."""
+class CoordinatorState:
+    """What machine 0 posts."""
 
-    charter: Charter
-    last_call: float
-    members: tuple[int, ...] = ()
+    requirements: JoinRequirements
+    last_call: float  # seconds to wait for more machines once there are enough
+    members: tuple[int, ...] = ()  # the machines' numbers, once they have met
     assignment: Assignment | None = None
-    run_info: RunInfo | None = None
-    noted: dict[int, int] = field(default_factory=dict)  # by machine: its last journalled note
-    stop: Stop | None = None
+    run_info: RunInfo | None = None  # once the script has called `start` on machine 0
+    journalled: dict[int, int] = field(default_factory=dict)  # by machine: the last number
+    stop: StopRequest | None = None
     regroup: bool = False  # The workers will leave at a safe point, to let a machine in.
     hung: bool = False  # All are to examine their workers, and not to kill them yet.
-    over: bool = False  # the attempt
-    exit_code: int | None = None  # the run's
-    last_words: str = ""
+    over: bool = False  # The attempt has ended.
+    exit_code: int | None = None  # set when the run has ended
+    summary: str = ""  # how it has ended
 
 
 @dataclass(frozen=True)
-class Report:
-    """The notice of any other machine."""
+class MemberState:
+    """What any other machine posts."""
 
     machine: int
-    notes: tuple[tuple[int, str, Entry], ...] = ()  # for the journal: number, event, facts
-    stop: Stop | None = None
-    regroup: bool = False  # It has heard of it.
+    events: tuple[tuple[int, str, Entry], ...] = ()  # for the journal: number, event, facts
+    stop: StopRequest | None = None
+    regroup: bool = False  # It knows that the workers will leave.
     overdue: bool = False  # Its workers have been silent for too long.
-    outcome: Outcome | None = None
+    outcome: AttemptOutcome | None = None
     refusal: str | None = None  # why it cannot take part

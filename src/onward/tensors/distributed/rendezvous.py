@@ -35,8 +35,8 @@ _JOIN_TIMEOUT = timedelta(days=365)  # A wait for machines ends when the user sa
 _LOOK_EVERY = 0.25
 _LIBUV_TAKES_A_SOCKET = torch.__version__ >= "2.8"
 
-# This machine's name and card, the least and most machines, and the seconds to wait for more.
-Request = tuple[str, bytes, int, int, float]
+# This machine's name and `NodeInfo`, the least and most machines, and the seconds to wait for more.
+JoinRequest = tuple[str, bytes, int, int, float]
 
 
 def main() -> None:
@@ -56,7 +56,7 @@ def main() -> None:
 
 
 def _exit_after(work: Callable[[], None]) -> None:
-    """Whatever ends a part of a round ends all of it, and the supervisor begins another."""
+    """Do the work, then end the round's process, after which the supervisor begins another."""
     try:
         work()
     except Exception:
@@ -66,6 +66,7 @@ def _exit_after(work: Callable[[], None]) -> None:
 
 
 def _serve(supervisor: Connection) -> None:
+    """Answer the supervisor's requests for one round."""
     host, port, listener = supervisor.recv()
     supervisor.send(None)  # Torch is loaded, so from now on silence is the network's.
     round_ = _Round(host, port, listener)
@@ -74,13 +75,15 @@ def _serve(supervisor: Connection) -> None:
 
 
 class _Round:
+    """One round's `TCPStore`, with the machines' states and heartbeats and their rendezvous."""
+
     def __init__(self, host: str, port: int, listener: int | None) -> None:
         self._host, self._port = host, port
         self._store = self._connect(listener)
         self._heartbeat = self._version = 0
-        self._pulses: dict[str, list[bytes]] = {}
+        self._heartbeats: dict[str, list[bytes]] = {}
         self._has_joined = False
-        self._cards: list[bytes] | None = None
+        self._node_infos: list[bytes] | None = None
         self._waiting = 0
 
     def _connect(self, listener: int | None = None) -> TCPStore:
@@ -95,42 +98,43 @@ class _Round:
         )
 
     def exchange(
-        self, name: str | None, notice: bytes | None, others: list[str], join: Request | None
+        self, name: str | None, state: bytes | None, others: list[str], join: JoinRequest | None
     ) -> tuple[dict[str, bytes | None], list[bytes] | None, int]:
-        """Show life under a name, post a notice if there is a new one, and read the others'.
+        """Send a heartbeat under `name`, post `state` if there is a new one, and read the others.
 
-        Returns those who have shown life, each with its notice if that is new; the members'
-        cards, once the rendezvous is complete; and how many machines wait to be let in.
+        Returns those with a new heartbeat, each with its state if that is new too; every member's
+        pickled `NodeInfo`, once the rendezvous is complete; and how many machines wait to join.
         """
         if join and not self._has_joined:
             self._has_joined = True
             threading.Thread(target=_exit_after, args=(lambda: self._join(*join),)).start()
-        if notice is not None:
-            self._store.set(f"{_RUN}/notice/{name}", notice)  # type: ignore[arg-type]
+        if state is not None:
+            self._store.set(f"{_RUN}/state/{name}", state)  # type: ignore[arg-type]
             self._version += 1
         if name:
             self._heartbeat += 1
-            self._store.set(f"{_RUN}/pulse/{name}", f"{self._version} {self._heartbeat}")
+            self._store.set(f"{_RUN}/heartbeat/{name}", f"{self._version} {self._heartbeat}")
         news: dict[str, bytes | None] = {}
         for other in others:
-            key, before = f"{_RUN}/pulse/{other}", self._pulses.get(other)
+            key, before = f"{_RUN}/heartbeat/{other}", self._heartbeats.get(other)
             if not (before or self._store.check([key])):
                 continue
-            if (status_writer := self._store.get(key).split()) != before:
-                is_new = not before or status_writer[0] != before[0]
-                news[other] = self._store.get(f"{_RUN}/notice/{other}") if is_new else None
-                self._pulses[other] = status_writer
-        return news, self._cards, self._waiting
+            if (heartbeat := self._store.get(key).split()) != before:
+                is_new = not before or heartbeat[0] != before[0]
+                news[other] = self._store.get(f"{_RUN}/state/{other}") if is_new else None
+                self._heartbeats[other] = heartbeat
+        return news, self._node_infos, self._waiting
 
-    def _join(self, name: str, card: bytes, least: int, most: int, last_call: float) -> None:
+    def _join(self, name: str, node_info: bytes, least: int, most: int, last_call: float) -> None:
+        """Meet the other machines, then keep count of those that come later. Runs on a thread."""
         store = self._connect()  # A client that waits for a key can do nothing else.
         timeout = RendezvousTimeout(join=_JOIN_TIMEOUT, last_call=timedelta(seconds=last_call))
         handler = DynamicRendezvousHandler.from_backend(
             _RUN, store, C10dRendezvousBackend(store, _RUN), least, most, name, timeout
         )
         met = handler.next_rendezvous()
-        met.store.set(f"card/{met.rank}", card)
-        self._cards = [met.store.get(f"card/{rank}") for rank in range(met.world_size)]
+        met.store.set(f"node/{met.rank}", node_info)
+        self._node_infos = [met.store.get(f"node/{rank}") for rank in range(met.world_size)]
         while True:
             self._waiting = handler.num_nodes_waiting()
             time.sleep(_LOOK_EVERY)
