@@ -251,6 +251,151 @@ EVALUATIONS = Fields(_in_epoch="in_epoch", _between_loops="between_loops")
 
 # Keys within `Tree.EXTRAS`, and the stored fields of data sources.
 
+
+class Extras:
+    """The keys under `Tree.EXTRAS`: what is stored about the tracked objects beside their state."""
+
+    CLASSES: Final = "classes"
+    DECLARED: Final = "declared"
+    SETTINGS: Final = "settings"
+    ADDED_GROUPS: Final = "added_groups"
+    HIDDEN: Final = "hidden"
+    GRADIENTS: Final = "gradients"
+    UNCHECKED: Final = "unchecked"
+
+
+class ProxyClass:
+    """What `Extras.CLASSES` calls Onward's proxies for TensorFlow's objects."""
+
+    VARIABLES: Final = "Variables"
+    MODEL: Final = "Model"
+    OPTIMIZER: Final = "Optimizer"
+
+
+class Hidden:
+    """The keys of one module under `Extras.HIDDEN`. `FROZEN` is under `Extras.SETTINGS` too."""
+
+    EVALUATING: Final = "evaluating"
+    FROZEN: Final = "frozen"
+    BUFFERS: Final = "buffers"
+
+
+class TensorPrefix:
+    """How the names of stored tensors begin, where they belong to no tracked object."""
+
+    EXTRAS: Final = "__extras__"
+    CONSTRUCTORS: Final = "__constructors__"
+
+
+# In a plain object's state: the names of the attributes that are objects too.
+NESTED_OBJECTS: Final = "__nested__"
+
+
+class Argument:
+    """The only key of the dict that stands for a constructor's argument that is no plain value."""
+
+    MADE_BY: Final = "__made_by__"  # the record of the registered constructor that made it
+    CODE: Final = "__code__"  # the dotted name of a class or a function
+    INSTANCE_OF: Final = "__instance_of__"  # the dotted name of its class, and nothing else
+
+
+class NodeKey:
+    """The keys of a node: the JSON object that stands for a value which JSON lacks."""
+
+    KIND: Final = "t"
+    VALUE: Final = "v"
+    LIBRARY: Final = "kind"
+    CLASS: Final = "class"
+    METADATA: Final = "metadata"
+    MAXLEN: Final = "maxlen"
+    FACTORY: Final = "factory"
+    SHAPE: Final = "shape"
+    DTYPE: Final = "dtype"
+    DEVICE: Final = "device"
+    STRIDE: Final = "stride"
+    LAYOUT: Final = "layout"
+    COALESCED: Final = "coalesced"
+    PARAMETER: Final = "parameter"
+    REQUIRES_GRAD: Final = "requires_grad"
+    ITEMS: Final = "items"
+    HEX: Final = "hex"
+
+
+class NodeKind:
+    """The values of `NodeKey.KIND`."""
+
+    SHARED: Final = "shared"
+    TENSOR: Final = "tensor"
+    SPARSE: Final = "sparse"
+    ARRAY: Final = "array"
+    NUMPY_SCALAR: Final = "scalar"
+    TENSORFLOW: Final = "tensorflow"
+    GENERATOR: Final = "generator"
+    LIST: Final = "list"
+    TUPLE: Final = "tuple"
+    SET: Final = "set"
+    FROZENSET: Final = "frozenset"
+    SIZE: Final = "size"
+    DEQUE: Final = "deque"
+    DICT: Final = "dict"
+    ORDERED_DICT: Final = "ordered"
+    COUNTER: Final = "counter"
+    CONFIG: Final = "config"
+    DEFAULTDICT: Final = "defaultdict"
+    ENUM: Final = "enum"
+    NAMEDTUPLE: Final = "namedtuple"
+    RECORD: Final = "record"
+    BYTES: Final = "bytes"
+    BYTEARRAY: Final = "bytearray"
+    COMPLEX: Final = "complex"
+    RANGE: Final = "range"
+    SLICE: Final = "slice"
+    DECIMAL: Final = "decimal"
+    FRACTION: Final = "fraction"
+    DATETIME: Final = "datetime"
+    DATE: Final = "date"
+    TIMEDELTA: Final = "timedelta"
+    PATH: Final = "path"
+    DEVICE: Final = "device"
+    DTYPE: Final = "dtype"
+
+
+class GeneratorLibrary:
+    """The values of `NodeKey.LIBRARY`: whose random generator a node holds."""
+
+    TORCH: Final = "torch"
+    NUMPY: Final = "numpy"
+    NUMPY_LEGACY: Final = "legacy"
+    PYTHON: Final = "python"
+
+
+class SamplerState:
+    """The state of a loader that has the script's own sampler."""
+
+    BEFORE_PASS: Final = "before_pass"
+    NOW: Final = "now"
+
+
+class StreamState:
+    """The state of a loader over a stream. Each pass is a list: marks, turn, attributes."""
+
+    PASSES: Final = "passes"
+    ATTRIBUTES: Final = "attributes"
+    WORKERS: Final = "workers"
+    SEEDS: Final = "seeds"
+    SEEN: Final = "seen"
+
+
+class ShardsState:
+    """The state of a loader over shards. Each mark is a tuple: index, start, length."""
+
+    NAMES_DIGEST: Final = "shards"
+    MARKS: Final = "marks"
+    SEEN: Final = "seen"
+
+
+STREAM_MARK = Fields(batches="batches", state="state", digest="digest", ended="ended")
+
 # `run.json` and `manifest.json`.
 
 

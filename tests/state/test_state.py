@@ -38,7 +38,7 @@ class Best:
 
 @pytest.fixture(scope="module")
 def round_trip(tmp_path_factory):
-    path = tmp_path_factory.mktemp("image") / "state.safetensors"
+    path = tmp_path_factory.mktemp("stored") / "state.safetensors"
 
     def through_a_file(value):
         encoder = Encoder()
@@ -46,8 +46,8 @@ def round_trip(tmp_path_factory):
         path.unlink(missing_ok=True)
         StateFile(tree, encoder.tensors, []).write(path)
         safetensors.torch.load_file(path)
-        image = StoredStateFile(path)
-        return Decoder(image.tree, image.tensor, None).decode(image.tree["value"])
+        stored = StoredStateFile(path)
+        return Decoder(stored.tree, stored.tensor, None).decode(stored.tree["value"])
 
     return through_a_file
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from onward.errors import UsageError
-from onward.state.file import Image
+from onward.state.file import StateFile
 from onward.tensors.distributed.replica import options_for
 
 
@@ -24,9 +24,9 @@ def test_a_misspelt_option_is_found_on_one_process(start):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_image_goes_to_another_rank_as_a_copy_on_the_cpu(device):
+def test_a_state_file_goes_to_another_rank_as_a_copy_on_the_cpu(device):
     view = torch.arange(100_000, device=device)[5:7]
-    sent = pickle.dumps(Image({}, {"view": view}, []))
+    sent = pickle.dumps(StateFile({}, {"view": view}, []))
     assert len(sent) < 10_000
     assert torch.equal(pickle.loads(sent).tensors["view"], torch.tensor([5, 6]))
 

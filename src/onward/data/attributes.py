@@ -1,6 +1,5 @@
 """The state that a sampler or a stream keeps in plain attributes, without saying so."""
 
-import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +9,7 @@ import numpy
 import torch
 
 from onward.tensors.seeds import GENERATORS
+from onward.tensors.trees import map_tree
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, deque)
@@ -22,7 +22,7 @@ class Attributes:
     """Tells which attributes of an object differ from their first values, and sets them back."""
 
     def __init__(self, owner: object, is_data: Callable[[Any], bool]) -> None:
-        """`is_data` picks the attributes that hold samples, which must not be copied."""
+        """Note the first values. `is_data` picks those that hold samples and are not copied."""
         self._owner, self._is_data = owner, is_data
         self._first_names = set(getattr(owner, "__dict__", ()))
         self._first = {name: _copied(value) for name, value in self._present().items()}
@@ -35,6 +35,7 @@ class Attributes:
         }
 
     def changed(self) -> dict[str, Any]:
+        """Return copies of the attributes that are new, or differ from their first values."""
         return {
             name: _copied(value)
             for name, value in self._present().items()
@@ -42,6 +43,7 @@ class Attributes:
         }
 
     def set(self, changed: Mapping[str, Any]) -> None:
+        """Give the object these values, and every other attribute its first one."""
         first, now = self._first, self.changed()
         for name in now.keys() - changed.keys() - self._first_names:
             delattr(self._owner, name)
@@ -50,19 +52,21 @@ class Attributes:
 
 
 def holds_more_than(most: int, value: Any) -> bool:
-    """Whether there are more elements than that at the ends of the containers."""
+    """Tell whether the nested containers and arrays have more than `most` elements."""
     waiting = [value]
     while waiting and most >= 0:
         item = waiting.pop()
         if isinstance(item, torch.Tensor | numpy.ndarray):
             most -= math.prod(item.shape)
-        elif isinstance(item, (*_SEQUENCES, dict, set)) and (most := most - len(item)) >= 0:
-            waiting += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, (*_SEQUENCES, dict, set)):
+            most -= len(item)
+            if most >= 0:
+                waiting += item.values() if isinstance(item, dict) else item
     return most < 0
 
 
 def own_generators(owner: object) -> list[Any]:
-    """The random generators that an object holds, also in the transforms or data sets it wraps."""
+    """Find an object's random generators, also in the transforms or data sets that it wraps."""
     return list({id(found): found for found in _generators(owner, _DEEPEST, set())}.values())
 
 
@@ -77,22 +81,26 @@ def _generators(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
 
 
 def _copied(value: Any) -> Any:
-    """Containers and arrays are copied; other objects within them stay the same objects."""
+    """Copy containers and arrays. Any other object within them stays the same object."""
+    return map_tree(_copied_leaf, value, _is_copied_whole)
+
+
+def _is_copied_whole(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return _SCALARS.issuperset(map(type, value))  # A list of indices may be very long.
+    return not isinstance(value, dict)
+
+
+def _copied_leaf(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, numpy.memmap):  # data, which may be larger than memory
         return value
-    if isinstance(value, numpy.ndarray | set):
+    if isinstance(value, numpy.ndarray | set) or type(value) is list:
         return value.copy()
-    if isinstance(value, dict):
-        result = copy.copy(value)
-        for key, item in value.items():
-            result[key] = _copied(item)
-        return result
-    if type(value) not in _SEQUENCES:
-        return value
-    items = value if _SCALARS.issuperset(map(type, value)) else map(_copied, value)
-    return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+    if type(value) is deque:
+        return deque(_copied(list(value)), value.maxlen)
+    return value
 
 
 def _equal(value: Any, other: Any) -> bool:

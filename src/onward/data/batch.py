@@ -7,10 +7,13 @@ from typing import Any, Protocol, Self
 
 from onward.tensors.torch_private import pin_batch
 
+# The cause given for a sample that is left out unread, because the journal says so.
+KNOWN_UNREADABLE = "unreadable before"
+
 
 @dataclass(frozen=True)
 class PassSpec:
-    """One pass over a source, or the rest of one."""
+    """Describes one pass over a source, or the rest of one: its seeds and where it begins."""
 
     number: int  # how many passes came before
     order_seed: int
@@ -26,11 +29,16 @@ class PassSpec:
 
 
 class TooLarge:
-    """In place of collated data that did not fit in memory. The lane has to be split."""
+    """Stands for collated data that did not fit in memory. The lane has to be split."""
 
 
 @dataclass(slots=True)
 class Lane:
+    """One share of a batch, which is read and computed under seeds of its own.
+
+    A sample's *key* is its index in the data set, and its *place* is its position in the batch.
+    """
+
     number: int
     seed: int
     keys: list[Any]  # each sample's index in the data set
@@ -40,12 +48,14 @@ class Lane:
 
     @property
     def compute_seed(self) -> int:
-        """For a validation's own draws, far from the seeds that its samples were read under."""
+        """Return the seed for a validation's own draws, far from those of the samples."""
         return self.seed + 0x2000_0000
 
 
 @dataclass(slots=True)
 class Batch:
+    """This process's lanes of one batch, and the samples in them that could not be read."""
+
     number: int
     samples: int  # unreadable ones included
     last: bool = False  # whether the pass is known to end here
@@ -53,36 +63,43 @@ class Batch:
     unreadable: list[tuple[int, Any, str]] = field(default_factory=list)  # place, index, cause
 
     def pin_memory(self) -> Self:
-        """`DataLoader` calls this."""
+        """Move the lanes' data to pinned memory. `DataLoader` calls this."""
         for lane in self.lanes:
             lane.data = pin_batch(lane.data)
         return self
 
 
 class Source(Protocol):
-    """A data set with an order."""
+    """Turns a data set into batches: `IndexedSource`, `StreamSource` or `ShardSource`.
 
-    def batch_count(self) -> int | None: ...
+    A source does not own the position. The loop tells it where a pass begins, in a `PassSpec`, and
+    the same spec and state give the same batches with any number of ranks.
+    """
 
-    def sample_count(self) -> int | None: ...
+    def batch_count(self) -> int | None:
+        """Return the number of batches in a pass, if it is known."""
+
+    def sample_count(self) -> int | None:
+        """Return the number of samples, or a lower bound for it, if either is known."""
 
     def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
-        """The pass's batches from where the visit stands, reading no sample before that."""
+        """Yield the pass's batches, from the first that is not done yet."""
 
     def samples_of(self, lane: Lane) -> list[Any]:
-        """The lane's samples once more, as they were before collating. It seeds the generators."""
+        """Read the lane's samples again, uncollated, for a split. This seeds the generators."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Whatever `read` needs beyond the visit."""
+        """Return whatever `read` needs for a resume beyond the `PassSpec`."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the loader workers that outlive a pass."""
 
 
 @functools.lru_cache(maxsize=256)
 def cut_into_lanes(samples: int, lanes: int) -> tuple[range, ...]:
-    """Each lane's places in a batch. The first lanes take the remainder."""
+    """Return each lane's places in a batch. The first lanes take the remainder."""
     size, extra = divmod(samples, lanes)
     starts = [lane * size + min(lane, extra) for lane in range(lanes + 1)]
     return tuple(map(range, starts, starts[1:]))

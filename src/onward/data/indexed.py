@@ -1,33 +1,38 @@
-"""The source for a data set that is read by index."""
+"""The source for a data set that is read by index.
+
+`IndexedSource` turns a pass's order into requests, and a `Fetcher` answers each with a batch, in
+this process or in a loader worker. Each lane is read under its own seed, so both give the same.
+"""
 
 import os
 import time
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import get_worker_info
 
 from onward.data.attributes import own_generators
-from onward.data.batch import Batch, Lane, PassSpec, cut_into_lanes
-from onward.data.collate import KNOWN_UNREADABLE, Collation, can_gather, gather
+from onward.data.batch import KNOWN_UNREADABLE, Batch, Lane, PassSpec, cut_into_lanes
+from onward.data.collate import Collation, can_gather, gather
 from onward.data.order import Order
 from onward.data.workers import Workers, is_death_of_worker
 from onward.errors import describe
-from onward.tensors import torch_private
-from onward.tensors.openmp import on_one_thread
+from onward.tensors import openmp, torch_private
 from onward.tensors.seeds import HOST, reseed
 
-# Reading a batch's samples, in this process or in a loader worker, with the same result.
+T = TypeVar("T")
 
 # A sample counts as unreadable once it has failed again after each of these pauses.
 PAUSES = (0.01, 0.1)
 
 
 @dataclass(slots=True)
-class Task:
+class BatchRequest:
+    """Says all that a `Fetcher` needs to read one batch."""
+
     number: int
     keys: list[Any]
     seeds: Sequence[int]  # by lane, for batch 0
@@ -36,13 +41,103 @@ class Task:
     unreadable: Sequence[int]  # places to leave out unread
 
 
+class IndexedSource:
+    """Reads the batches that an `Order` names.
+
+    A resume reads no earlier sample, and needs no state but that of the script's own sampler.
+    """
+
+    def __init__(
+        self, dataset: Any, order: Order, collation: Collation, options: Mapping[str, Any]
+    ) -> None:
+        self._dataset = dataset
+        self._order = order
+        self._fetcher = Fetcher(dataset, collation)
+        needs_torch = options.get("num_workers") or options.get("pin_memory")
+        self._workers = Workers(self._fetcher, options) if needs_torch else None
+
+    def batch_count(self) -> int | None:
+        return self._order.batch_count()
+
+    def sample_count(self) -> int | None:
+        return len(self._dataset) if hasattr(self._dataset, "__len__") else None
+
+    def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
+        requests = _requests(self._order.batches(pass_spec), pass_spec)
+        return (
+            self._from_workers(self._workers, requests) if self._workers else self._here(requests)
+        )
+
+    def _here(self, requests: Iterable[BatchRequest]) -> Generator[Batch, None, None]:
+        fetch = self._fetcher.__getitem__
+        for request in requests:
+            batch = on_one_thread(fetch, request)
+            if batch.unreadable:
+                self._remember_failures(batch)
+            yield batch
+
+    def _from_workers(
+        self, workers: Workers, requests: Iterable[BatchRequest]
+    ) -> Generator[Batch, None, None]:
+        with closing(workers.read(requests)) as batches:
+            for batch in batches:
+                if batch.unreadable:
+                    self._remember_failures(batch)
+                yield batch
+
+    def _remember_failures(self, batch: Batch) -> None:
+        self._fetcher.failed_before.update(str(key) for _, key, _ in batch.unreadable)
+
+    def samples_of(self, lane: Lane) -> list[Any]:
+        return on_one_thread(self._fetcher.samples_of, lane)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._order.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._order.load_state_dict(state)
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+
+def _requests(batches: Iterable[list[Any]], pass_spec: PassSpec) -> Iterator[BatchRequest]:
+    """Yield a request for each list of keys, looking one ahead to tell which is the last."""
+    seeds, own_lanes = pass_spec.sample_seeds, pass_spec.own_lanes
+    rest = iter(batches)
+    number, keys = pass_spec.batches_done, next(rest, None)
+    while keys is not None:
+        following = next(rest, None)
+        unreadable = pass_spec.unreadable.get(number, ())
+        yield BatchRequest(number, keys, seeds, own_lanes, following is None, unreadable)
+        number, keys = number + 1, following
+
+
+def on_one_thread(work: Callable[..., T], *arguments: object) -> T:
+    """Call `work` as a loader worker would, since a sum depends on how many threads share it."""
+    threads = torch.get_num_threads()
+    # `torch.set_num_threads` is too slow for every batch, as it also empties kernel caches.
+    if threads == 1 or not (set_threads := openmp.find_function("omp_set_num_threads")):
+        return work(*arguments)
+    set_threads(1)
+    try:
+        return work(*arguments)
+    finally:
+        set_threads(threads)
+
+
 class _Unreadable(Exception):
     def __init__(self, index: int, cause: str) -> None:
         self.index, self.cause = index, cause
 
 
 class Fetcher:
-    """A data set of batches, indexed by tasks, around the script's data set of samples."""
+    """Reads and collates batches. To a `DataLoader` it is a data set, indexed by requests.
+
+    A sample that raises is tried again after each of `PAUSES`, and then left out and listed in the
+    batch.
+    """
 
     def __init__(self, dataset: Any, collation: Collation) -> None:
         self.dataset = dataset
@@ -52,14 +147,14 @@ class Fetcher:
         self._generators: list[Any] = []
         self._searched_in: int | None = None  # a process; `worker_init_fn` may add a generator
 
-    def __getitem__(self, task: Task) -> Batch:
-        batch = Batch(task.number, len(task.keys), task.last)
-        for number, places in enumerate(cut_into_lanes(len(task.keys), len(task.seeds))):
-            if number not in task.own_lanes:
+    def __getitem__(self, request: BatchRequest) -> Batch:
+        batch = Batch(request.number, len(request.keys), request.last)
+        for number, places in enumerate(cut_into_lanes(len(request.keys), len(request.seeds))):
+            if number not in request.own_lanes:
                 continue
-            keys = task.keys[places.start : places.stop]
-            lane = Lane(number, task.seeds[number] + task.number, keys, places)
-            for place in task.unreadable:
+            keys = request.keys[places.start : places.stop]
+            lane = Lane(number, request.seeds[number] + request.number, keys, places)
+            for place in request.unreadable:
                 if place in places:
                     _leave_out(lane.places.index(place), lane, batch, KNOWN_UNREADABLE)
             if self._gathers and lane.keys and (gathered := gather(self.dataset, lane.keys)):
@@ -73,7 +168,10 @@ class Fetcher:
         return batch
 
     def _readable_samples(self, lane: Lane, batch: Batch) -> list[Any]:
-        """Each try starts from the lane's seed, so that a passing fault leaves no trace."""
+        """Read the lane, leaving out what keeps failing.
+
+        Each try starts from the lane's seed, so that a passing fault leaves no trace.
+        """
         failures: dict[int, int] = {}
         while True:
             try:
@@ -97,6 +195,7 @@ class Fetcher:
             reseed(generator, lane.seed + 0x4000_0000 + (number << 24))
 
     def samples_of(self, lane: Lane) -> list[Any]:
+        """Read the lane's samples under its seed. The first that fails raises `_Unreadable`."""
         dataset = self.dataset
         self._seed(lane)
         if self._collation.batched and lane.keys and getattr(dataset, "__getitems__", None):
@@ -122,61 +221,3 @@ class Fetcher:
 def _leave_out(index: int, lane: Lane, batch: Batch, cause: str) -> None:
     batch.unreadable.append((lane.places[index], lane.keys.pop(index), cause))
     lane.places = [*lane.places[:index], *lane.places[index + 1 :]]
-
-
-# The source for a data set that is read by index.
-
-
-class IndexedSource:
-    def __init__(
-        self, dataset: Any, order: Order, collation: Collation, options: Mapping[str, Any]
-    ) -> None:
-        self._dataset = dataset
-        self._order = order
-        self._fetcher = Fetcher(dataset, collation)
-        needs_torch = options.get("num_workers") or options.get("pin_memory")
-        self._workers = Workers(self._fetcher, options) if needs_torch else None
-
-    def batch_count(self) -> int | None:
-        return self._order.batch_count()
-
-    def sample_count(self) -> int | None:
-        return len(self._dataset) if hasattr(self._dataset, "__len__") else None
-
-    def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
-        tasks = _tasks(self._order.batches(pass_spec), pass_spec)
-        if self._workers:
-            return self._noted(self._workers.read(tasks))
-        return self._noted(on_one_thread(partial(self._fetcher.__getitem__, t)) for t in tasks)
-
-    def _noted(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
-        with closing(batches):
-            for batch in batches:
-                if batch.unreadable:
-                    self._fetcher.failed_before.update(str(key) for _, key, _ in batch.unreadable)
-                yield batch
-
-    def samples_of(self, lane: Lane) -> list[Any]:
-        return on_one_thread(partial(self._fetcher.samples_of, lane))
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._order.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._order.load_state_dict(state)
-
-    def close(self) -> None:
-        if self._workers:
-            self._workers.close()
-
-
-def _tasks(batches: Iterable[list[Any]], pass_spec: PassSpec) -> Iterator[Task]:
-    rest = iter(batches)
-    number, keys = pass_spec.batches_done, next(rest, None)
-    while keys is not None:
-        following = next(rest, None)
-        unreadable = pass_spec.unreadable.get(number, ())
-        yield Task(
-            number, keys, pass_spec.sample_seeds, pass_spec.own_lanes, following is None, unreadable
-        )
-        number, keys = number + 1, following

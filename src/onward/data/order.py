@@ -1,9 +1,13 @@
-"""Which samples make up each batch of a pass, as a function of the pass's seed."""
+"""Which samples make up each batch of a pass, as a function of the pass's seed.
+
+The shuffle is our own: it is the same in every version of NumPy and torch, and any block of it can
+be computed alone, so that a resume does not work through what came before.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy
 import torch
@@ -12,71 +16,24 @@ from torch.utils import data
 
 from onward.data.attributes import Attributes
 from onward.data.batch import PassSpec
+from onward.format import SamplerState
 from onward.tensors.seeds import GENERATORS, HOST, reseed
-
-# A shuffle of which any stretch can be computed alone, the same in every version of NumPy.
 
 Words = NDArray[numpy.uint64]
 
-# Up to this many, sorting by a hash is quick. Beyond, a cipher gives each place on its own.
+# Up to this many, sorting by a hash is quick. Beyond, a cipher gives each entry on its own.
 _LARGEST_SORTED = 1 << 12
 _ROUNDS = 6
-_FIRST_STRETCH, _STRETCH = 1 << 12, 1 << 15  # places that are worked out at once
+_FIRST_BLOCK, _BLOCK = 1 << 12, 1 << 15  # entries that are worked out at once
 
-
-def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
-    """Places `start` to `stop` of the permutation of `range(count)` that the seed picks."""
-    keys = _mix(numpy.arange(_ROUNDS, dtype=numpy.uint64) + _mix(_words([seed])))
-    if count <= _LARGEST_SORTED:
-        hashes = _mix(numpy.arange(count, dtype=numpy.uint64) + keys[0])
-        return cast(list[int], numpy.argsort(hashes, kind="stable")[start:stop].tolist())
-    half = ((count - 1).bit_length() + 1) // 2
-    values = _encipher(numpy.arange(start, min(stop, count), dtype=numpy.uint64), keys, half)
-    # The cipher permutes a power of four. Going on from values past the end keeps it one-to-one.
-    while (beyond := values >= count).any():
-        values[beyond] = _encipher(values[beyond], keys, half)
-    return cast(list[int], values.tolist())
-
-
-def shuffled_from(count: int, seed: int, first: int) -> Iterator[int]:
-    """The same permutation from one place to its end, never more than a stretch of it in memory."""
-    # A short stretch first, so that a resume is quick; then long ones, which cost less a place.
-    starts = itertools.chain([first], range(first + _FIRST_STRETCH, count, _STRETCH), [count])
-    stretches = (shuffled(count, seed, *ends) for ends in itertools.pairwise(starts))
-    return itertools.chain.from_iterable(stretches)
-
-
-def _words(values: list[int]) -> Words:
-    return numpy.array(values, dtype=numpy.uint64)
-
-
-def _encipher(values: Words, keys: Words, half: int) -> Words:
-    """A Feistel network on numbers of twice `half` bits."""
-    shift, mask = _words([half, (1 << half) - 1])
-    left, right = values >> shift, values & mask
-    for key in keys:
-        left, right = right, left ^ (_mix(right + key) & mask)
-    joined: Words = (left << shift) | right
-    return joined
-
-
-def _mix(values: Words) -> Words:
-    """The finaliser of SplitMix64."""
-    for shift, factor in _words([30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB]).reshape(2, 2):
-        values = (values ^ (values >> shift)) * factor
-    return values ^ (values >> numpy.uint64(31))
-
-
-# Which samples make up each batch of a pass, as a function of the pass's seed.
-
-_ENDLESS_STRETCH = 4096  # an endless sampler's items that are worked out at once
+_ENDLESS_BLOCK = 4096  # an endless sampler's items that are worked out at once
 _MOST_INNER = 256  # A longer list holds indices, not samplers.
 _LONGEST_LISTED = 10_000_000  # Beyond this, a sampler is taken to be endless.
 _DRAWS_FROM_ALL = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
 
 class Order:
-    """A data set's own order, or a shuffle of it."""
+    """Cuts a data set's own order, or a shuffle of it, into batches. It has no state."""
 
     def __init__(self, dataset: Sized, batch_size: int, shuffle: bool, drop_last: bool) -> None:
         self._dataset = dataset
@@ -86,6 +43,7 @@ class Order:
         return self._batches_in(len(self._dataset))
 
     def batches(self, pass_spec: PassSpec) -> Iterator[list[Any]]:
+        """Return the keys of each batch, from the first that is not done yet."""
         count, first = len(self._dataset), pass_spec.samples_done
         indices: Iterable[int] = range(first, count)
         if self._shuffle and not pass_spec.each_once:
@@ -109,14 +67,14 @@ class Order:
 
 
 class SamplerOrder(Order):
-    """The order of the script's own sampler or batch sampler, run under the pass's seed.
+    """Takes the order from the script's sampler or batch sampler, run under the pass's seed.
 
-    A sampler may also keep state from pass to pass, such as a counter or a list that it shuffles
-    in place. So the attributes that differ from their first values are part of the snapshot.
+    A sampler may also keep state from pass to pass, such as a counter or a list that it shuffles in
+    place. So the attributes that differ from their first values are part of the snapshot.
     """
 
     def __init__(self, dataset: Sized, sampler: Any, batch_size: int | None, drop_last: bool):
-        """`batch_size` is None for a batch sampler."""
+        """Take a sampler, or a batch sampler if `batch_size` is None."""
         super().__init__(dataset, batch_size or 1, False, drop_last)
         self._sampler, self._yields_batches = sampler, batch_size is None
         self._parts = _with_inner_samplers(sampler)
@@ -140,10 +98,11 @@ class SamplerOrder(Order):
         return self._group(itertools.islice(items, pass_spec.samples_done, None), pass_spec)
 
     def _each_once(self, pass_spec: PassSpec) -> Iterator[list[Any]]:
+        """Return batches with each of the sampler's keys once, and leave its state alone."""
         if isinstance(self._sampler, _DRAWS_FROM_ALL):
             return super().batches(pass_spec)
         # A sampler with no length is endless if it gives far more items than there are samples.
-        most = None if self._is_finite() else 2 * len(self._dataset) + _ENDLESS_STRETCH
+        most = None if self._is_finite() else 2 * len(self._dataset) + _ENDLESS_BLOCK
         kept = self._changed()
         items = list(itertools.islice(self._run(replace(pass_spec, number=0)), most))
         self._set(kept)
@@ -152,9 +111,9 @@ class SamplerOrder(Order):
         if not self._yields_batches:
             return self._group(_without_repeats(items), pass_spec)
         # The batches stay, as they may be cut to fit in memory; only repeats go.
-        home = {key: number for number, item in enumerate(items) for key in _as_list(item)}
+        batch_of = {key: number for number, item in enumerate(items) for key in _as_list(item)}
         batches: list[list[Any]] = [[] for _ in items]
-        for key, number in home.items():
+        for key, number in batch_of.items():
             batches[number].append(key)
         return filter(None, batches)
 
@@ -163,6 +122,7 @@ class SamplerOrder(Order):
         return self._run(pass_spec)
 
     def _items_again(self, pass_spec: PassSpec) -> Iterator[Any]:
+        """Repeat a pass that has begun, from the state that the sampler had before it."""
         now = self._changed()
         self._set(self._before_pass)
         items = self._run(pass_spec)
@@ -184,12 +144,12 @@ class SamplerOrder(Order):
         if self._is_finite():
             # All at once, so that the sampler's state does not depend on how far ahead we read.
             return iter(self._take(self._sampler, None, pass_spec.order_seed))
-        return self._in_stretches(pass_spec.order_seed)
+        return self._in_blocks(pass_spec.order_seed)
 
-    def _in_stretches(self, seed: int) -> Iterator[Any]:
+    def _in_blocks(self, seed: int) -> Iterator[Any]:
         rest = itertools.chain(self._sampler)
         for number in itertools.count():
-            if not (items := self._take(rest, _ENDLESS_STRETCH, seed + (number << 20))):
+            if not (items := self._take(rest, _ENDLESS_BLOCK, seed + (number << 20))):
                 return
             yield from items
 
@@ -208,11 +168,11 @@ class SamplerOrder(Order):
             attributes.set(then)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"before_pass": self._before_pass, "now": self._changed()}
+        return {SamplerState.BEFORE_PASS: self._before_pass, SamplerState.NOW: self._changed()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._before_pass = state.get("before_pass", [])
-        self._set(state.get("now", []))
+        self._before_pass = state.get(SamplerState.BEFORE_PASS, [])
+        self._set(state.get(SamplerState.NOW, []))
 
 
 def _with_inner_samplers(sampler: Any) -> list[Any]:
@@ -233,7 +193,7 @@ def _as_list(indices: Any) -> list[Any]:
 
 
 def _as_key(index: Any) -> Any:
-    """A tensor's elements are tensors, which are never equal as keys and slow to send."""
+    """Turn a tensor's element into a number, as tensors are never equal as keys."""
     return index.item() if isinstance(index, torch.Tensor) and index.ndim == 0 else index
 
 
@@ -242,3 +202,48 @@ def _without_repeats(keys: list[Any]) -> list[Any]:
         return sorted(set(keys))
     except TypeError:  # Each is a list of indices, for a data set that reads a batch at once.
         return keys
+
+
+def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
+    """Return entries `start` to `stop` of the permutation of `range(count)` for this seed."""
+    keys = _mix(numpy.arange(_ROUNDS, dtype=numpy.uint64) + _mix(_words([seed])))
+    if count <= _LARGEST_SORTED:
+        hashes = _mix(numpy.arange(count, dtype=numpy.uint64) + keys[0])
+        smallest_first: list[int] = numpy.argsort(hashes, kind="stable")[start:stop].tolist()
+        return smallest_first
+    half = ((count - 1).bit_length() + 1) // 2
+    values = _encipher(numpy.arange(start, min(stop, count), dtype=numpy.uint64), keys, half)
+    # The cipher permutes a power of four. Going on from values past the end keeps it one-to-one.
+    while (beyond := values >= count).any():
+        values[beyond] = _encipher(values[beyond], keys, half)
+    indices: list[int] = values.tolist()
+    return indices
+
+
+def shuffled_from(count: int, seed: int, first: int) -> Iterator[int]:
+    """Iterate over that permutation from entry `first`, with one block of it in memory."""
+    # A short block first, so that a resume is quick; then long ones, which cost less an entry.
+    starts = itertools.chain([first], range(first + _FIRST_BLOCK, count, _BLOCK), [count])
+    blocks = (shuffled(count, seed, *ends) for ends in itertools.pairwise(starts))
+    return itertools.chain.from_iterable(blocks)
+
+
+def _words(values: list[int]) -> Words:
+    return numpy.array(values, dtype=numpy.uint64)
+
+
+def _encipher(values: Words, keys: Words, half: int) -> Words:
+    """Apply a Feistel network to numbers of twice `half` bits."""
+    shift, mask = _words([half, (1 << half) - 1])
+    left, right = values >> shift, values & mask
+    for key in keys:
+        left, right = right, left ^ (_mix(right + key) & mask)
+    joined: Words = (left << shift) | right
+    return joined
+
+
+def _mix(values: Words) -> Words:
+    """Apply the finaliser of SplitMix64."""
+    for shift, factor in _words([30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB]).reshape(2, 2):
+        values = (values ^ (values >> shift)) * factor
+    return values ^ (values >> numpy.uint64(31))

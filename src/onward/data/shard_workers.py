@@ -1,4 +1,7 @@
-"""With loader workers, each shard loads and stays in a process of its own.
+"""Holders: where a shard loads and stays while a pass reads it.
+
+Without loader workers, a thread of the training process loads it. With them, each shard has a
+process of its own:
 
     the training process
     └── two hosts, for one pass, which take the shards in turn
@@ -29,22 +32,28 @@ import psutil
 import torch
 
 from onward.data.batch import Batch, Lane
-from onward.data.collate import Kept
-from onward.data.shard import Part, Plan, Shard
+from onward.data.kept import KeptSamples
+from onward.data.shard import PartialBatch, Shard, ShardSpec
 from onward.data.workers import end_with_parent, stop_signals_held
 from onward.errors import OnwardError
 from onward.tensors.seeds import HOST
 from onward.tensors.torch_private import ExceptionWrapper
 
-# Waits for a shard, and tells a load that is slow from one that is stuck.
-
 _INTERVAL = 0.5  # seconds between two looks
 _LEAST_SECONDS, _LEAST_BYTES = 0.025, 1 << 16  # of work in an interval
 _LONGEST_COMPUTING = 1800  # seconds; an endless loop computes too
 
+_NEXT = "next"
+_AHEAD = 2  # batches that a holder is asked for before the loop needs them
+_PATIENCE = 5.0  # seconds, for a process that has been asked to end
+_LARGEST_COPIED = 1 << 18  # bytes; a larger tensor is worth a file of shared memory
+
 
 def wait_for_load(is_over: Callable[[float], bool], alive: Callable[[], None]) -> None:
-    """`is_over(seconds)` waits that long at most. `alive` is called while the load works."""
+    """Wait for a load, and call `alive` while it computes or reads: slow is not stuck.
+
+    `is_over(seconds)` must wait that long at most.
+    """
     if is_over(_INTERVAL / 2):
         return
     for look in itertools.count():
@@ -59,7 +68,7 @@ def wait_for_load(is_over: Callable[[float], bool], alive: Callable[[], None]) -
 
 
 def _work_of(processes: list[psutil.Process]) -> tuple[float, int]:
-    """The CPU time that they have used, and the bytes that they have read."""
+    """Return the CPU time that the processes have used, and the bytes that they have read."""
     seconds, read = 0.0, 0
     for process in processes:
         with contextlib.suppress(psutil.Error, AttributeError):  # Only Linux counts the bytes.
@@ -69,33 +78,33 @@ def _work_of(processes: list[psutil.Process]) -> tuple[float, int]:
     return seconds, read
 
 
-# Where a shard loads and stays, and how a thread of this process does that.
-
-
 class Holder(Protocol):
-    """It begins to load when it is made."""
+    """Loads one shard and hands out its batches. Call `length`, then `next`, then `close`."""
 
-    plan: Plan
+    spec: ShardSpec
     is_closed: bool
 
     def length(self) -> int:
-        """Wait for the shard. This is called once, and first."""
+        """Wait for the shard, and count its samples. This is called once, and first."""
 
-    def next(self) -> Batch | Part | None: ...
+    def next(self) -> Batch | PartialBatch | None:
+        """Return the next batch or part of one, or None after the last."""
 
     def samples_of(self, lane: Lane) -> list[Any]: ...
 
     def close(self) -> None:
-        """Let the shard go. Its memory is free before another loads in its place."""
+        """Let the shard go. Its memory is free before the next one loads."""
 
 
 class ThreadHolder:
-    def __init__(self, plan: Plan, ahead: bool, alive: Callable[[], None]) -> None:
-        """Unless `ahead`, the shard loads when it is needed, under its own seed."""
-        self.plan, self.is_closed, self._alive = plan, False, alive
+    """Holds a shard in this process, and loads it in a thread."""
+
+    def __init__(self, spec: ShardSpec, ahead: bool, alive: Callable[[], None]) -> None:
+        """Begin to load if `ahead`. Else the shard loads when needed, under its own seed."""
+        self.spec, self.is_closed, self._alive = spec, False, alive
         self.drew = False  # whether loading was seen to use the global generators
         self._shard: Shard | None = None
-        self._items: Generator[Batch | Part, None, None] | None = None
+        self._items: Generator[Batch | PartialBatch, None, None] | None = None
         self._error: BaseException | None = None
         self._thread = threading.Thread(
             target=self._load, args=[ahead], name="onward-shard", daemon=True
@@ -105,7 +114,7 @@ class ThreadHolder:
 
     def _load(self, ahead: bool) -> None:
         try:
-            self._shard = Shard(self.plan) if ahead else Shard.seeded(self.plan)
+            self._shard = Shard(self.spec) if ahead else Shard.seeded(self.spec)
         except BaseException as error:
             self._error = error
 
@@ -115,7 +124,7 @@ class ThreadHolder:
 
     def length(self) -> int:
         if self._thread.ident is None:
-            HOST.seed(self.plan.seed)
+            HOST.seed(self.spec.seed)
             undisturbed = _next_draws()
             self._thread.start()
             wait_for_load(self._has_loaded, self._alive)
@@ -128,7 +137,7 @@ class ThreadHolder:
         self._items = self._shard.read({})
         return self._shard.length
 
-    def next(self) -> Batch | Part | None:
+    def next(self) -> Batch | PartialBatch | None:
         assert self._items
         return next(self._items, None)
 
@@ -150,29 +159,16 @@ def _next_draws() -> tuple[float, ...]:
     return torch.rand((), dtype=torch.float64).item(), numpy.random.random(), random.random()
 
 
-# With loader workers, each shard loads and stays in a process of its own.
-#
-#     the training process
-#     └── two hosts, for one pass, which take the shards in turn
-#         └── a holder, for one shard, whose end frees all that the load has left behind
-#             └── loader workers, which share the shard's memory
-#
-# The hosts spare the training a fork at every border, and the wait for a holder to end.
-
-_NEXT = "next"
-_AHEAD = 2  # batches that a holder is asked for before the loop needs them
-_PATIENCE = 5.0  # seconds, for a process that has been asked to end
-_LARGEST_COPIED = 1 << 18  # bytes; a larger tensor is worth a file of shared memory
-
-
 class Host:
-    def __init__(self, plans: Sequence[Plan], options: Mapping[str, Any]) -> None:
-        self.plans = plans
+    """Starts and ends the process that forks a holder for every second shard of a pass."""
+
+    def __init__(self, specs: Sequence[ShardSpec], options: Mapping[str, Any]) -> None:
+        self.specs = specs
         context: Any = options.get("multiprocessing_context")
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(context)
         self.connection, theirs = context.Pipe()
-        arguments = (theirs, plans, _holders_options(options))
+        arguments = (theirs, specs, _holders_options(options))
         self._process = context.Process(target=_host, args=arguments, daemon=True)
         with theirs, stop_signals_held():
             self._process.start()
@@ -198,7 +194,7 @@ class Host:
 
 
 def _holders_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A holder is itself as good as one worker, unless an option needs torch's own."""
+    """Return the options for a holder's own workers: none if it can do the work of the one."""
     needs_torch = any(map(options.get, ("worker_init_fn", "timeout", "prefetch_factor")))
     if options["num_workers"] == 1 and not needs_torch:
         return {}
@@ -216,11 +212,13 @@ def _kill_family(process: psutil.Process) -> None:
 
 
 class ProcessHolder:
+    """Talks to the process that holds a shard, and keeps `_AHEAD` requests under way."""
+
     def __init__(self, host: Host, number: int, start: int, alive: Callable[[], None]) -> None:
-        """For the host's plan of that number, with `start` samples before it."""
-        self.plan, self.is_closed = replace(host.plans[number], start=start), False
+        """Have the host load its shard of that number, which has `start` samples before it."""
+        self.spec, self.is_closed = replace(host.specs[number], start=start), False
         self._host, self._alive = host, alive
-        self._early: deque[Batch | Part | None] = deque()
+        self._early: deque[Batch | PartialBatch | None] = deque()
         self._is_drained = False
         for request in [(number, start), *[_NEXT] * _AHEAD]:
             host.send(request)
@@ -231,8 +229,10 @@ class ProcessHolder:
             if (length := self._receive()) is not None:
                 return int(length)
 
-    def next(self) -> Batch | Part | None:
-        item: Batch | Part | None = self._early.popleft() if self._early else self._receive()
+    def next(self) -> Batch | PartialBatch | None:
+        item: Batch | PartialBatch | None = (
+            self._early.popleft() if self._early else self._receive()
+        )
         self._is_drained = item is None
         self._host.send(_NEXT)
         return item
@@ -253,7 +253,7 @@ class ProcessHolder:
             answer = self._host.connection.recv()
         except (EOFError, OSError):
             raise RuntimeError(
-                f"The loader worker that holds the shard {self.plan.path} has ended unexpectedly, "
+                f"The loader worker that holds the shard {self.spec.path} has ended unexpectedly, "
                 f"with exit code {self._host.exit_code()}"
             ) from None
         if isinstance(answer, ExceptionWrapper):
@@ -271,14 +271,14 @@ class ProcessHolder:
         self.is_closed = True
 
 
-def _host(loop: Connection, plans: Sequence[Plan], options: Mapping[str, Any]) -> None:
+def _host(loop: Connection, specs: Sequence[ShardSpec], options: Mapping[str, Any]) -> None:
     """Lend the connection to one holder after the other, and end as one that fails does."""
     end_with_parent()
     multiprocessing.current_process().daemon = False  # A daemon may not start processes.
     torch.set_num_threads(1)
     with contextlib.suppress(OSError, EOFError):
         for number, start in iter(loop.recv, None):
-            arguments = (loop, replace(plans[number], start=start), options)
+            arguments = (loop, replace(specs[number], start=start), options)
             holder = multiprocessing.get_context("fork").Process(target=_hold, args=arguments)
             holder.start()
             holder.join()
@@ -288,27 +288,28 @@ def _host(loop: Connection, plans: Sequence[Plan], options: Mapping[str, Any]) -
                 sys.exit(code)
 
 
-def _hold(loop: Connection, plan: Plan, options: Mapping[str, Any]) -> None:
+def _hold(loop: Connection, spec: ShardSpec, options: Mapping[str, Any]) -> None:
     """Answer first with the shard's length, and then each request in turn."""
     end_with_parent()
     try:
-        shard = Shard.seeded(plan)
+        shard = Shard.seeded(spec)
         loop.send(shard.length)
         with contextlib.closing(shard.read(options)) as items:
             while (request := loop.recv()) is not None:
-                answer = next(items, None) if request == _NEXT else _again(shard, request)
-                _Sender(file := io.BytesIO()).dump(answer)
+                answer = next(items, None) if request == _NEXT else _read_again(shard, request)
+                file = io.BytesIO()
+                _Sender(file).dump(answer)
                 loop.send_bytes(file.getbuffer())
     except Exception as error:
-        where = f"in the loader worker for the shard {plan.path}"
+        where = f"in the loader worker for the shard {spec.path}"
         with contextlib.suppress(OSError, EOFError):
             loop.send(error if isinstance(error, OnwardError) else ExceptionWrapper(where=where))
             while loop.recv() is not None:  # Tensors already sent are fetched from this process.
                 pass
 
 
-def _again(shard: Shard, lane: Lane) -> tuple[Kept, tuple[Any, ...]]:
-    kept = Kept(dict(enumerate(shard.samples_of(lane))))
+def _read_again(shard: Shard, lane: Lane) -> tuple[KeptSamples, tuple[Any, ...]]:
+    kept = KeptSamples(dict(enumerate(shard.samples_of(lane))))
     return kept, (torch.get_rng_state().numpy(), numpy.random.get_state(), random.getstate())
 
 
@@ -324,5 +325,5 @@ class _Sender(ForkingPickler):
 
 
 def _tensor(array: Any) -> torch.Tensor:
-    """In torch's own memory, as a sum may depend on how its terms are aligned."""
+    """Copy an array into torch's own memory, as a sum may depend on how its terms are aligned."""
     return torch.from_numpy(array).clone()

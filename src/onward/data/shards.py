@@ -3,20 +3,21 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import astuple, dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
 from onward.data.batch import Batch, Lane, PassSpec
-from onward.data.collate import Collation, Kept, KeptLane, assemble
+from onward.data.collate import Collation
+from onward.data.indexed import on_one_thread
+from onward.data.kept import KeptLane, KeptSamples, assemble
 from onward.data.order import shuffled
-from onward.data.shard import Part, Plan, Shard
+from onward.data.shard import PartialBatch, Shard, ShardSpec
 from onward.data.shard_workers import Holder, Host, ProcessHolder, ThreadHolder
 from onward.data.workers import pinned
 from onward.errors import UsageError, announce
-from onward.tensors.openmp import on_one_thread
+from onward.format import Seed, ShardsState
 from onward.tensors.seeds import stream
 
 
@@ -50,9 +51,9 @@ class Shards:
 
 @dataclass(frozen=True)
 class _Mark:
-    """The shard that holds the last sample that a pass has handed out."""
+    """Names the shard that holds the last sample that a pass has handed out."""
 
-    place: int = 0  # in the pass's order of shards
+    index: int = 0  # in the pass's order of shards
     start: int = 0  # how many samples the shards before it hold
     length: int | None = None
 
@@ -64,6 +65,13 @@ class _ShardLane(Lane):
 
 
 class ShardSource:
+    """Reads `Shards` one after the other, while the next one loads.
+
+    A `Holder` loads each shard and yields its batches. One that crosses the border between shards
+    comes in parts, which are joined here. For each open pass the state holds a `_Mark`, so that a
+    resume loads no shard that is done.
+    """
+
     def __init__(
         self,
         shards: Shards,
@@ -91,7 +99,7 @@ class ShardSource:
         return None
 
     def sample_count(self) -> int | None:
-        """How many the shards opened so far hold, for the share of bad samples to refer to."""
+        """Count the samples in the shards opened so far, for the share of bad samples."""
         return self._seen or None
 
     def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
@@ -101,7 +109,7 @@ class ShardSource:
             for batch, mark in batches:
                 batch.number, number, done = number, number + 1, done + batch.samples
                 end = mark.start + (mark.length or 0)
-                is_last_shard = mark.place == len(self._shards.paths) - 1
+                is_last_shard = mark.index == len(self._shards.paths) - 1
                 batch.last = is_last_shard and end - done < (self._batch_size if drops else 1)
                 self._seen = max(self._seen, end)
                 if pass_spec.training and not pass_spec.each_once:
@@ -112,7 +120,7 @@ class ShardSource:
     def _batches(
         self, pass_spec: PassSpec, drops: bool
     ) -> Generator[tuple[Batch, _Mark], None, None]:
-        parts: list[Part] = []
+        parts: list[PartialBatch] = []
         mark = _Mark()
         with closing(self._holders(pass_spec)) as holders:
             for holder, mark in holders:
@@ -128,27 +136,27 @@ class ShardSource:
             yield self._joined(parts, pass_spec), mark
 
     def _holders(self, pass_spec: PassSpec) -> Generator[tuple[Holder, _Mark], None, None]:
-        """Each shard in turn. One is let go before the one after the next begins to load."""
+        """Yield each shard's holder. One is closed before the next but one begins to load."""
         mark = self._resume_from(pass_spec)
-        plans = list(self._plans(pass_spec, mark.place))
+        specs = list(self._specs(pass_spec, mark.index))
         held: list[Holder] = []
         hosts: list[Host] = []
         try:
-            for number in range(len(plans)):
-                held = held or [self._hold(plans, 0, mark.start, hosts)]
+            for number in range(len(specs)):
+                held = held or [self._hold(specs, 0, mark.start, hosts)]
                 length = held[0].length()
                 if mark.length not in (None, length):
                     announce(
-                        f"the shard {held[0].plan.path} has changed from {mark.length:,} samples "
+                        f"the shard {held[0].spec.path} has changed from {mark.length:,} samples "
                         f"to {length:,}, so this pass may repeat some or leave some out"
                     )
                 self._notice_draws(held[0])
                 end = mark.start + length
-                if number + 1 < len(plans):
-                    held.append(self._hold(plans, number + 1, end, hosts))
+                if number + 1 < len(specs):
+                    held.append(self._hold(specs, number + 1, end, hosts))
                 yield held[0], replace(mark, length=length)
                 held.pop(0).close()
-                mark = _Mark(mark.place + 1, end)
+                mark = _Mark(mark.index + 1, end)
         finally:
             for holder in held:
                 holder.close()
@@ -156,36 +164,38 @@ class ShardSource:
                 host.close()
 
     def _resume_from(self, pass_spec: PassSpec) -> _Mark:
+        """Return the mark of the first shard that still has samples for this pass."""
         mark = self._marks.get(pass_spec.number, _Mark()) if pass_spec.samples_done else _Mark()
         if self._marked_names != self._names:
-            effect = ", so this pass may repeat some or leave some out" * bool(
-                pass_spec.samples_done
-            )
-            announce(f"the shards are not those that the run was saved with{effect}")
+            message = "the shards are not those that the run was saved with"
+            if pass_spec.samples_done:
+                message += ", so this pass may repeat some or leave some out"
+            announce(message)
             self._marked_names = self._names
         if mark.length is not None and mark.start + mark.length <= pass_spec.samples_done:
-            return _Mark(mark.place + 1, mark.start + mark.length)
+            return _Mark(mark.index + 1, mark.start + mark.length)
         return mark
 
-    def _plans(self, pass_spec: PassSpec, first: int) -> Iterator[Plan]:
+    def _specs(self, pass_spec: PassSpec, first: int) -> Iterator[ShardSpec]:
         shuffle, paths = self._shuffle and not pass_spec.each_once, self._shards.paths
         if shuffle:
             order = shuffled(len(paths), pass_spec.order_seed, 0, len(paths))
             paths = [self._shuffled_paths[index] for index in order]
-        for place in range(first, len(paths)):
-            seed = stream(pass_spec.order_seed, "shard", place)
+        for index in range(first, len(paths)):
+            seed = stream(pass_spec.order_seed, Seed.SHARD, index)
             size, load = self._batch_size, self._shards.load
-            yield Plan(paths[place], load, seed, shuffle, pass_spec, size, self._collation)
+            yield ShardSpec(paths[index], load, seed, shuffle, pass_spec, size, self._collation)
 
-    def _hold(self, plans: list[Plan], number: int, start: int, hosts: list[Host]) -> Holder:
+    def _hold(self, specs: list[ShardSpec], number: int, start: int, hosts: list[Host]) -> Holder:
         if not self._options.get("num_workers"):
             is_ahead = number > 0 and not self._load_draws
-            return ThreadHolder(replace(plans[number], start=start), is_ahead, self._alive)
+            return ThreadHolder(replace(specs[number], start=start), is_ahead, self._alive)
         if len(hosts) < 2:
-            hosts.append(Host(plans, self._options))
+            hosts.append(Host(specs, self._options))
         return ProcessHolder(hosts[number % 2], number, start, self._alive)
 
     def _notice_draws(self, holder: Holder) -> None:
+        """Stop loading ahead in a thread once the load function has drawn random numbers."""
         if isinstance(holder, ThreadHolder) and holder.drew and not self._load_draws:
             self._load_draws = True
             announce(
@@ -193,42 +203,57 @@ class ShardSource:
                 "training in one process. With num_workers=1 the next shard loads meanwhile."
             )
 
-    def _joined(self, parts: list[Part], pass_spec: PassSpec) -> Batch:
+    def _joined(self, parts: list[PartialBatch], pass_spec: PassSpec) -> Batch:
         keys = [key for part in parts for key in part.keys]
         failures = {place: cause for part in parts for place, cause in part.failures.items()}
         samples: dict[int, Any] = {}
         for part in parts:
             samples.update(zip(part.places, part.kept.at(part.places), strict=True))
-        facts = (parts[0].number, keys, Kept(samples), failures, pass_spec, self._collation)
-        return on_one_thread(partial(assemble, *facts))
+        number, kept = parts[0].number, KeptSamples(samples)
+        return on_one_thread(assemble, number, keys, kept, failures, pass_spec, self._collation)
 
     def samples_of(self, lane: Lane) -> list[Any]:
         if isinstance(lane, KeptLane):
             return lane.samples()
         assert isinstance(lane, _ShardLane)
         if lane.holder.is_closed:  # The script has kept this batch past the end of its shard.
-            return Shard.seeded(lane.holder.plan).samples_of(lane.by_index)
+            return Shard.seeded(lane.holder.spec).samples_of(lane.by_index)
         return lane.holder.samples_of(lane.by_index)
 
     def state_dict(self) -> dict[str, Any]:
-        marks = {number: astuple(mark) for number, mark in self._marks.items()}
-        return {"shards": self._names, "marks": marks, "seen": self._seen}
+        marks = {number: (m.index, m.start, m.length) for number, m in self._marks.items()}
+        return {
+            ShardsState.NAMES_DIGEST: self._names,
+            ShardsState.MARKS: marks,
+            ShardsState.SEEN: self._seen,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._marked_names, self._seen = state.get("shards", ""), state.get("seen", 0)
-        self._marks = {number: _Mark(*mark) for number, mark in state.get("marks", {}).items()}
+        self._marked_names, self._seen = (
+            state.get(ShardsState.NAMES_DIGEST, ""),
+            state.get(ShardsState.SEEN, 0),
+        )
+        self._marks = {
+            number: _Mark(index=index, start=start, length=length)
+            for number, (index, start, length) in state.get(ShardsState.MARKS, {}).items()
+        }
 
     def close(self) -> None:
-        """Each pass lets go of its own shards."""
+        """Do nothing, as each pass lets go of its own shards."""
 
 
 def _named(batch: Batch, holder: Holder) -> Batch:
-    """With keys that tell the user which shard a sample is from."""
-    keys = holder.plan.keys
+    """Give the batch keys that tell the user which shard a sample is from."""
+    keys = holder.spec.keys
     batch.unreadable = [(place, keys([index])[0], why) for place, index, why in batch.unreadable]
     batch.lanes = [
         _ShardLane(
-            *(lane.number, lane.seed, keys(lane.keys), lane.places, lane.data, lane.size),
+            lane.number,
+            lane.seed,
+            keys(lane.keys),
+            lane.places,
+            lane.data,
+            lane.size,
             holder=holder,
             by_index=Lane(lane.number, lane.seed, lane.keys, lane.places),
         )

@@ -25,6 +25,8 @@ _NEED_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persi
 
 @dataclass(frozen=True)
 class LoaderSpec:
+    """The checked arguments of `run.loader`, from which a source is made."""
+
     dataset: Any
     batch_size: int | None = None
     shuffle: bool = False
@@ -53,13 +55,15 @@ class LoaderSpec:
         return hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or self.has_sampler)
 
     def source(self, alive: Callable[[], None] = lambda: None) -> Source:
-        """`alive` is called during a long load or replay, so that it is not taken for a hang."""
-        size, rest = int(self.batch_size or 1), (self.collation, self.worker_options)
+        """Make the source. It calls `alive` in a long load or replay, which is no hang."""
+        size, collation, options = int(self.batch_size or 1), self.collation, self.worker_options
         if isinstance(self.dataset, Shards):
-            return ShardSource(self.dataset, size, self.shuffle, self.drop_last, *rest, alive)
+            return ShardSource(
+                self.dataset, size, self.shuffle, self.drop_last, collation, options, alive
+            )
         if self.is_indexed:
-            return IndexedSource(self.dataset, self._order(), *rest)
-        return StreamSource(self.dataset, size, self.drop_last, *rest, alive)
+            return IndexedSource(self.dataset, self._order(), collation, options)
+        return StreamSource(self.dataset, size, self.drop_last, collation, options, alive)
 
     def _order(self) -> Order:
         if self.batch_sampler is not None:
@@ -76,6 +80,7 @@ def make_spec(
     cost: Callable[[Any], float] | None,
     options: Mapping[str, Any],
 ) -> LoaderSpec:
+    """Check the arguments of `run.loader`. They overrule those of a `DataLoader` in `source`."""
     known = (*_CHOICE_OPTIONS, *workers.OPTIONS, *_OVERRULED_OPTIONS)
     for name in options:
         if name not in known:
@@ -99,6 +104,7 @@ def make_spec(
 
 
 def _taken_over(loader: data.DataLoader[Any]) -> dict[str, Any]:
+    """Return the arguments of `LoaderSpec` and of the workers that repeat a `DataLoader`."""
     if type(loader).__iter__ is not data.DataLoader.__iter__:
         announce(
             f"{type(loader).__name__} has its own __iter__, which run.loader does not call: "

@@ -11,47 +11,23 @@ from typing import Any
 
 from onward.config.units import counted
 from onward.data.attributes import Attributes, holds_more_than
-from onward.data.batch import Batch, Lane, PassSpec
-from onward.data.collate import KNOWN_UNREADABLE, Collation, Kept, KeptLane, assemble
-from onward.data.stream_reader import Chunk, Mark, Reading, WorkerReader, read_chunks
+from onward.data.batch import KNOWN_UNREADABLE, Batch, Lane, PassSpec
+from onward.data.collate import Collation
+from onward.data.indexed import on_one_thread
+from onward.data.kept import KeptLane, KeptSamples, assemble
+from onward.data.stream_reader import Chunk, Mark, ReaderSpec, WorkerReader, read_chunks
 from onward.data.workers import Workers, pinned
 from onward.errors import CheckpointError, UsageError, announce
+from onward.format import STREAM_MARK, StreamState
 from onward.state.encode import Encoder
-from onward.tensors.openmp import on_one_thread
-
-# Tells how a stream can be resumed.
-
-
-def is_one_shot(stream: Any) -> bool:
-    """As a generator or an open file is: each pass goes on where the last one stopped."""
-    return isinstance(stream, Iterator) and not inspect.isfunction(type(stream).__iter__)
-
-
-def why_replay(stream: Any) -> str | None:
-    """Why the stream cannot resume by its own state, in words for the user."""
-    if not all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict")):
-        return "it has no state_dict and load_state_dict"
-    if _has_shuffle_buffer(getattr(stream, "_ex_iterable", None)):
-        return "its state_dict leaves out the samples in its shuffle buffer"
-    return None
-
-
-def _has_shuffle_buffer(stage: Any) -> bool:
-    """For the stages of a Hugging Face stream."""
-    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    is_buffer = type(stage).__name__ == "BufferShuffledExamplesIterable"
-    return is_buffer or any(map(_has_shuffle_buffer, filter(None, inner)))
-
-
-# The source for a stream: it resumes by its own `state_dict`, or else by a replay.
 
 _is_data = partial(holds_more_than, 50_000)
 _ENOUGH_TO_COUNT = 100  # samples; a share of fewer says nothing
 
 
 @dataclass
-class _Pass:
-    """How far a pass has come, counting only the batches that the loop has been handed."""
+class _PassState:
+    """Says how far a pass has come, counting only the batches that the loop has been handed."""
 
     marks: list[Mark]  # by reader
     turn: int = 0  # the reader that gives the next batch
@@ -61,12 +37,12 @@ class _Pass:
 class _Reader:
     """Reads one chunk ahead, which tells whether a batch is the last."""
 
-    def __init__(self, reading: Reading, chunks: Iterator[Any], alive: Callable[[], None]) -> None:
-        self.reading, self._chunks, self._alive = reading, chunks, alive
-        self._upcoming = Chunk(reading.mark) if reading.mark.ended else None
+    def __init__(self, spec: ReaderSpec, chunks: Iterator[Any], alive: Callable[[], None]) -> None:
+        self.spec, self._chunks, self._alive = spec, chunks, alive
+        self._upcoming = Chunk(spec.mark) if spec.mark.ended else None
 
     def poll(self) -> Chunk | None:
-        """None while it is still replaying."""
+        """Return the next chunk without taking it, or None while a replay is still under way."""
         self._upcoming = self._upcoming or on_one_thread(self._chunks.__next__)
         if not self._upcoming:
             self._alive()
@@ -78,11 +54,25 @@ class _Reader:
         return chunk
 
     def take(self) -> tuple[Chunk, Mark]:
+        """Take the next chunk, and return it with the mark to resume from after it."""
         chunk, self._upcoming = self.peek(), None
         return chunk, chunk.mark if self.peek().batch else self.peek().mark
 
 
 class StreamSource:
+    """Reads an iterable data set, and finds its position again after a restore.
+
+    A pass has one reader, in this process or in a loader worker. If the stream shares itself out
+    among workers, it has one for each, and they give batches in turn. Each reader's `Mark` is
+    stored, and there are three ways back to it:
+
+    - By state: the stream has `state_dict` and `load_state_dict`, and the mark holds that state.
+    - By replay: the pass begins again under the same seeds, and the batches that are done are
+      dropped. The stream's plain attributes are first set to what they were before the pass.
+    - One-shot: a generator or the like cannot begin again, so all passes share one lasting reader,
+      which a new process replays from the very start.
+    """
+
     def __init__(
         self,
         stream: Any,
@@ -108,7 +98,7 @@ class StreamSource:
             self._workers = self._asked_workers = 0
         self._lasting: _Reader | None = None  # the one reader of such a stream
         self._lasting_seeds: list[int] = []
-        self._passes: dict[int, _Pass] = {}
+        self._passes: dict[int, _PassState] = {}
         self._seen = 0
 
     def batch_count(self) -> int | None:
@@ -117,7 +107,7 @@ class StreamSource:
         return count // self._batch_size if self._drop_last else -(-count // self._batch_size)
 
     def sample_count(self) -> int | None:
-        """Without a length, how many have been seen, for the share of bad samples to refer to."""
+        """Return the length, or else the number seen, for the share of bad samples."""
         return self._length() or (self._seen if self._seen >= _ENOUGH_TO_COUNT else None)
 
     def _length(self) -> int | None:
@@ -137,7 +127,9 @@ class StreamSource:
                 chunk, record.marks[turn] = readers[turn].take()
                 record.turn = turn + 1
                 known = pass_spec.unreadable.get(number, ())
-                batch = _placed(_without(known, chunk, readers[turn].reading), number, done)
+                batch = _numbered(
+                    _without_unreadable(known, chunk, readers[turn].spec), number, done
+                )
                 batch.last = live == [turn] and record.marks[turn].ended
                 number, done = number + 1, done + batch.samples
                 self._seen = max(self._seen, done)
@@ -145,15 +137,16 @@ class StreamSource:
 
     def _open(
         self, pass_spec: PassSpec, stack: contextlib.ExitStack
-    ) -> tuple[_Pass, list[_Reader]]:
+    ) -> tuple[_PassState, list[_Reader]]:
+        """Start the pass's readers at their marks. `stack` ends them."""
         if self._is_one_shot:
-            return self._go_on(pass_spec)
+            return self._open_one_shot(pass_spec)
         stream, count = self._stream, self._workers
         # One reader keeps the data's own order, but `worker_init_fn` may count on them all.
         if pass_spec.each_once and not self._options.get("worker_init_fn"):
             count = min(count, 1)
         if pass_spec.each_once or not pass_spec.training:
-            record = self._from_the_top()
+            record = self._fresh_pass()
             if self._passes and not count:
                 stream = _copy_of(stream)
         else:
@@ -171,7 +164,8 @@ class StreamSource:
         record.marks = marks[: len(readers)]
         return record, readers
 
-    def _record(self, pass_spec: PassSpec) -> _Pass:
+    def _record(self, pass_spec: PassSpec) -> _PassState:
+        """Return the state of a training pass: as it was stored, or new for one that begins."""
         if self._workers != self._asked_workers:
             announce(
                 f"num_workers stays at {self._workers} for this stream, as when the run began: "
@@ -188,34 +182,35 @@ class StreamSource:
             if not all(mark.ended for mark in record.marks):  # The replay changes them again.
                 self._attributes.set(record.attributes)
             return record
-        if peeked := self._passes.get(
-            pass_spec.number
-        ):  # The script has had a look before its loop.
+        # The script may have had a look before its loop.
+        if peeked := self._passes.get(pass_spec.number):
             self._attributes.set(peeked.attributes)
-        before = self._passes.get(pass_spec.number - 1) or self._from_the_top()
+        before = self._passes.get(pass_spec.number - 1) or self._fresh_pass()
         marks = [Mark(state=mark.state) for mark in before.marks]
-        self._passes[pass_spec.number] = _Pass(marks, attributes=self._attributes.changed())
+        self._passes[pass_spec.number] = _PassState(marks, attributes=self._attributes.changed())
         self._passes.pop(pass_spec.number - 2, None)
         return self._passes[pass_spec.number]
 
-    def _from_the_top(self) -> _Pass:
-        return _Pass([Mark(state=self._first_state if self._is_moved else None)])
+    def _fresh_pass(self) -> _PassState:
+        return _PassState([Mark(state=self._first_state if self._is_moved else None)])
 
-    def _go_on(self, pass_spec: PassSpec) -> tuple[_Pass, list[_Reader]]:
-        """All passes over a one-shot stream are one pass, under the seeds of the first."""
-        record = self._passes.setdefault(0, _Pass([Mark()]))
+    def _open_one_shot(self, pass_spec: PassSpec) -> tuple[_PassState, list[_Reader]]:
+        """Go on with the lasting reader. All passes are one, under the seeds of the first."""
+        record = self._passes.setdefault(0, _PassState([Mark()]))
         mark, lasting = record.marks[0], self._lasting
         self._lasting_seeds = self._lasting_seeds or list(pass_spec.sample_seeds)
         if lasting is None or lasting.peek().mark.batches < mark.batches:
             self._announce_replay(0 if mark.ended else mark.batches)
         if lasting is None:
-            reading = self._reading(replace(pass_spec, sample_seeds=self._lasting_seeds), mark, 0)
-            chunks = read_chunks(self._stream, reading)
-            lasting = self._lasting = _Reader(reading, chunks, self._alive)
+            spec = self._reader_spec(replace(pass_spec, sample_seeds=self._lasting_seeds), mark, 0)
+            chunks = read_chunks(self._stream, spec)
+            lasting = self._lasting = _Reader(spec, chunks, self._alive)
         while lasting.peek().batch and lasting.peek().mark.batches <= mark.batches:
             lasting.take()  # The script had a look at the stream before the run was restored.
         is_used_up = mark.ended and mark.batches > 0 and not pass_spec.resumed
-        is_past = lasting.peek().mark.batches > mark.batches + bool(lasting.peek().batch)
+        upcoming = lasting.peek()
+        expected = mark.batches + 1 if upcoming.batch else mark.batches
+        is_past = upcoming.mark.batches > expected
         if is_used_up or is_past or (pass_spec.each_once and mark.batches):
             raise UsageError(
                 f"The loader's {type(self._stream).__name__} can be read only once, and has been. "
@@ -230,10 +225,18 @@ class StreamSource:
                 f"place, as {self._why_replay}"
             )
 
-    def _reading(self, pass_spec: PassSpec, mark: Mark, index: int) -> Reading:
+    def _reader_spec(self, pass_spec: PassSpec, mark: Mark, index: int) -> ReaderSpec:
         drops = self._drop_last and not pass_spec.each_once
-        how = (self._batch_size, drops, self._collation, not self._why_replay, self._first_state)
-        return Reading(pass_spec, *how, mark, index)
+        return ReaderSpec(
+            pass_spec,
+            self._batch_size,
+            drop_last=drops,
+            collation=self._collation,
+            by_state=not self._why_replay,
+            first_state=self._first_state,
+            mark=mark,
+            reader=index,
+        )
 
     def _reader(
         self,
@@ -244,15 +247,15 @@ class StreamSource:
         mark: Mark,
         index: int,
     ) -> _Reader:
-        reading = self._reading(pass_spec, mark, index)
+        spec = self._reader_spec(pass_spec, mark, index)
         if mark.ended or not count:
-            chunks = stack.enter_context(contextlib.closing(read_chunks(stream, reading)))
-            return _Reader(reading, chunks, self._alive)
-        fetcher = WorkerReader(stream, reading, count, self._options.get("worker_init_fn"))
+            chunks = stack.enter_context(contextlib.closing(read_chunks(stream, spec)))
+            return _Reader(spec, chunks, self._alive)
+        fetcher = WorkerReader(stream, spec, count, self._options.get("worker_init_fn"))
         own = {"num_workers": 1, "worker_init_fn": None, "persistent_workers": False}
         answers = Workers(fetcher, {**self._options, **own}).read(itertools.count())
         next(stack.enter_context(contextlib.closing(answers)))
-        return _Reader(reading, answers, self._alive)
+        return _Reader(spec, answers, self._alive)
 
     def samples_of(self, lane: Lane) -> list[Any]:
         assert isinstance(lane, KeptLane)
@@ -260,32 +263,35 @@ class StreamSource:
 
     def state_dict(self) -> dict[str, Any]:
         passes = {
-            number: [[dict(vars(m)) for m in one.marks], one.turn, _storable(one.attributes)]
+            number: [[STREAM_MARK.dump(m) for m in one.marks], one.turn, _storable(one.attributes)]
             for number, one in self._passes.items()
         }
         return {
-            "passes": passes,
-            "attributes": _storable(self._attributes.changed()),
-            "workers": self._workers,
-            "seeds": self._lasting_seeds,
-            "seen": self._seen,
+            StreamState.PASSES: passes,
+            StreamState.ATTRIBUTES: _storable(self._attributes.changed()),
+            StreamState.WORKERS: self._workers,
+            StreamState.SEEDS: self._lasting_seeds,
+            StreamState.SEEN: self._seen,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._passes = {
-            number: _Pass([Mark(**mark) for mark in marks], turn, attributes)
-            for number, (marks, turn, attributes) in state.get("passes", {}).items()
+            number: _PassState([Mark(**STREAM_MARK.load(mark)) for mark in marks], turn, attributes)
+            for number, (marks, turn, attributes) in state.get(StreamState.PASSES, {}).items()
         }
-        self._attributes.set(state.get("attributes", {}))
-        self._workers = state["workers"] if self._passes else self._workers
-        self._lasting_seeds, self._seen = state.get("seeds", []), state.get("seen", 0)
+        self._attributes.set(state.get(StreamState.ATTRIBUTES, {}))
+        self._workers = state[StreamState.WORKERS] if self._passes else self._workers
+        self._lasting_seeds, self._seen = (
+            state.get(StreamState.SEEDS, []),
+            state.get(StreamState.SEEN, 0),
+        )
 
     def close(self) -> None:
-        """Each pass ends its own workers."""
+        """Do nothing, as each pass ends its own workers."""
 
 
 def _copy_of(stream: Any) -> Any:
-    """Evaluating a stream that is also trained on must not move it."""
+    """Copy a stream that is being trained on, since evaluating it must not move it."""
     try:
         return copy.deepcopy(stream)
     except Exception as error:
@@ -296,7 +302,7 @@ def _copy_of(stream: Any) -> Any:
 
 
 def _storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """A replay rebuilds the rest, such as a buffer of the script's own objects."""
+    """Keep the attributes that can be stored. A replay rebuilds the rest."""
     found = {}
     for name, value in attributes.items():
         with contextlib.suppress(CheckpointError):
@@ -305,21 +311,42 @@ def _storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _without(places: Any, chunk: Chunk, reading: Reading) -> Batch:
-    """The chunk's batch, less samples that the journal says were unreadable the first time."""
-    batch, kept = chunk.batch, chunk.kept or Kept(None)
+def _without_unreadable(places: Any, chunk: Chunk, spec: ReaderSpec) -> Batch:
+    """Return the chunk's batch, less the samples that the journal lists as unreadable."""
+    batch, kept = chunk.batch, chunk.kept or KeptSamples(None)
     assert batch
     if not places:
         return batch
     failures = dict.fromkeys(places, KNOWN_UNREADABLE) | {p: why for p, _, why in batch.unreadable}
-    facts = (range(batch.samples), kept, failures, reading.own_visit, reading.collation)
-    return on_one_thread(partial(assemble, batch.number, *facts))
+    keys, pass_spec = range(batch.samples), spec.own_pass
+    return on_one_thread(assemble, batch.number, keys, kept, failures, pass_spec, spec.collation)
 
 
-def _placed(batch: Batch, number: int, first: int) -> Batch:
-    """Numbered within the pass. A sample's key is its place there."""
+def _numbered(batch: Batch, number: int, first: int) -> Batch:
+    """Number the batch within its pass, and give each sample its position there as its key."""
     batch.number = number
     batch.unreadable = [(place, first + place, why) for place, _, why in batch.unreadable]
     for lane in batch.lanes:
         lane.keys = [first + place for place in lane.places]
     return batch
+
+
+def is_one_shot(stream: Any) -> bool:
+    """Tell whether each pass goes on where the last one stopped, as with a generator."""
+    return isinstance(stream, Iterator) and not inspect.isfunction(type(stream).__iter__)
+
+
+def why_replay(stream: Any) -> str | None:
+    """Say why the stream cannot resume by its own state, in words for the user, or None."""
+    if not all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict")):
+        return "it has no state_dict and load_state_dict"
+    if _has_shuffle_buffer(getattr(stream, "_ex_iterable", None)):
+        return "its state_dict leaves out the samples in its shuffle buffer"
+    return None
+
+
+def _has_shuffle_buffer(stage: Any) -> bool:
+    """Look for a shuffle buffer among the stages of a Hugging Face stream."""
+    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    is_buffer = type(stage).__name__ == "BufferShuffledExamplesIterable"
+    return is_buffer or any(map(_has_shuffle_buffer, filter(None, inner)))

@@ -15,7 +15,8 @@ from torch.utils.data import get_worker_info
 
 from onward.data.attributes import own_generators
 from onward.data.batch import Batch, PassSpec
-from onward.data.collate import READ_SEED, Collation, Kept, assemble
+from onward.data.collate import Collation
+from onward.data.kept import READ_SEED, KeptSamples, assemble
 from onward.data.workers import is_death_of_worker
 from onward.errors import OnwardError, announce, describe
 from onward.tensors import torch_private
@@ -28,7 +29,7 @@ _SIGN_EVERY = 0.1  # seconds
 
 @dataclass(frozen=True)
 class Mark:
-    """Where a reader stands after a batch."""
+    """Says where a reader stands after a batch, with all that it needs to go on from there."""
 
     batches: int = 0  # in this pass
     state: Any = None  # the stream's own, if it resumes by that
@@ -37,8 +38,8 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What a reader is to do."""
+class ReaderSpec:
+    """Says what one reader is to read, and from which mark."""
 
     pass_spec: PassSpec
     batch_size: int
@@ -50,8 +51,8 @@ class Reading:
     reader: int = 0
 
     @property
-    def own_visit(self) -> PassSpec:
-        """The visit with seeds that no other reader has."""
+    def own_pass(self) -> PassSpec:
+        """Return the pass's spec with seeds that no other reader has."""
         seeds = [seed + (self.reader << 22) for seed in self.pass_spec.sample_seeds]
         return replace(self.pass_spec, sample_seeds=seeds)
 
@@ -62,25 +63,25 @@ class Chunk:
 
     mark: Mark
     batch: Batch | None = None
-    kept: Kept | None = None
+    kept: KeptSamples | None = None
     is_share: bool = False  # whether the stream has asked which worker it is in
 
     def pin_memory(self) -> Self:
-        """`DataLoader` calls this."""
+        """Move the batch to pinned memory. `DataLoader` calls this."""
         if self.batch:
             self.batch.pin_memory()
         return self
 
 
-def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk | None, None, None]:
-    """During a replay it yields None now and then, as a sign of life."""
-    pass_spec, mark, signed_at = reading.own_visit, reading.mark, time.monotonic()
-    samples = _samples(stream, reading)
-    for number in itertools.count(mark.batches if reading.by_state else 0):
+def read_chunks(stream: Any, spec: ReaderSpec) -> Generator[Chunk | None, None, None]:
+    """Yield the chunks after the spec's mark. A replay yields None at times, as a heartbeat."""
+    pass_spec, mark, signed_at = spec.own_pass, spec.mark, time.monotonic()
+    samples = _samples(stream, spec)
+    for number in itertools.count(mark.batches if spec.by_state else 0):
         HOST.seed(pass_spec.sample_seeds[0] + READ_SEED + number)
-        found, failures = _take(samples, reading.batch_size)
+        found, failures = _take(samples, spec.batch_size)
         count = len(found) + len(failures)
-        if number == 0 and not reading.by_state:
+        if number == 0 and not spec.by_state:
             mark = _with_digest(mark, found)
         if number < mark.batches and count:
             if time.monotonic() > signed_at + _SIGN_EVERY:
@@ -92,39 +93,39 @@ def read_chunks(stream: Any, reading: Reading) -> Generator[Chunk | None, None, 
                 f"The stream has ended after {number:,} batches, where the run had already taken "
                 f"{mark.batches:,} from it. Give the run its data back, or begin a new one."
             )
-        state = copy.deepcopy(stream.state_dict()) if reading.by_state else None
-        if count == reading.batch_size or (count and not reading.drop_last):
-            kept, mark = Kept(found), Mark(number + 1, state, mark.digest)
+        state = copy.deepcopy(stream.state_dict()) if spec.by_state else None
+        if count == spec.batch_size or (count and not spec.drop_last):
+            kept, mark = KeptSamples(found), Mark(number + 1, state, mark.digest)
             if get_worker_info() is not None:
                 kept.pack()  # Now, before the stream goes on and perhaps reuses a buffer.
-            batch = assemble(number, range(count), kept, failures, pass_spec, reading.collation)
+            batch = assemble(number, range(count), kept, failures, pass_spec, spec.collation)
             yield Chunk(mark, batch, kept)
-        if count < reading.batch_size:
+        if count < spec.batch_size:
             yield Chunk(replace(mark, state=state, ended=True))
             return
 
 
-def _samples(stream: Any, reading: Reading) -> Iterator[Any]:
-    """Begun lazily, so that the stream's `__iter__` runs under the first batch's seed."""
-    return itertools.chain.from_iterable(map(_begin, [stream], [reading]))
+def _samples(stream: Any, spec: ReaderSpec) -> Iterator[Any]:
+    """Iterate lazily, so that the stream's `__iter__` runs under the first batch's seed."""
+    return itertools.chain.from_iterable(map(_begin, [stream], [spec]))
 
 
-def _begin(stream: Any, reading: Reading) -> Iterator[Any]:
-    pass_spec, mark = reading.pass_spec, reading.mark
-    if not reading.by_state:
+def _begin(stream: Any, spec: ReaderSpec) -> Iterator[Any]:
+    pass_spec, mark = spec.pass_spec, spec.mark
+    if not spec.by_state:
         for number, generator in enumerate(() if pass_spec.each_once else own_generators(stream)):
             reseed(generator, pass_spec.order_seed + number)
-        return _Guarded(_started(stream, None, pass_spec))
+        return _SkippingIterator(_started(stream, None, pass_spec))
     if mark.batches:
         _set_epoch(stream, pass_spec)
         stream.load_state_dict(copy.deepcopy(mark.state))
-        return _Guarded(iter(stream))
+        return _SkippingIterator(iter(stream))
     if mark.state is None:
-        return _Guarded(_started(stream, None, pass_spec))
+        return _SkippingIterator(_started(stream, None, pass_spec))
     # From the state that a pass has left, some streams begin anew at once, some on the next call,
     # and some never.
-    for state in (mark.state, None, reading.first_state):
-        rest = _Guarded(_started(stream, state, pass_spec))
+    for state in (mark.state, None, spec.first_state):
+        rest = _SkippingIterator(_started(stream, state, pass_spec))
         if (first := next(rest, _END)) is not _END:
             return itertools.chain([first], rest)
     return iter(())
@@ -148,8 +149,8 @@ class _Unreadable:
     cause: str
 
 
-class _Guarded:
-    """An iterator's samples, with `_Unreadable` for each that raises, if it can go on after one."""
+class _SkippingIterator:
+    """Yields `_Unreadable` for each sample that raises, if the iterator can go on after it."""
 
     def __init__(self, samples: Iterator[Any]) -> None:
         self._samples = samples
@@ -175,7 +176,7 @@ class _Guarded:
 
 
 def _take(samples: Iterator[Any], count: int) -> tuple[dict[int, Any], dict[int, str]]:
-    """By place: the next samples, and the causes for those that could not be read."""
+    """Return the next samples, and the causes for those that could not be read, both by place."""
     found = dict(enumerate(itertools.islice(samples, count)))
     failures = {place: item.cause for place, item in found.items() if type(item) is _Unreadable}
     for place in failures:
@@ -184,6 +185,7 @@ def _take(samples: Iterator[Any], count: int) -> tuple[dict[int, Any], dict[int,
 
 
 def _with_digest(mark: Mark, samples: dict[int, Any]) -> Mark:
+    """Add a digest of the first batch to the mark, and warn if a replay finds another."""
     digest = xxhash.xxh3_64()
     for leaf in leaves(samples):
         with contextlib.suppress(TypeError, RuntimeError):  # tensors that NumPy cannot show
@@ -200,37 +202,37 @@ def _with_digest(mark: Mark, samples: dict[int, Any]) -> Mark:
 
 
 class WorkerReader:
-    """For `Workers` with one worker: whatever the task, the answer is the next chunk."""
+    """Reads a stream in one loader worker, and answers any request with the next chunk."""
 
     def __init__(
-        self, stream: Any, reading: Reading, readers: int, setup: Callable[[int], None] | None
+        self, stream: Any, spec: ReaderSpec, readers: int, setup: Callable[[int], None] | None
     ) -> None:
         self.dataset = stream
-        self._reading, self._readers, self._setup = reading, readers, setup
+        self._reader_spec, self._readers, self._setup = spec, readers, setup
         self._chunks: Iterator[Chunk | None] | None = None
 
-    def __getitem__(self, task: object) -> Chunk | None:
+    def __getitem__(self, request: object) -> Chunk | None:
         self._chunks = self._chunks or self._read()
         return next(self._chunks, None)
 
     def _read(self) -> Iterator[Chunk | None]:
         yield None  # At once, so that the next worker can be started while this one catches up.
-        reading = self._reading
-        seed = reading.own_visit.sample_seeds[0] + 2 * READ_SEED
-        info = _WorkerInfo(reading.reader, self._readers, seed, self.dataset)
+        spec = self._reader_spec
+        seed = spec.own_pass.sample_seeds[0] + 2 * READ_SEED
+        info = _WorkerInfo(spec.reader, self._readers, seed, self.dataset)
         torch_private.replace_worker_info(info)
         if self._setup:
             HOST.seed(seed)
-            self._setup(reading.reader)
-        for chunk in read_chunks(self.dataset, reading):
+            self._setup(spec.reader)
+        for chunk in read_chunks(self.dataset, spec):
             is_share = info.was_asked or self._setup is not None
-            if not is_share and not reading.mark.batches:
+            if not is_share and not spec.mark.batches:
                 info.readers = 1  # No other is started, so a part that asks later must give all.
             yield chunk and replace(chunk, is_share=is_share)
 
 
 class _WorkerInfo:
-    """What `get_worker_info` returns. It notes whether the stream takes only a share."""
+    """Stands in for torch's `WorkerInfo`, and notes whether the stream takes only a share."""
 
     def __init__(self, reader: int, readers: int, seed: int, dataset: Any) -> None:
         self.reader, self.readers, self.seed, self.dataset = reader, readers, seed, dataset

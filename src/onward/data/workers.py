@@ -1,4 +1,7 @@
-"""Loader workers: torch's `DataLoader`, fed with tasks and kept out of the way of stop signals."""
+"""Loader workers: torch's `DataLoader`, fed with requests and shielded from stop signals.
+
+Besides torch, a worker patches multiprocessing's temporary folder and `sys.excepthook`.
+"""
 
 import contextlib
 import multiprocessing
@@ -10,6 +13,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -35,24 +39,29 @@ _DYING = 1.0  # seconds; a killed worker's connections break a moment before it 
 
 
 class Workers:
-    def __init__(self, fetcher: Any, options: Mapping[str, Any]) -> None:
-        """`fetcher[task]` is a batch, and `fetcher.dataset` is what the script's code expects."""
-        self._fetcher, self._options = fetcher, options
-        self._idle: list[tuple[_Tasks, DataLoader[Any]]] = [self._new_loader()]
+    """Has a fetcher answer requests in loader workers, and yields the answers in order."""
 
-    def _new_loader(self) -> tuple["_Tasks", DataLoader[Any]]:
-        tasks = _Tasks()
-        options = {**self._options, "worker_init_fn": _Setup(self._options.get("worker_init_fn"))}
+    def __init__(self, fetcher: Any, options: Mapping[str, Any]) -> None:
+        """Take a fetcher: `fetcher[request]` is a batch, and `.dataset` is the script's own."""
+        self._fetcher, self._options = fetcher, options
+        self._idle: list[tuple[_RequestSampler, DataLoader[Any]]] = [self._new_loader()]
+
+    def _new_loader(self) -> tuple["_RequestSampler", DataLoader[Any]]:
+        sampler = _RequestSampler()
+        options = {
+            **self._options,
+            "worker_init_fn": _WorkerInit(self._options.get("worker_init_fn")),
+        }
         # With no generator of its own, starting a pass would draw from the global one.
         generator = torch.Generator()
-        return tasks, DataLoader(
-            self._fetcher, None, sampler=tasks, collate_fn=_same, generator=generator, **options
+        return sampler, DataLoader(
+            self._fetcher, None, sampler=sampler, collate_fn=_same, generator=generator, **options
         )
 
-    def read(self, tasks: Iterable[Any]) -> Generator[Batch, None, None]:
+    def read(self, requests: Iterable[Any]) -> Generator[Batch, None, None]:
         # Two passes at once must not share persistent workers.
-        feed, loader = self._idle.pop() if self._idle else self._new_loader()
-        feed.current = tasks
+        sampler, loader = self._idle.pop() if self._idle else self._new_loader()
+        sampler.current = requests
         with _deaths_named(torch_private.persistent_iterator(loader)), stop_signals_held():
             batches = iter(loader)
         try:
@@ -61,7 +70,7 @@ class Workers:
         finally:
             if not loader.persistent_workers:
                 torch_private.shut_down_workers(batches)
-            self._idle.append((feed, loader))
+            self._idle.append((sampler, loader))
 
     def close(self) -> None:
         for _, loader in self._idle:
@@ -70,16 +79,19 @@ class Workers:
 
 
 def pinned(batch: Batch, options: Mapping[str, Any]) -> Batch:
-    """What `pin_memory` asks for, for a batch that does not come straight from `Workers`."""
+    """Pin a batch that does not come straight from `Workers`, if the options ask for it."""
     return batch.pin_memory() if options.get("pin_memory") and torch.cuda.is_available() else batch
 
 
 def is_death_of_worker(error: BaseException) -> bool:
-    """Torch raises this from a signal handler, and so also inside another loader's data set."""
+    """Tell whether this is torch's report of a dead worker.
+
+    Torch raises it from a signal handler, and so also inside another loader's data set.
+    """
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
 
 
-class _Tasks:
+class _RequestSampler:
     current: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,14 +104,20 @@ def _same(batch: Any) -> Any:
 
 @contextlib.contextmanager
 def _deaths_named(batches: object) -> Iterator[None]:
-    """A batch's tensors are fetched from its worker, so a kill may first show as a lost socket."""
+    """Report a lost connection as the death of a worker, if one has died.
+
+    A batch's tensors are fetched from its worker, so a kill may first show as a lost socket.
+    """
     try:
         yield
     except (OSError, EOFError) as error:
-        workers = {worker.sentinel: worker for worker in torch_private.worker_processes(batches)}
+        workers: dict[Any, BaseProcess] = {
+            worker.sentinel: worker for worker in torch_private.worker_processes(batches)
+        }
         if not (workers and (ended := multiprocessing.connection.wait(list(workers), _DYING))):
             raise
-        (dead := workers[ended[0]]).join(_DYING)
+        dead = workers[ended[0]]
+        dead.join(_DYING)
         how = f"exited unexpectedly with exit code {dead.exitcode}"
         if dead.exitcode and dead.exitcode < 0:  # in the words of torch, which may notice first
             how = f"is killed by signal: {signal.strsignal(-dead.exitcode)}."
@@ -108,7 +126,7 @@ def _deaths_named(batches: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """Workers inherit this, so that no signal ends one before it has set itself up."""
+    """Block the stop signals, so that none ends a new worker before it has set itself up."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         yield
@@ -116,8 +134,8 @@ def stop_signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class _Setup:
-    """Runs first in each worker."""
+class _WorkerInit:
+    """Sets a new worker up, and then calls the script's `worker_init_fn`."""
 
     def __init__(self, then: Callable[[int], None] | None) -> None:
         self._then = then
@@ -135,7 +153,7 @@ def end_with_parent() -> None:
 
     A scheduler signals every process of a job, and the step in hand still needs its batches.
     """
-    _leave_no_litter()
+    _redirect_leftovers()
     if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
@@ -143,8 +161,8 @@ def end_with_parent() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def _leave_no_litter() -> None:
-    """Keep temporary files where the supervisor removes them if this process is killed."""
+def _redirect_leftovers() -> None:
+    """Keep a killed run from leaving temporary files and its workers' tracebacks behind."""
     with contextlib.suppress(KeyError, OSError):
         folder = os.path.join(os.environ[SCRATCH_VARIABLE], str(os.getpid()))
         os.makedirs(folder, exist_ok=True)

@@ -1,4 +1,4 @@
-"""State back from what `encoding` made. It imports nothing, and calls none of the script's code."""
+"""State back from what `encode.py` made. It imports nothing and calls none of the script's code."""
 
 import argparse
 import collections
@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy
 import torch
 
+from onward.format import GeneratorLibrary, NodeKey, NodeKind, Tree
 from onward.state.encode import FACTORIES, MAPPINGS, SEQUENCES, TEXTS, Node
 from onward.tensors.torch_private import STATE_DICT_METADATA
 
@@ -20,7 +21,12 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
 class Decoder:
-    """Every value that it returns owns its memory, so that no later step writes into a snapshot."""
+    """Rebuilds the values of one state file from their nodes.
+
+    Each node is built once, so what was one object when it was saved is one again. All that
+    `decode` returns owns its memory, so that no later step writes into a snapshot. A class is only
+    looked up among those that the program has imported; without it, the plain values come back.
+    """
 
     def __init__(
         self,
@@ -29,12 +35,13 @@ class Decoder:
         device: torch.device | None,
         read_shard: Callable[[str], torch.Tensor] | None = None,
     ) -> None:
-        """`read` gives a stored tensor. What was on an accelerator goes to `device`, if any.
+        """Take a file's tree, and `read`, which gives a stored tensor by its name.
 
-        With `read_shard`, what was sharded stays so, and only this rank's rows are read.
+        What was on an accelerator goes to `device`, if any. With `read_shard`, what was sharded
+        stays so, and only this rank's rows are read.
         """
-        self._read_shard, self._sharded = read_shard, tree["sharded"] if read_shard else {}
-        self._shared, self._aliases = tree["shared"], tree["aliases"]
+        self._read_shard, self._sharded = read_shard, tree[Tree.SHARDED] if read_shard else {}
+        self._shared, self._aliases = tree[Tree.SHARED], tree[Tree.ALIASES]
         self._read = read
         self._device = device or torch.device("cpu")
         self._values: dict[int, Any] = {}
@@ -43,11 +50,12 @@ class Decoder:
         self.tensors: dict[str, torch.Tensor] = {}
 
     def follow(self, node: Node) -> Node:
-        """The node itself, where it is only referred to."""
-        is_shared = isinstance(node, dict) and node["t"] == "shared"
-        return self._shared[node["v"]] if is_shared else node
+        """Return the node that a reference points to, or any other node itself."""
+        is_shared = isinstance(node, dict) and node[NodeKey.KIND] == NodeKind.SHARED
+        return self._shared[node[NodeKey.VALUE]] if is_shared else node
 
     def decode(self, node: Node) -> Any:
+        """Return the value that a node stands for."""
         if not isinstance(node, dict):
             return node
         node = self.follow(node)
@@ -56,23 +64,24 @@ class Decoder:
         return self._values[id(node)]
 
     def _build(self, node: Node) -> Any:
-        kind = node["t"]
-        if kind == "tensor":
+        kind = node[NodeKey.KIND]
+        if kind == NodeKind.TENSOR:
             return self._tensor(node)
-        if kind in ("tuple", "frozenset", "size"):
-            return SEQUENCES[kind](self._items(node["v"]))
+        if kind in (NodeKind.TUPLE, NodeKind.FROZENSET, NodeKind.SIZE):
+            return SEQUENCES[kind](self._items(node[NodeKey.VALUE]))
         if kind in TEXTS:
-            return TEXTS[kind][2](node["v"])
-        if kind in ("array", "scalar"):
-            return self._array(node) if kind == "array" else self._array(node)[()]
-        if kind == "tensorflow":  # An array, for a program that does not use TensorFlow.
-            array, tensorflow = self._array(node["v"]), sys.modules.get("tensorflow")
+            _, _, from_text = TEXTS[kind]
+            return from_text(node[NodeKey.VALUE])
+        if kind in (NodeKind.ARRAY, NodeKind.NUMPY_SCALAR):
+            return self._array(node) if kind == NodeKind.ARRAY else self._array(node)[()]
+        if kind == NodeKind.TENSORFLOW:  # An array, for a program that does not use TensorFlow.
+            array, tensorflow = self._array(node[NodeKey.VALUE]), sys.modules.get("tensorflow")
             return tensorflow.constant(array) if tensorflow else array
-        if kind == "sparse":
+        if kind == NodeKind.SPARSE:
             return self._sparse(node)
-        if kind == "generator":
-            return self._generator(node["kind"], self.decode(node["v"]))
-        if "class" in node:
+        if kind == NodeKind.GENERATOR:
+            return self._generator(node[NodeKey.LIBRARY], self.decode(node[NodeKey.VALUE]))
+        if NodeKey.CLASS in node:
             return self._record(node)
         return self._container(node)
 
@@ -80,54 +89,60 @@ class Decoder:
         return [self.decode(node) if isinstance(node, dict) else node for node in nodes]
 
     def _container(self, node: Node) -> Any:
-        kind = node["t"]
+        kind = node[NodeKey.KIND]
         value: Any
-        if kind == "deque":
-            value = collections.deque(maxlen=node["maxlen"])
-        elif kind == "defaultdict":
-            value = collections.defaultdict(node["factory"] and FACTORIES[node["factory"]])
+        if kind == NodeKind.DEQUE:
+            value = collections.deque(maxlen=node[NodeKey.MAXLEN])
+        elif kind == NodeKind.DEFAULTDICT:
+            value = collections.defaultdict(
+                node[NodeKey.FACTORY] and FACTORIES[node[NodeKey.FACTORY]]
+            )
         else:
             value = {**SEQUENCES, **MAPPINGS}[kind]()
         self._values[id(node)] = value  # Known before it is filled, as it may contain itself.
         if isinstance(value, dict):
-            for key, item in node["v"]:
+            for key, item in node[NodeKey.VALUE]:
                 value[self.decode(key)] = self.decode(item)
-            if "metadata" in node:
-                vars(value)[STATE_DICT_METADATA] = collections.OrderedDict(node["metadata"])
+            if NodeKey.METADATA in node:
+                vars(value)[STATE_DICT_METADATA] = collections.OrderedDict(node[NodeKey.METADATA])
+        elif kind == NodeKind.SET:
+            value.update(self._items(node[NodeKey.VALUE]))
         else:
-            (value.update if kind == "set" else value.extend)(self._items(node["v"]))
+            value.extend(self._items(node[NodeKey.VALUE]))
         return value
 
     def view(self, node: Node) -> torch.Tensor:
-        """A tensor's stored values, not copied: for reading at once."""
-        if self._read_shard and node["v"] in self._sharded:
-            return self._read_shard(node["v"])
-        stored = self._read(node["v"])
-        if "dtype" not in node:
+        """Return a tensor's stored values without copying them, to be read at once."""
+        if self._read_shard and node[NodeKey.VALUE] in self._sharded:
+            return self._read_shard(node[NodeKey.VALUE])
+        stored = self._read(node[NodeKey.VALUE])
+        if NodeKey.DTYPE not in node:
             return stored
-        dtype = vars(torch)[node["dtype"]]
+        dtype = vars(torch)[node[NodeKey.DTYPE]]
         return (
-            torch.empty(0, dtype=dtype).set_(stored.clone().untyped_storage()).view(node["shape"])
+            torch.empty(0, dtype=dtype)
+            .set_(stored.clone().untyped_storage())
+            .view(node[NodeKey.SHAPE])
         )
 
     def _tensor(self, node: Node) -> torch.Tensor:
-        if node["v"] not in self.tensors:
-            self.tensors[node["v"]] = self._copy(node)
-        tensor = self.tensors[node["v"]]
-        trainable = node.get("requires_grad", False)
-        if not node.get("parameter"):
+        if node[NodeKey.VALUE] not in self.tensors:
+            self.tensors[node[NodeKey.VALUE]] = self._copy(node)
+        tensor = self.tensors[node[NodeKey.VALUE]]
+        trainable = node.get(NodeKey.REQUIRES_GRAD, False)
+        if not node.get(NodeKey.PARAMETER):
             return tensor.detach().requires_grad_(trainable)
         is_live = isinstance(tensor, torch.nn.Parameter)
         return tensor if is_live else torch.nn.Parameter(tensor, trainable)
 
     def _copy(self, node: Node) -> torch.Tensor:
         stored = self.view(node)
-        if node["v"] in self._sharded:
+        if node[NodeKey.VALUE] in self._sharded:
             return stored
-        device = self._device if "device" in node else stored.device
-        stride = node.get("stride") or torch.empty_like(stored, device="meta").stride()
-        if node["v"] in self._aliases:
-            number, size, offset = self._aliases[node["v"]]
+        device = self._device if NodeKey.DEVICE in node else stored.device
+        stride = node.get(NodeKey.STRIDE) or torch.empty_like(stored, device="meta").stride()
+        if node[NodeKey.VALUE] in self._aliases:
+            number, size, offset = self._aliases[node[NodeKey.VALUE]]
             if number not in self._storages:
                 self._storages[number] = torch.UntypedStorage(size, device=device)
             tensor = torch.empty(0, dtype=stored.dtype, device=device)
@@ -140,67 +155,73 @@ class Decoder:
         return tensor
 
     def _sparse(self, node: Node) -> torch.Tensor:
-        indices, values = self._items(node["v"])
+        indices, values = self._items(node[NodeKey.VALUE])
         tensor = torch.sparse_coo_tensor(
-            indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
+            indices,
+            values,
+            node[NodeKey.SHAPE],
+            is_coalesced=node[NodeKey.COALESCED],
+            check_invariants=True,
         )
-        layout = vars(torch)[node["layout"]]
+        layout = vars(torch)[node[NodeKey.LAYOUT]]
         return tensor if layout == torch.sparse_coo else tensor.to_sparse(layout=layout)
 
     def _array(self, node: Node) -> Any:
-        dtype = numpy.lib.format.descr_to_dtype(self.decode(node["dtype"]))
-        if "items" in node:
-            array = numpy.fromiter(self._items(node["items"]), dtype=object)
-        elif "v" in node:
-            if node["v"] not in self.tensors:
-                self.tensors[node["v"]] = self._copy({"v": node["v"]})
-            array = self.tensors[node["v"]].detach().cpu().numpy().reshape(-1).view(dtype)
-        elif node["hex"]:
-            array = numpy.frombuffer(bytearray.fromhex(node["hex"]), dtype)
+        dtype = numpy.lib.format.descr_to_dtype(self.decode(node[NodeKey.DTYPE]))
+        if NodeKey.ITEMS in node:
+            array = numpy.fromiter(self._items(node[NodeKey.ITEMS]), dtype=object)
+        elif NodeKey.VALUE in node:
+            if node[NodeKey.VALUE] not in self.tensors:
+                self.tensors[node[NodeKey.VALUE]] = self._copy({NodeKey.VALUE: node[NodeKey.VALUE]})
+            array = self.tensors[node[NodeKey.VALUE]].detach().cpu().numpy().reshape(-1).view(dtype)
+        elif node[NodeKey.HEX]:
+            array = numpy.frombuffer(bytearray.fromhex(node[NodeKey.HEX]), dtype)
         else:
-            return numpy.zeros(node["shape"], dtype)
-        return array.reshape(node["shape"])
+            return numpy.zeros(node[NodeKey.SHAPE], dtype)
+        return array.reshape(node[NodeKey.SHAPE])
 
     def _generator(self, kind: str, state: Any) -> Any:
-        if kind == "torch":
+        if kind == GeneratorLibrary.TORCH:
             if state[0] not in ("cpu", self._device.type):
                 return state[1]  # Without that device, there is only the state to show.
             return torch.Generator(state[0]).set_state(state[1])
-        if kind == "python":
-            (python := random.Random()).setstate(state)
+        if kind == GeneratorLibrary.PYTHON:
+            python = random.Random()
+            python.setstate(state)
             return python
         bits = {name: getattr(numpy.random, name) for name in _BIT_GENERATORS}
         source = bits[state["bit_generator"]]()
-        if kind == "legacy":
-            (legacy := numpy.random.RandomState(source)).set_state(state)
+        if kind == GeneratorLibrary.NUMPY_LEGACY:
+            legacy = numpy.random.RandomState(source)
+            legacy.set_state(state)
             return legacy
         source.state = state
         return numpy.random.Generator(source)
 
     def _record(self, node: Node) -> Any:
-        """An instance of the class if this program has it, and else the plain values."""
-        kind = _loaded_class(*node["class"])
-        if node["t"] == "enum":
-            value = self.decode(node["v"])
+        """Build an instance of the class if this program has it, and else the plain values."""
+        kind = _loaded_class(*node[NodeKey.CLASS])
+        if node[NodeKey.KIND] == NodeKind.ENUM:
+            value = self.decode(node[NodeKey.VALUE])
             return kind(value) if issubclass(kind, enum.Enum) else value
-        if node["t"] == "namedtuple":
+        if node[NodeKey.KIND] == NodeKind.NAMEDTUPLE:
             return tuple.__new__(
-                kind if hasattr(kind, "_fields") else tuple, self._items(node["v"])
+                kind if hasattr(kind, "_fields") else tuple, self._items(node[NodeKey.VALUE])
             )
         if kind in (types.SimpleNamespace, argparse.Namespace):
             record = kind()
         elif dataclasses.is_dataclass(kind):
             record = object.__new__(cast(Any, kind))
         else:
-            return {name: self.decode(item) for name, item in node["v"]}
+            return {name: self.decode(item) for name, item in node[NodeKey.VALUE]}
         self._values[id(node)] = record
-        for name, item in node["v"]:
+        for name, item in node[NodeKey.VALUE]:
             object.__setattr__(record, name, self.decode(item))
         return record
 
 
 def _loaded_class(module: str, name: str) -> Any:
-    """A class that the program has imported already, or `object`."""
+    """Find a class that the program has imported already, or else return `object`."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
@@ -208,6 +229,7 @@ def _loaded_class(module: str, name: str) -> Any:
 
 
 def copy_generator(source: Any, target: Any) -> None:
+    """Give `target` the state of `source`, a random generator of the same kind."""
     if isinstance(target, torch.Generator):
         target.set_state(source.get_state())
     elif isinstance(target, numpy.random.Generator):

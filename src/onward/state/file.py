@@ -1,4 +1,7 @@
-"""Copying tensors into a snapshot's file, and reading them out of one."""
+"""State files: copying tensors into one, and reading them out of one.
+
+A state file is one rank's part of a snapshot or a checkpoint, laid out as safetensors.
+"""
 
 import ctypes
 import functools
@@ -12,6 +15,7 @@ from typing import Any
 
 import torch
 
+from onward.format import Tree
 from onward.runs.paths import rank_file
 from onward.store.layout import TREE, Layout, Spec, lay_out, read_header
 from onward.tensors.distributed.sharding import Sharder, rows_of
@@ -38,7 +42,11 @@ _CHUNK = 16 << 20
 
 
 class StateFile:
-    """One file of a snapshot, laid out and ready to be copied."""
+    """Lays out one state file, ready to be copied into a `Buffer` or written to disk.
+
+    It refers to the script's live tensors until `release`. Given the file before it as `last`, it
+    shares that one's layout if no name, type or shape has changed.
+    """
 
     def __init__(
         self,
@@ -68,7 +76,10 @@ class StateFile:
             self.layout = lay_out([*specs, Spec(TREE, "U8", 1, (size,), size)], weights)
 
     def __getstate__(self) -> dict[str, Any]:
-        """For another rank, which must not touch this one's GPU, nor get all that a view is of."""
+        """Copy the tensors to the CPU for another rank, which must not touch this GPU.
+
+        The copy also keeps pickle from sending all the storage behind a view.
+        """
         tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors.items()}
         return {**vars(self), "tensors": tensors}
 
@@ -99,7 +110,10 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Buffer:
-    """A worker's mapping of one file in the store's memory."""
+    """Maps one file of the snapshot store's memory into a worker, to be filled many times.
+
+    A large one is *warm* once a thread has faulted its pages in, and pinned them for CUDA.
+    """
 
     def __init__(self, path: Path, device: torch.device) -> None:
         with path.open("r+b") as file:
@@ -132,18 +146,21 @@ class Buffer:
             torch.cuda.set_device(self._device)
             self._pinned = int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) == 0
 
-    def fill(self, image: StateFile) -> None:
+    def fill(self, state_file: StateFile) -> None:
+        """Copy a state file in. When this returns, the script may change its tensors again."""
         if self._warming:
             self._warming.join()
-        layout = image.layout
+        layout = state_file.layout
         if self._layout is not layout:
             self._layout = layout
-            self._views = [self._view(layout.offsets[n], t) for n, t in image.tensors.items()]
+            self._views = [self._view(layout.offsets[n], t) for n, t in state_file.tensors.items()]
         self._mapping[: len(layout.header)] = layout.header
-        self._mapping[layout.offsets[TREE] : layout.offsets[TREE] + len(image.text)] = image.text
+        self._mapping[layout.offsets[TREE] : layout.offsets[TREE] + len(state_file.text)] = (
+            state_file.text
+        )
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # The script may compute on streams of its own.
-        for view, tensor in zip(self._views, image.tensors.values(), strict=True):
+        for view, tensor in zip(self._views, state_file.tensors.values(), strict=True):
             view.copy_(tensor, non_blocking=self._pinned)
         if self._pinned:
             torch.cuda.synchronize(self._device)
@@ -162,19 +179,19 @@ class Buffer:
 
 
 def identify(path: Path) -> tuple[int, int]:
-    """Changes when the file behind a path is another, or has another size."""
+    """Return what changes when the file behind a path is another, or has another size."""
     status = os.stat(path)
     return status.st_ino, status.st_size
 
 
 class StoredStateFile:
-    """One file of a snapshot or a checkpoint, open for reading.
+    """Maps one state file of a snapshot or a checkpoint for reading.
 
     The safetensors library would copy each tensor before a restore copies it again.
     """
 
     def __init__(self, path: Path, files: Mapping[str, Path] | None = None) -> None:
-        """`files` has the other ranks' files, unless they lie beside this one."""
+        """Open the file. `files` has the other ranks' files, unless they lie beside it."""
         self._path, self._files = path, files or {}
         with path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -183,16 +200,16 @@ class StoredStateFile:
         self.tree = json.loads(self._own(TREE).numpy().tobytes())
 
     def tensor(self, name: str) -> torch.Tensor:
-        """A view of the file, not a copy, unless it has to be put together from shards."""
-        shape = self.tree["sharded"].get(name)
+        """Return a view of the file, or a copy if it has to be put together from shards."""
+        shape = self.tree[Tree.SHARDED].get(name)
         return self._rows(name, range(shape[0])) if shape else self._own(name)
 
     def sharded_reader(self, sharder: Sharder | None) -> Callable[[str], torch.Tensor] | None:
-        """Reads one rank's rows of a sharded tensor, however many ranks have stored it."""
+        """Make a reader of this rank's rows of a tensor, however many ranks stored it."""
 
         def read(name: str) -> torch.Tensor:
             assert sharder
-            shape = self.tree["sharded"][name]
+            shape = self.tree[Tree.SHARDED][name]
             rows = rows_of(sharder.rank, sharder.ranks, shape[0])
             return sharder.wrap(self._rows(name, rows), shape)
 
@@ -200,8 +217,8 @@ class StoredStateFile:
 
     def _rows(self, name: str, wanted: range) -> torch.Tensor:
         parts = [self._own(name)[:0]]
-        for rank in range(self.tree["ranks"]):
-            held = rows_of(rank, self.tree["ranks"], self.tree["sharded"][name][0])
+        for rank in range(self.tree[Tree.RANKS]):
+            held = rows_of(rank, self.tree[Tree.RANKS], self.tree[Tree.SHARDED][name][0])
             start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
             if start < stop:
                 parts.append(self._all[rank]._own(name)[start - held.start : stop - held.start])
@@ -209,7 +226,7 @@ class StoredStateFile:
 
     @functools.cached_property
     def _all(self) -> list["StoredStateFile"]:
-        names = map(rank_file, range(self.tree["ranks"]))
+        names = map(rank_file, range(self.tree[Tree.RANKS]))
         return [StoredStateFile(self._files.get(n) or self._path.with_name(n)) for n in names]
 
     def _own(self, name: str) -> torch.Tensor:

@@ -1,9 +1,9 @@
-"""Keeps a script's references valid through a restore.
+"""Preserves the identity of the script's objects through a restore.
 
 A script may hold a list from `run.state` in a variable, or a tracked object's tensor in an
-optimizer. A restore has to fill those very objects. But where the script has put another object
-in a place since, the old one may be a constant, and must be left alone. So a snapshot lists the
-places that still hold the object which they held at the point where a restore would happen.
+optimizer. A restore has to fill those very objects. But where the script has put another object at
+a path since, the old one may be a constant, and must be left alone. So a snapshot lists the paths
+that still lead to the object which they led to at the point where a restore would happen.
 """
 
 import collections
@@ -30,7 +30,7 @@ _OPAQUE = (torch.Tensor, enum.Enum, os.PathLike, numbers.Number, *GENERATORS)
 
 
 def _is_record(value: object) -> bool:
-    """Whether the value's attributes are what is stored of it."""
+    """Tell whether the value's attributes are what is stored of it."""
     is_stateful = hasattr(type(value), "state_dict")
     return not is_stateful and not isinstance(value, _OPAQUE) and is_plain_object(value)
 
@@ -47,21 +47,25 @@ def _children(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def places_in(value: Any, left_out: Collection[int], path: str = "", depth: int = 0) -> Places:
-    """Below the top level, objects whose `id` is in `left_out` are not looked into."""
-    places = {}
+    """Return the objects within a value, by their paths.
+
+    Below the top level, objects whose `id` is in `left_out` are not looked into.
+    """
+    found = {}
     for key, child in _children(value) if depth <= _DEEPEST else ():
-        places[f"{path}/{key!r}"] = child
+        found[f"{path}/{key!r}"] = child
         if not depth or id(child) not in left_out:
-            places |= places_in(child, left_out, f"{path}/{key!r}", depth + 1)
-    return places
+            found |= places_in(child, left_out, f"{path}/{key!r}", depth + 1)
+    return found
 
 
 def unchanged(before: Places, now: Places) -> list[str]:
+    """List the paths that lead to the same object as before."""
     return [path for path, value in now.items() if before.get(path) is value]
 
 
 def put_back(value: Any, before: Mapping[str, Any], paths: Collection[str], path: str = "") -> None:
-    """After a restore: move what is now at these paths into the objects that were there before."""
+    """Move what a restore has put at these paths into the objects that were there before."""
     for key, new in list(_children(value)):
         inner = f"{path}/{key!r}"
         if inner not in paths:
@@ -77,12 +81,14 @@ def put_back(value: Any, before: Mapping[str, Any], paths: Collection[str], path
 
 
 def _fill(old: Any, new: Any) -> bool:
+    """Copy the contents of `new` into `old`, and tell whether that was possible."""
     if isinstance(old, torch.Tensor | numpy.ndarray):
         is_dense = getattr(old, "layout", torch.strided) == torch.strided
         if not is_dense or (old.shape, old.dtype) != (new.shape, new.dtype):
             return False
+        target = old.detach() if isinstance(old, torch.Tensor) else old
         try:
-            (old.detach() if isinstance(old, torch.Tensor) else old)[...] = new
+            target[...] = new
         except (RuntimeError, ValueError):  # It is read-only or expanded, and so has not changed.
             return False
     elif isinstance(old, GENERATORS):
@@ -92,8 +98,10 @@ def _fill(old: Any, new: Any) -> bool:
         if isinstance(old, dict):
             for key, item in new.items():
                 old[key] = item
+        elif isinstance(old, set):
+            old.update(new)
         else:
-            (old.update if isinstance(old, set) else old.extend)(new)
+            old.extend(new)
     elif _is_record(old):
         for name, item in attributes(new).items():
             object.__setattr__(old, name, item)

@@ -1,4 +1,10 @@
-"""Brings learning rates in line with a schedule that the script has changed."""
+"""Reconciles a restored optimizer or scheduler with what the script now sets up.
+
+Loading a state would silently undo a changed learning rate, or the like. So a snapshot also holds
+the values that the script *declared* before its loop, and a restore applies whatever the script now
+declares differently. It also adds the parameter groups that came during training, as in gradual
+unfreezing, and brings the rates in line with a changed schedule.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -11,16 +17,21 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onward.tensors import torch_private
 
-# Carries a changed learning rate, or the like, into a restored optimizer or scheduler.
-#
-# Loading a state would silently undo such a change. So a snapshot also holds the values that the
-# script declared, and a restore applies whatever the script now declares differently.
+Change = tuple[str, Any, Any]  # a setting's path, its old value and its new one
+Names = list[list[str | None]]  # by parameter group: the name of each parameter
 
-Change = tuple[str, Any, Any]
+# These work their rate out afresh at each step. Most others go on from the rate before, so that a
+# cosine which has reached zero would stay there, however much longer it is made.
+_ABSOLUTE = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
 
 
-def declared(value: object) -> Any:
-    """The plain values that a new optimizer or scheduler starts with; None for other objects."""
+def declared_values(value: object) -> Any:
+    """Return the plain values that an optimizer or scheduler starts with; None for others."""
     if isinstance(value, Optimizer):
         groups = [{k: v for k, v in group.items() if k != "params"} for group in value.param_groups]
         return _plain({"param_groups": groups})
@@ -38,8 +49,8 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, bool | int | float | str) else None
 
 
-def merge(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> Any:
-    """The saved state with the differences between the old and the new declaration."""
+def merge_declared(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> Any:
+    """Apply what differs between two declarations to a saved state, and list it in `changes`."""
     if old == new:
         return saved
     if type(saved) is type(old) is type(new) is dict:
@@ -50,7 +61,7 @@ def merge(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> A
         and len(old) == len(new)
     ):
         shared = enumerate(zip(saved, old, new, strict=False))
-        merged = [merge(*values, f"{path}/{index}", changes) for index, values in shared]
+        merged = [merge_declared(*values, f"{path}/{index}", changes) for index, values in shared]
         return type(saved)([*merged, *saved[len(merged) :]])
     if isinstance(saved, list) and any(isinstance(item, dict) for item in saved):
         return saved  # Another number of groups is a misfit, which loading reports.
@@ -62,7 +73,7 @@ def merge(saved: Any, old: Any, new: Any, path: str, changes: list[Change]) -> A
 def merge_frozen(
     saved: list[str], old: list[str], new: list[str], path: str, changes: list[Change]
 ) -> set[str]:
-    """Which weights are frozen: as they were saved, but for those that the script has changed."""
+    """Return the frozen weights: as they were saved, but for those that the script changed."""
     for key in sorted(set(old) ^ set(new)):
         changes.append((f"{path}/{key.lstrip('.')}/requires_grad", key in new, key in old))
     return (set(saved) - (set(old) - set(new))) | (set(new) - set(old))
@@ -76,12 +87,12 @@ def _merge_dict(saved: Any, old: Any, new: Any, path: str, changes: list[Change]
         if scheduled and key == "lr":
             merged[key] = _rescaled(saved[key], old["initial_lr"], new["initial_lr"])
         elif key in old and key in new:
-            merged[key] = merge(saved[key], old[key], new[key], f"{path}/{key}", changes)
+            merged[key] = merge_declared(saved[key], old[key], new[key], f"{path}/{key}", changes)
     return merged
 
 
 def _rescaled(saved: Any, old: Any, new: Any) -> Any:
-    """A value that training has moved, such as a decayed rate, changes in proportion."""
+    """Return the new value, or change in proportion one that training has moved."""
     if old == new:
         return saved
     are_numbers = all(isinstance(value, int | float) for value in (old, new))
@@ -89,17 +100,12 @@ def _rescaled(saved: Any, old: Any, new: Any) -> Any:
     return saved * (new / old) if are_numbers and old and has_moved else new
 
 
-# Parameter groups that a script adds to an optimizer as it trains, as in gradual unfreezing.
-
-Names = list[list[str | None]]
-
-
 def _named(modules: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
     return {f"{n}/{k}": p for n, module in modules.items() for k, p in module.named_parameters()}
 
 
 def added_groups(optimizer: Optimizer, declared: int, modules: Mapping[str, nn.Module]) -> Names:
-    """The parameters of each group beyond the first `declared`, by their names in the modules."""
+    """Name the parameters of each group beyond the first `declared`, as the modules do."""
     groups = optimizer.param_groups[declared:]
     names = {id(parameter): name for name, parameter in _named(modules).items()} if groups else {}
     return [[names.get(id(parameter)) for parameter in group["params"]] for group in groups]
@@ -108,24 +114,12 @@ def added_groups(optimizer: Optimizer, declared: int, modules: Mapping[str, nn.M
 def add_groups(
     optimizer: Optimizer, total: int, added: Names, modules: Mapping[str, nn.Module]
 ) -> None:
-    """Add the groups whose adding the script has not come past again."""
+    """Add the saved groups that the script has not added again by itself."""
     missing = total - len(optimizer.param_groups)
     parameters = _named(modules) if 0 < missing <= len(added) else {}
     for names in added[-missing:] if parameters else ():
         if all(name in parameters for name in names):
             optimizer.add_param_group({"params": [parameters[str(name)] for name in names]})
-
-
-# Brings learning rates in line with a schedule that the script has changed.
-
-# These work their rate out afresh at each step. Most others go on from the rate before, so that a
-# cosine which has reached zero would stay there, however much longer it is made.
-_ABSOLUTE = (
-    lr_scheduler.LambdaLR,
-    lr_scheduler.OneCycleLR,
-    lr_scheduler.CyclicLR,
-    lr_scheduler.CosineAnnealingWarmRestarts,
-)
 
 
 def recompute_rates(scheduler: Any) -> None:

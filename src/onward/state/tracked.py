@@ -9,12 +9,14 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.errors import CheckpointError, UsageError
-from onward.state import optimizers as hyperparameters
+from onward.format import Extras, Hidden, TensorPrefix, Tree
+from onward.state.constructors import encode_constructors
 from onward.state.decode import Decoder
 from onward.state.encode import Encoder, Node
 from onward.state.objects import (
     Proxy,
     can_track,
+    class_name,
     is_tensorflows,
     load_into,
     misfit,
@@ -28,6 +30,8 @@ from onward.state.optimizers import (
     Names,
     add_groups,
     added_groups,
+    declared_values,
+    merge_declared,
     merge_frozen,
     recompute_rates,
 )
@@ -35,10 +39,19 @@ from onward.tensors.distributed.sharding import local_part
 from onward.tensors.gradients import HandWrittenSteps, parameters_of
 from onward.tensors.modules import hidden_state, is_lazy, load_hidden_state, unwrap
 from onward.tensors.seeds import GENERATORS
-from onward.weights.constructors import encode_constructors
 
 
 class Tracked:
+    """Holds the objects of `run.track` by name, and encodes and restores them together.
+
+    It has two states. While it is open, `add` takes objects. `freeze` closes it when the first loop
+    begins, and notes what the script has declared: rates, frozen weights and other settings. A
+    restore compares those with the saved ones, to tell what the user has changed from what training
+    has.
+
+    A restore loads into the script's own objects, so that its variables stay valid.
+    """
+
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
         self.prepared: list[nn.Module] = []
@@ -55,6 +68,7 @@ class Tracked:
         self._unchecked: list[str] = []  # weights that are infinite by design, such as masks
 
     def add(self, name: str, value: object) -> None:
+        """Track an object under a name, or raise if it cannot be restored."""
         if self.frozen:
             raise UsageError(
                 f"run.track({name}=...) came after the loop had begun, too late for a resume. "
@@ -76,9 +90,9 @@ class Tracked:
         self.elsewhere |= {id(value), id(unwrap(value))}
         if isinstance(value, Proxy):
             self.elsewhere.add(id(value.original))
-        self._take_note(name, value)
+        self._register(name, value)
 
-    def _take_note(self, path: str, value: object) -> None:
+    def _register(self, path: str, value: object) -> None:
         if isinstance(value, torch.optim.Optimizer):
             self.hand_written.follow(path, value)
         elif isinstance(value, GENERATORS):
@@ -91,32 +105,33 @@ class Tracked:
         return found
 
     def named_modules(self) -> dict[str, nn.Module]:
+        """Return the tracked modules by name, without their wrappers."""
         return {n: unwrap(v) for n, v in self.objects.items() if isinstance(v, nn.Module)}
 
     def modules(self) -> list[nn.Module]:
-        """Every module that Onward knows of, tracked or only prepared."""
+        """List every module that Onward knows of, tracked or only prepared."""
         nested = [unwrap(v) for v in self._nested.values() if isinstance(v, nn.Module)]
         return list(dict.fromkeys([*self.named_modules().values(), *self.prepared, *nested]))
 
     def parameters(self) -> list[torch.Tensor]:
-        """Every weight that Onward knows of, in an order that is the same on all ranks."""
+        """List every weight that Onward knows of, in the same order on all ranks."""
         found = [p for o in self.hand_written.optimizers.values() for p in parameters_of(o)]
         found += [parameter for module in self.modules() for parameter in module.parameters()]
         return list(dict.fromkeys(found))
 
     def freeze(self, is_new: bool) -> None:
-        """The loop begins: note what the script declared, before any restore overwrites it."""
+        """Take no more objects, and note what the script declared before a restore undoes it."""
         self.frozen = True
         self._nested = self._find_nested()
         for path, value in self._nested.items():
-            self._take_note(path, value)
+            self._register(path, value)
         self._declared = {
-            name: value.declared() if isinstance(value, Proxy) else hyperparameters.declared(value)
+            name: value.declared() if isinstance(value, Proxy) else declared_values(value)
             for name, value in self.objects.items()
         }
         self._settings = {name: settings_of(value) for name, value in self.objects.items()}
         for name, module in self.named_modules().items():
-            self._settings[name] = {"frozen": hidden_state(module)["frozen"]}
+            self._settings[name] = {Hidden.FROZEN: hidden_state(module)[Hidden.FROZEN]}
         if is_new:
             self._unchecked = list(self.nonfinite_weights())
 
@@ -130,7 +145,7 @@ class Tracked:
         yield from self._loose_parameters()
 
     def _loose_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """What an optimizer trains outside the tracked modules."""
+        """Yield what an optimizer trains outside the tracked modules."""
         in_modules = {id(p) for m in self.named_modules().values() for p in m.parameters()}
         for name, optimizer in self.hand_written.optimizers.items():
             for number, parameter in enumerate(parameters_of(optimizer)):
@@ -141,13 +156,14 @@ class Tracked:
         return [name for name, v in self.objects.items() if isinstance(v, Proxy) and v.is_weight]
 
     def nonfinite_weights(self) -> Iterator[str]:
+        """Name the weights that hold a NaN or an infinity, unless they began so."""
         for name, weight in self._weights():
             checked = weight.is_floating_point() and weight.itemsize > 1
             if checked and name not in self._unchecked and not weight.isfinite().all():
                 yield name
 
     def encode(self, encoder: Encoder) -> tuple[dict[str, Node], list[str]]:
-        """The sections of a snapshot's tree, and the stored tensors that must be finite."""
+        """Return the sections of a state file's tree, and the tensors that must be finite."""
         modules = self.named_modules()
         # Modules go first, so that a tensor which others share is named after its module.
         objects = {name: encoder.encode(m.state_dict(), name) for name, m in modules.items()}
@@ -167,16 +183,16 @@ class Tracked:
                     "the loop had begun. Make it beforehand, or keep only its state_dict."
                 )
         extras = {
-            "classes": {name: type(unwrap(value)).__name__ for name, value in self.objects.items()},
-            "declared": self._declared,
-            "settings": self._settings,
-            "added_groups": self._added_groups(),
-            "hidden": {name: hidden_state(module) for name, module in modules.items()},
-            "gradients": self.hand_written.state_dict(),
-            "unchecked": self._unchecked,
+            Extras.CLASSES: {name: class_name(value) for name, value in self.objects.items()},
+            Extras.DECLARED: self._declared,
+            Extras.SETTINGS: self._settings,
+            Extras.ADDED_GROUPS: self._added_groups(),
+            Extras.HIDDEN: {name: hidden_state(module) for name, module in modules.items()},
+            Extras.GRADIENTS: self.hand_written.state_dict(),
+            Extras.UNCHECKED: self._unchecked,
         }
-        sections = {"objects": objects, "extras": encoder.encode(extras, "__extras__")}
-        return {**sections, "constructors": encode_constructors(modules, encoder)}, weights
+        sections = {Tree.OBJECTS: objects, Tree.EXTRAS: encoder.encode(extras, TensorPrefix.EXTRAS)}
+        return {**sections, Tree.CONSTRUCTORS: encode_constructors(modules, encoder)}, weights
 
     def _added_groups(self) -> dict[str, Names]:
         return {
@@ -188,11 +204,11 @@ class Tracked:
         }
 
     def restore(self, tree: Node, decoder: Decoder, is_final: bool) -> list[Change]:
-        """Load every object in place. Returns the settings that the script has changed.
+        """Load every object in place, and return the settings that the script has changed.
 
         With `is_final`, the script will run nothing more before it goes on from this state.
         """
-        nodes = tree["objects"]
+        nodes = tree[Tree.OBJECTS]
         if nodes.keys() != self.objects.keys():
             raise CheckpointError(
                 f"The checkpoint holds {', '.join(sorted(nodes)) or 'nothing'}, but the script "
@@ -202,33 +218,38 @@ class Tracked:
         modules = self.named_modules()
         for name, module in modules.items():
             restore_module(module, decoder.follow(nodes[name]), name, decoder)
-        extras = decoder.decode(tree["extras"])
+        extras = decoder.decode(tree[Tree.EXTRAS])
         changes: list[Change] = []
         for name, value in self.objects.items():
             if name in modules:
-                hidden = extras["hidden"][name]
-                frozen = extras["settings"][name]["frozen"], self._settings[name]["frozen"]
-                hidden["frozen"] = merge_frozen(hidden["frozen"], *frozen, name, changes)
+                hidden = extras[Extras.HIDDEN][name]
+                frozen = (
+                    extras[Extras.SETTINGS][name][Hidden.FROZEN],
+                    self._settings[name][Hidden.FROZEN],
+                )
+                hidden[Hidden.FROZEN] = merge_frozen(hidden[Hidden.FROZEN], *frozen, name, changes)
                 load_hidden_state(modules[name], hidden)
                 continue
             state = decoder.decode(nodes[name])
             if (new := self._declared[name]) is not None:
-                if (saved_class := extras["classes"][name]) != type(value).__name__:
-                    raise misfit(name, f"it is {saved_class} there, {type(value).__name__} here")
-                state = hyperparameters.merge(state, extras["declared"][name], new, name, changes)
-            if is_final and name in extras["added_groups"]:
-                add_groups(value, len(state["param_groups"]), extras["added_groups"][name], modules)
+                if (saved_class := extras[Extras.CLASSES][name]) != class_name(value):
+                    raise misfit(name, f"it is {saved_class} there, {class_name(value)} here")
+                state = merge_declared(state, extras[Extras.DECLARED][name], new, name, changes)
+            if is_final and name in extras[Extras.ADDED_GROUPS]:
+                add_groups(
+                    value, len(state["param_groups"]), extras[Extras.ADDED_GROUPS][name], modules
+                )
             load_into(value, state, name, self.elsewhere)
         if changes:
             self._follow_changed_schedules({key.partition("/")[0] for key, _, _ in changes})
         self.overruled = [
             (f"{name}/{key}", old, self._settings[name][key])
-            for name, settings in extras["settings"].items()
+            for name, settings in extras[Extras.SETTINGS].items()
             for key, old in settings.items()
             if name not in modules and self._settings[name].get(key, old) != old
         ]
-        self.hand_written.load_state_dict(extras["gradients"])
-        self._unchecked = extras["unchecked"]
+        self.hand_written.load_state_dict(extras[Extras.GRADIENTS])
+        self._unchecked = extras[Extras.UNCHECKED]
         return changes
 
     def _follow_changed_schedules(self, changed: set[str]) -> None:

@@ -24,14 +24,20 @@ from onward.tensors.modules import is_lazy, unwrap
 from onward.tensors.trees import map_tensors
 
 # By rank: the lane of each of its pieces.
-Lanes = list[list[int]]
+LanesByRank = list[list[int]]
+Lanes = LanesByRank
 
 STAND_IN = -1  # the lane of a piece that is computed only to keep in step with other ranks
 _BUCKET = 1 << 23  # values in one sum, where the sums are not DDP's
 
 
 class Strategy:
-    """One process: autograd adds each piece's gradient to those before."""
+    """Wraps modules for training, and turns the gradients of a batch's pieces into one.
+
+    This base class serves one process, where autograd adds each piece's gradient to those before.
+    `Replicated` and `Sharded` serve several. `run.prepare` calls `wrap`; an update goes through
+    `schedule`, and makes one forward and backward pass for each piece that it yields.
+    """
 
     sharder: Sharder | None = None
     # Set when a forward pass outside any lane may have left the ranks' buffers different.
@@ -42,20 +48,24 @@ class Strategy:
         self._attempt, self._group = attempt, attempt.group
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
+        """Put the module on the device, and return what the script is to call."""
         options_for(None, options)  # A misspelt one must not wait for a launch on several.
         return module.to(self._attempt.device)
 
     def schedule(
-        self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor]
+        self, pieces: list[Piece], lanes: LanesByRank, parameters: list[torch.Tensor]
     ) -> Iterator[Piece]:
-        """The pieces to compute. Afterwards each gradient is the sum over all ranks' pieces."""
+        """Yield the pieces to compute. Afterwards each gradient is the sum over all ranks."""
         return iter(pieces)
 
     def for_evaluation(self, pieces: list[Piece]) -> list[Piece]:
+        """Return the pieces to evaluate, with any that only keep this rank in step."""
         return pieces
 
 
 class _Distributed(Strategy):
+    """Sums the gradients that neither DDP nor FSDP2 has summed."""
+
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._adder = OrderedSum(attempt.device)
@@ -98,7 +108,15 @@ class _Distributed(Strategy):
 
 
 class Replicated(_Distributed):
-    """DDP. The ranks take the lanes in rounds, and rank 0 carries the sum so far into each."""
+    """Trains with DDP, and gets the same bits from any number of ranks.
+
+    The ranks take the lanes in rounds, one lane each. After a round their gradients are summed in
+    the order of the ranks, and only rank 0 carries the sum into the next. So the lanes are added in
+    the order in which one process would add them.
+
+    DDP sums during the backward pass only where that is safe: every rank has a piece in the round,
+    and an earlier round has shown that each weight gets a gradient. The rest is summed afterwards.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -135,15 +153,16 @@ class Replicated(_Distributed):
             yield
 
     def schedule(
-        self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor]
+        self, pieces: list[Piece], lanes: LanesByRank, parameters: list[torch.Tensor]
     ) -> Iterator[Piece]:
         ranks = self._group.size
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
         busy_ranks = Counter(lane // ranks for own in lanes for lane in set(own))
         key = tuple(map(id, parameters))
-        is_one_pass = list(busy_ranks.values()) == [ranks] == [sum(map(len, lanes))]
+        # The usual step: one round, in which each rank has one piece.
+        is_one_pass = list(busy_ranks.values()) == [ranks] and sum(map(len, lanes)) == ranks
         if not (is_one_pass and self._complete.get(key) == self._replicas):
-            self._forget_stray_passes()
+            self._reset_stray_reducers()
         self._traffic.in_lanes = True
         try:
             for number in sorted(busy_ranks):
@@ -169,8 +188,11 @@ class Replicated(_Distributed):
             self._traffic.in_lanes = False
             self._let_sum(self._replicas)
 
-    def _forget_stray_passes(self) -> None:
-        """After a forward pass with no backward, DDP would sum one that it is to leave alone."""
+    def _reset_stray_reducers(self) -> None:
+        """Reset DDP's reducer on all ranks if any ran a forward pass without a backward pass.
+
+        Otherwise DDP would sum the next backward pass, which it may have to leave alone.
+        """
         own = [replica._is_armed for replica in self._replicas]
         by_rank = self._group.exchange(own, "the start of a training pass")
         for replica, *armed in zip(self._replicas, *by_rank, strict=False):
@@ -178,11 +200,15 @@ class Replicated(_Distributed):
                 replica._reset()
 
     def _let_sum(self, replicas: list[Replica]) -> None:
+        """Let these replicas sum during the next backward pass, and no others."""
         for replica in self._replicas:
             vars(replica).update(require_backward_grad_sync=replica in replicas, _is_summed=None)
 
     def _find_complete(self, parameters: list[torch.Tensor]) -> list[Replica]:
-        """DDP waits for ever for a weight that gets no gradient, so it is tried without first."""
+        """Find the replicas whose weights all got a gradient, on every rank.
+
+        DDP waits for ever for a weight that gets none, so the first round is summed without it.
+        """
         wanted = {id(p) for p in parameters if p.grad is not None and not p.grad.is_sparse}
         own = [
             all(id(p) in wanted for p in replica._reduced)
@@ -193,6 +219,7 @@ class Replicated(_Distributed):
         return [replica for replica, vote in zip(self._replicas, votes, strict=True) if all(vote)]
 
     def _summed_by(self, replicas: list[Replica]) -> set[int]:
+        """Return the `id` of each parameter that DDP has summed. Raise if it stopped halfway."""
         summed: set[int] = set()
         for replica in replicas:
             if replica._is_summed:
@@ -209,7 +236,7 @@ class Replicated(_Distributed):
 
 
 def _refuse_lazy(module: nn.Module) -> None:
-    """Each rank would draw other first weights, under its own lane's seed."""
+    """Refuse lazy layers, as each rank would draw other first weights under its lane's seed."""
     if lazy := [name for name, parameter in module.named_parameters() if is_lazy(parameter)]:
         raise UsageError(
             f"{lazy[0]} of {type(module).__name__} has no shape yet, which several processes need. "
@@ -218,6 +245,7 @@ def _refuse_lazy(module: nn.Module) -> None:
 
 
 def _is_waiting(replica: Replica) -> bool:
+    """Tell whether DDP still waits for gradients from the last backward pass."""
     try:
         torch_private.check_reducer_finalized(replica.reducer)
     except RuntimeError:
@@ -226,7 +254,11 @@ def _is_waiting(replica: Replica) -> bool:
 
 
 class Sharded(_Distributed):
-    """FSDP2. Every forward and backward pass is a collective, so all ranks make equally many."""
+    """Trains with FSDP2, where each rank holds some rows of every weight.
+
+    Every forward and backward pass is a collective, so all ranks must make equally many. A rank
+    with fewer pieces computes stand-ins, which have no weight.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -245,14 +277,15 @@ class Sharded(_Distributed):
         self.buffers_differ |= module.training
 
     def schedule(
-        self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor]
+        self, pieces: list[Piece], lanes: LanesByRank, parameters: list[torch.Tensor]
     ) -> Iterator[Piece]:
         sharded = [p for p in parameters if is_sharded(p)]
         plain = [p for p in parameters if not is_sharded(p) and p.requires_grad]
         # FSDP2 averages over the ranks where a sum is wanted, so what is there is scaled to match.
         _scale(sharded, 1 / self._group.size)
-        for parameter in plain if not self._group.is_rank_zero else ():
-            parameter.grad = None
+        if not self._group.is_rank_zero:
+            for parameter in plain:
+                parameter.grad = None
         yield from self._with_stand_ins(pieces, lanes)
         _scale(sharded, self._group.size)
         self._sum_afterwards(plain)
@@ -261,8 +294,8 @@ class Sharded(_Distributed):
         lanes = self._group.exchange([piece.lane for piece in pieces], "a batch of an evaluation")
         return self._with_stand_ins(pieces, lanes)
 
-    def _with_stand_ins(self, pieces: list[Piece], lanes: Lanes) -> list[Piece]:
-        """A rank with too few pieces goes through the motions with one that has no weight."""
+    def _with_stand_ins(self, pieces: list[Piece], lanes: LanesByRank) -> list[Piece]:
+        """Add stand-ins until this rank has as many pieces as any. One with none borrows."""
         most, fewest = max(map(len, lanes)), min(map(len, lanes))
         model = min(pieces, key=lambda piece: piece.size, default=None)
         if most and not fewest:
@@ -284,6 +317,7 @@ def _scale(parameters: list[torch.Tensor], factor: float) -> None:
 
 
 def choose_strategy(attempt: Attempt) -> Strategy:
+    """Choose by `--strategy` and the number of ranks."""
     if attempt.settings.strategy == "fsdp":
         return Sharded(attempt)
     return Replicated(attempt) if attempt.group.size > 1 else Strategy(attempt)

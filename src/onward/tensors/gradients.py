@@ -1,4 +1,8 @@
-"""Gradients: whether they are finite, and whether they still wait for an optimizer step."""
+"""From the forward pass to gradients that are fit for an optimizer step.
+
+In the order of a step: the forward pass's precision, the loss scale, the backward pass, the check
+that all is finite, and clipping. Last comes the watch on optimizers that the script steps itself.
+"""
 
 import functools
 import operator
@@ -13,34 +17,40 @@ from onward.tensors import torch_private
 from onward.tensors.distributed.sharding import is_sharded, local_part
 from onward.tensors.trees import map_tensors
 
-# `--precision`: forward passes in a narrow type, while weights and updates stay in fp32.
-
 T = TypeVar("T")
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
+_FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
+_KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
 
 
 class Precision:
+    """Runs forward passes in the type of `--precision`. Weights and updates stay in fp32."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self._dtype = _TYPES.get(name)
         self._device = device.type
         self.needs_scaling = name == "fp16"
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call the function under autocast, unless the precision is fp32."""
         if self._dtype is None:
             return function(*arguments)
         with torch.autocast(self._device, self._dtype):
             return function(*arguments)
 
     def apply_to(self, module: torch.nn.Module) -> None:
-        """Make the module's forward pass narrow also where the script calls it by hand."""
+        """Put the module's forward pass under autocast also where the script calls it by hand."""
         if self._dtype is not None:
-            narrowing = _Narrowing(self._device, self._dtype)
-            module.register_forward_pre_hook(narrowing.enter, prepend=True)
-            module.register_forward_hook(narrowing.leave, always_call=True)
+            hooks = _AutocastHooks(self._device, self._dtype)
+            module.register_forward_pre_hook(hooks.enter, prepend=True)
+            module.register_forward_hook(hooks.leave, always_call=True)
 
 
-class _Narrowing:
+class _AutocastHooks:
+    """Enters autocast before a module's forward pass and leaves it after, unless it is on."""
+
     def __init__(self, device: str, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self._entered: list[torch.autocast | None] = []
@@ -75,6 +85,7 @@ class LossScale:
         self.good_updates = good_updates
 
     def succeeded(self) -> None:
+        """Count a finite update, and double the scale after enough of them in a row."""
         self.good_updates += 1
         if self.good_updates == self.GROWTH_INTERVAL:
             self.scale, self.good_updates = min(2 * self.scale, 2.0**64), 0
@@ -88,18 +99,12 @@ class LossScale:
         return True
 
 
-# Gradients: whether they are finite, and whether they still wait for an optimizer step.
-
-_APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
-_FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
-_KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
-
-
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def backward(loss: Any) -> None:
+    """Run the backward pass, or explain why this loss has none."""
     if not getattr(loss, "requires_grad", False):
         raise UsageError(
             "The loss has no gradient. Return the tensor that the model's output leads to, "
@@ -152,7 +157,11 @@ def _values(gradient: torch.Tensor) -> torch.Tensor:
 
 
 class HandWrittenSteps:
-    """Follows the optimizers that the script steps itself, since their gradients may be state."""
+    """Follows the optimizers that the script steps itself, since their gradients may be state.
+
+    A script may accumulate gradients over several steps. A hook marks each gradient that an
+    optimizer has applied; any other that is not zero is still waiting, and belongs in a snapshot.
+    """
 
     def __init__(self) -> None:
         self.optimizers: dict[str, Optimizer] = {}
@@ -163,15 +172,18 @@ class HandWrittenSteps:
         self.ever_by_hand = False
 
     def follow(self, name: str, optimizer: Optimizer) -> None:
+        """Watch a tracked optimizer's steps, if it takes hooks."""
         if torch_private.takes_step_hooks(optimizer):
             self.optimizers[name] = optimizer
             optimizer.register_step_post_hook(self._after_step)
 
     def manage(self, optimizers: Iterable[Optimizer]) -> None:
+        """Note that `run.update` steps these optimizers."""
         self._managed.update(map(id, optimizers))
         self.stepped = True
 
     def forget(self) -> None:
+        """Forget which optimizers `run.update` has stepped."""
         self._managed.clear()
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
@@ -191,11 +203,11 @@ class HandWrittenSteps:
                         yield name, number, parameter.grad
 
     def waiting(self) -> bool:
-        """Whether gradients are being accumulated, which rules out a safe point."""
+        """Tell whether gradients are being accumulated, which rules out a safe point."""
         return not self.stepped and any(_is_unapplied(g) for _, _, g in self._gradients())
 
     def state_dict(self) -> dict[str, Any]:
-        """Gradients that a later step may add to. None stands for one that is spent or zero."""
+        """Return the gradients that a later step may add to; None for one spent or zero."""
         state: dict[str, Any] = {name: {} for name in self.optimizers}
         for name, number, gradient in self._gradients():
             state[name][number] = gradient if _is_unapplied(gradient) else None

@@ -36,6 +36,7 @@ _NOT_MEMORY = "could not create a primitive descriptor"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error is any allocator's way to say that memory has run out."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     if type(error).__name__ == TENSORFLOW_ERROR:
@@ -85,7 +86,7 @@ class _HeapInfo(ctypes.Structure):
 
 
 def holes_in_heap() -> int:
-    """Bytes that glibc holds free for later use. A cap counts them, but they are no leak."""
+    """Count the bytes that glibc holds free for later. A cap counts them, but they are no leak."""
     if not (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)):
         return 0
     ask.restype = _HeapInfo
@@ -101,7 +102,7 @@ class Gauge:
         self._data_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
 
     def used(self) -> dict[str, int]:
-        """Bytes by kind of memory."""
+        """Return the bytes in use, by kind of memory."""
         used = {}
         if self._statm is not None:
             pages = [int(word) for word in os.pread(self._statm, 200, 0).split()]
@@ -114,6 +115,7 @@ class Gauge:
         return used
 
     def free(self, kind: str, used: int) -> int:
+        """Return how many more bytes of that kind can be had."""
         if kind == "capped":
             return self._data_limit - used
         if kind == "device":
@@ -129,7 +131,7 @@ class Gauge:
 
 
 def used_by_children() -> int:
-    """The memory of the loader workers. What they inherited counts too, but does not grow."""
+    """Count the loader workers' bytes. What they inherited counts too, but does not grow."""
     total = 0
     for child in multiprocessing.active_children():
         with contextlib.suppress(psutil.Error):

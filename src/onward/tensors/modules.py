@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from onward.errors import CheckpointError
+from onward.format import Hidden
 from onward.tensors import torch_private
 from onward.tensors.torch_private import non_persistent_buffers, own_buffers, own_parameters
 from onward.tensors.trees import map_tensors
@@ -18,12 +19,12 @@ _MOST_LISTED = 10
 
 
 def is_lazy(value: object) -> bool:
-    """Whether this is a weight of a lazy layer that has not run yet, and so has no values."""
+    """Tell whether this is a weight of a lazy layer that has not run, and so has no values."""
     return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)
 
 
 def unwrap(module: Any) -> Any:
-    """The script's own module, so that no key carries a wrapper's prefix."""
+    """Return the module inside DDP or `torch.compile`, whose keys have no wrapper's prefix."""
     dynamo = sys.modules.get(torch_private.COMPILED_WRAPPER_MODULE)
     while True:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -35,6 +36,7 @@ def unwrap(module: Any) -> Any:
 
 
 def load_module(module: nn.Module, state: Mapping[str, Any], path: str) -> None:
+    """Load a `state_dict`, or raise an error that lists what does not fit."""
     try:
         missing, unexpected = module.load_state_dict(state, strict=False)
         present = module.state_dict(keep_vars=True)
@@ -54,6 +56,8 @@ def load_module(module: nn.Module, state: Mapping[str, Any], path: str) -> None:
 
 
 def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
+    """Describe each key that one side lacks, or whose shapes differ."""
+
     def shape(state: Mapping[str, Any], key: str) -> object:
         return tuple(getattr(state[key], "shape", ())) if key in state else "absent"
 
@@ -63,7 +67,7 @@ def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[st
 
 
 def hidden_state(module: nn.Module) -> dict[str, Any]:
-    """What changes results but is not in `state_dict`: modes, frozen weights, private buffers."""
+    """Return what `state_dict` leaves out: modes, frozen weights and non-persistent buffers."""
     evaluating, frozen, buffers = [], [], {}
     for name, part in module.named_modules():
         if not part.training:
@@ -71,7 +75,7 @@ def hidden_state(module: nn.Module) -> dict[str, Any]:
         frozen += [f"{name}.{k}" for k, p in own_parameters(part).items() if _is_frozen(p)]
         for key in sorted(non_persistent_buffers(part)):
             buffers[f"{name}.{key}"] = own_buffers(part).get(key)
-    return {"evaluating": evaluating, "frozen": frozen, "buffers": buffers}
+    return {Hidden.EVALUATING: evaluating, Hidden.FROZEN: frozen, Hidden.BUFFERS: buffers}
 
 
 def _is_frozen(parameter: nn.Parameter | None) -> bool:
@@ -79,7 +83,7 @@ def _is_frozen(parameter: nn.Parameter | None) -> bool:
 
 
 def load_hidden_state(module: nn.Module, state: Mapping[str, Any]) -> None:
-    evaluating, frozen = set(state["evaluating"]), set(state["frozen"])
+    evaluating, frozen = set(state[Hidden.EVALUATING]), set(state[Hidden.FROZEN])
     for name, part in module.named_modules():
         part.training = name not in evaluating
         for key, parameter in own_parameters(part).items():
@@ -87,7 +91,7 @@ def load_hidden_state(module: nn.Module, state: Mapping[str, Any]) -> None:
                 parameter.requires_grad_(f"{name}.{key}" not in frozen)
         for key in non_persistent_buffers(part):
             present = own_buffers(part).get(key)
-            saved = state["buffers"].get(f"{name}.{key}", present)
+            saved = state[Hidden.BUFFERS].get(f"{name}.{key}", present)
             if present is None or saved is None:
                 own_buffers(part)[key] = saved
             elif present.shape == saved.shape:
@@ -137,7 +141,7 @@ def lone_sample_norms(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def silenced(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Backward passes through the modules' outputs run as usual, but add zero to each gradient."""
+    """Make backward passes through the modules run as usual, but add zero to each gradient."""
 
     def mute(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach() + 0 * tensor if tensor.requires_grad else tensor
@@ -151,24 +155,26 @@ def silenced(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 class BufferCopy:
-    """The modules' buffers as they were at one moment, in memory that is used again."""
+    """Keeps the modules' buffers as they were at one moment, in memory that is used again."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         parts = dict.fromkeys(part for module in modules for part in module.modules())
-        self._places = [(own_buffers(part), key) for part in parts for key in own_buffers(part)]
+        self._slots = [(own_buffers(part), key) for part in parts for key in own_buffers(part)]
         self._held: list[torch.Tensor | None] = []
         self._buffers: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
         self._reusable = False
 
     def present(self) -> list[torch.Tensor]:
-        held = (owner[key] for owner, key in self._places)
+        """List the buffers that the modules hold now."""
+        held = (owner[key] for owner, key in self._slots)
         return [buffer for buffer in held if buffer is not None and not is_lazy(buffer)]
 
     def take(self) -> None:
-        if not self._places:
+        """Copy the buffers, over the copy before."""
+        if not self._slots:
             return
-        held = [owner[key] for owner, key in self._places]
+        held = [owner[key] for owner, key in self._slots]
         if self._reusable and all(map(operator.is_, held, self._held)):
             try:
                 torch_private.foreach_copy(self._copies, self._buffers)
@@ -183,7 +189,8 @@ class BufferCopy:
         )
 
     def put_back(self) -> None:
-        for (owner, key), buffer in zip(self._places, self._held, strict=True):
+        """Give the modules the buffers and the values that they had at the last `take`."""
+        for (owner, key), buffer in zip(self._slots, self._held, strict=True):
             owner[key] = buffer
         for buffer, copy in zip(self._buffers, self._copies, strict=True):
             # Through `data`, as autograd may still hold the buffer for a backward pass.

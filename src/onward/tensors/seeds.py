@@ -12,16 +12,19 @@ import xxhash
 
 _WORD = 0xFFFF_FFFF
 
-# The generators whose state the encoding stores, and that `reseed` can set.
+# The generators whose state the encoder stores, and that `reseed` can set.
 GENERATORS = (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
 
 
 @functools.lru_cache(maxsize=4096)
 def stream(seed: int, *name: object) -> int:
-    """The first seed of a named sequence of seeds; the n-th is this plus n.
+    """Return the first seed of a named sequence of seeds; the n-th is this plus n.
 
-    Torch and NumPy use 32 bits of a seed. Hashed anew for each step, seeds would repeat within
-    some 77,000 steps; counted, they do not.
+    Torch and NumPy use 32 bits of a seed. Hashed anew for each step, seeds would repeat within some
+    77,000 steps; counted, they do not.
+
+    The name's `repr` is hashed, so its parts must be plain strings and ints, such as those of
+    `Seed`.
     """
     return xxhash.xxh3_64_intdigest(repr((seed, *name)).encode()) >> 1
 
@@ -33,19 +36,21 @@ class Generators:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
 
     def seed(self, seed: int) -> None:
-        # Not `torch.manual_seed`, which takes a hundred times as long to visit every backend.
+        """Seed them all from one number."""
+        # Not `torch.manual_seed`, which takes a hundred times as long to seed every backend.
         torch.default_generator.manual_seed(seed)
         # NumPy and torch share an algorithm, and would draw the same bits from the same seed.
         numpy.random.seed((seed + 0x8000_0000) & _WORD)
         random.seed(seed)
-        if self.device.type == "cuda":
+        device_type = self.device.type
+        if device_type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        elif self.device.type == "mps":
+        elif device_type == "mps":
             torch.mps.manual_seed(seed)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        """Draws inside leave no trace on the draws that follow."""
+        """Put the generators back afterwards, so that draws inside leave no trace."""
         backend = None if self.device.type == "cpu" else torch.get_device_module(self.device)
         states = torch.get_rng_state(), numpy.random.get_state(), random.getstate()
         device_state = backend.get_rng_state(self.device) if backend else None

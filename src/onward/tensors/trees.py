@@ -10,29 +10,40 @@ import numpy
 import torch
 import xxhash
 
-from onward.tensors import torch_private
+from onward.tensors.torch_private import sparse_count, version_of
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_SEQUENCES = (list, tuple)
+_ARRAYS = (torch.Tensor, numpy.ndarray)
+_ONLY_TENSORS = frozenset({torch.Tensor})
 _DEEPEST = 12
 
 
-def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """The same containers around changed tensors."""
-    if isinstance(value, torch.Tensor):
+def map_tree(change: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """Copy nested mappings, lists, tuples and dataclasses, with `change` applied to each leaf.
+
+    A value that is neither a leaf nor one of these containers is kept as it is.
+    """
+    if is_leaf(value):
         return change(value)
     if isinstance(value, MutableMapping):
         result = copy.copy(value)
         for key, item in value.items():
-            result[key] = map_tensors(change, item)
+            result[key] = map_tree(change, item, is_leaf)
         return result
-    if isinstance(value, list | tuple):
-        return _like(value, [map_tensors(change, item) for item in value])
+    if isinstance(value, _SEQUENCES):
+        return _like(value, [map_tree(change, item, is_leaf) for item in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for name in (field.name for field in dataclasses.fields(value)):
-            object.__setattr__(record, name, map_tensors(change, getattr(value, name)))
+            object.__setattr__(record, name, map_tree(change, getattr(value, name), is_leaf))
         return record
     return value
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Copy the containers, with `change` applied to each tensor in them."""
+    return map_tree(change, value, torch.is_tensor)
 
 
 def _like(sequence: Sequence[Any], items: list[Any]) -> Any:
@@ -41,6 +52,7 @@ def _like(sequence: Sequence[Any], items: list[Any]) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a batch to the device that is trained on. For the CPU, return it as it is."""
     if device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
@@ -56,12 +68,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def leaves(value: Any, depth: int = 0) -> list[Any]:
-    """The tensors, arrays and other values at the ends of the containers."""
-    if isinstance(value, torch.Tensor | numpy.ndarray) or type(value) in _SCALARS:
+    """List the tensors, arrays and other values at the ends of the containers."""
+    if isinstance(value, _ARRAYS) or type(value) in _SCALARS:
         return [value]
     if depth == _DEEPEST:
         return []
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         items: Any = value
     elif isinstance(value, Mapping):
         items = value.values()
@@ -81,6 +93,7 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
 
 
 def byte_size(value: Any) -> int:
+    """Estimate the bytes that the leaves take."""
     return sum(map(_leaf_size, leaves(value)))
 
 
@@ -89,7 +102,7 @@ def _leaf_size(leaf: Any) -> int:
         return (
             leaf.nbytes
             if leaf.layout == torch.strided
-            else torch_private.sparse_count(leaf) * leaf.element_size()
+            else sparse_count(leaf) * leaf.element_size()
         )
     if isinstance(leaf, numpy.ndarray):
         return leaf.nbytes
@@ -97,29 +110,43 @@ def _leaf_size(leaf: Any) -> int:
 
 
 def is_stacked(batch: Any, samples: int) -> bool:
-    """Whether the largest tensor has a row per sample, as against samples laid end to end."""
+    """Tell whether the largest tensor has a row per sample, and not samples laid end to end."""
     largest = max(leaves(batch), key=_leaf_size, default=None)
     shape = getattr(largest, "shape", ())
     return len(shape) > 1 and samples in shape[:2]
 
 
 class Fingerprint:
-    """Tells whether a batch is still the one that the loader made, even if packed anew."""
+    """Tells whether a batch is still the one that the loader made, even if packed anew.
+
+    It is if it holds the very same tensors and arrays, and none has been written to since.
+    """
 
     def __init__(self, batch: Any) -> None:
-        self._leaves = leaves(batch)  # Held, so that no other object takes the same identity.
-        self._marks = list(map(_mark, self._leaves))
         self._batch = batch
+        # The leaves are held, so that no other object takes the identity of one.
+        self._leaves, self._marks = _leaves_and_marks(batch)
 
     def matches(self, batch: Any) -> bool:
         if batch is not self._batch and _outline(batch) != _outline(self._batch):
             return False
-        return list(map(_mark, leaves(batch))) == self._marks
+        return _leaves_and_marks(batch)[1] == self._marks
+
+
+def _leaves_and_marks(batch: Any) -> tuple[list[Any], list[object]]:
+    # The usual batch is a list of tensors, and takes no Python call for each.
+    if type(batch) in _SEQUENCES and _ONLY_TENSORS.issuperset(map(type, batch)):
+        try:
+            return [*batch], [*zip(map(id, batch), map(version_of, batch), strict=True)]
+        except RuntimeError:  # An inference tensor has no version.
+            pass
+    found = leaves(batch)
+    return found, list(map(_mark, found))
 
 
 def _mark(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
-        return id(leaf), 0 if leaf.is_inference() else torch_private.version_of(leaf)
+        return id(leaf), 0 if leaf.is_inference() else version_of(leaf)
     if isinstance(leaf, numpy.ndarray) and not leaf.dtype.hasobject:
         return id(leaf), xxhash.xxh3_64_intdigest(leaf.tobytes())
     return repr(leaf) if type(leaf) in _SCALARS else id(leaf)
@@ -134,7 +161,7 @@ def _outline(value: Any) -> object:
 
 
 def concatenate(parts: list[Any]) -> Any:
-    """The outputs of several pieces as if they came from one.
+    """Join the outputs of several pieces, as if they came from one.
 
     Tensors that differ beyond their first dimension, as padded ones do, become a list of rows.
     """
@@ -168,6 +195,7 @@ def reorder(outputs: Any, order: Sequence[int]) -> Any:
 
 
 def is_number(value: object) -> bool:
+    """Tell whether this is one real number, also as a tensor or an array."""
     if isinstance(value, torch.Tensor):
         return value.numel() == 1
     if isinstance(value, numpy.ndarray):

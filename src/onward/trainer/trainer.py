@@ -15,6 +15,7 @@ from onward.loop.loader import Loader
 from onward.runs.paths import BEST
 from onward.step.result import Result
 from onward.step.update import Clip
+from onward.tensors.torch_private import BatchNorm
 from onward.trainer.actor import modules_of
 from onward.trainer.arguments import check_parts, option, run_for, take_over
 from onward.trainer.checkpoints import reload
@@ -150,7 +151,7 @@ class Trainer:
         self.actor.train(loader.training)
         if self._freezes_backbone:
             for module in self.actor.net.feature_extractor.modules():
-                if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                if isinstance(module, BatchNorm):
                     module.eval()
         began, terms = time.perf_counter(), 0.0
         if not loader.training:

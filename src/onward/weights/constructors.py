@@ -1,7 +1,8 @@
-"""How a network was made, as a checkpoint records it, and making it again.
+"""Making a network again from the constructor call that a checkpoint records.
 
-A record has a `name`, a `kind`, `args` and `kwargs`. Its names come from a file, so they are only
-ever looked up among the constructors that the program has registered.
+A record has a `name`, a `kind`, `args` and `kwargs`; `state/constructors.py` writes ours. Its names
+come from a file, so they are only ever looked up among the constructors that the program has
+registered.
 """
 
 import inspect
@@ -12,53 +13,17 @@ from onward.config.registry import (
     Constructor,
     find_registered,
     not_registered,
-    recorded_constructor,
 )
 from onward.config.tree import Config
-from onward.errors import CheckpointError, UsageError, announce, suggestion
-from onward.state.encode import SCALARS, Encoder, Node
+from onward.errors import UsageError, announce, suggestion
+from onward.format import Argument
 from onward.store.foreign.pickles import Reference, StandIn
 
 Record = dict[str, Any]
 
-# An argument that is no plain value is recorded as a dict with one of these keys.
-_MADE = "__made_by__"  # the record of the registered constructor that made it
-_CODE = "__code__"  # the dotted name of a class or a function
-_LOST = "__instance_of__"  # the dotted name of its class, and nothing else
-
-
-def encode_constructors(modules: Mapping[str, object], encoder: Encoder) -> dict[str, Node]:
-    """By tracked name. Arguments that cannot be stored are no reason to refuse a snapshot."""
-    return {
-        name: encoder.encode(_storable(record), f"__constructors__/{name}")
-        for name, module in modules.items()
-        if (record := recorded_constructor(module))
-    }
-
-
-def _storable(value: Any) -> Any:
-    if type(value) in SCALARS:
-        return value
-    if type(value) is dict and SCALARS.issuperset(map(type, value)):
-        return {key: _storable(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_storable, value))
-    if inspect.isclass(value) or inspect.isroutine(value):
-        return {_CODE: _dotted(value)}
-    if record := recorded_constructor(value):
-        return {_MADE: _storable(record)}
-    try:
-        Encoder().encode(value, "")
-    except CheckpointError:
-        return {_LOST: _dotted(type(value))}
-    return value
-
-
-def _dotted(code: Any) -> str:
-    return f"{getattr(code, '__module__', '')}.{getattr(code, '__name__', '')}"
-
 
 def from_pytracking(constructor: Any) -> Record | None:
+    """Translate pytracking's `NetConstructor` into a record."""
     match constructor:
         case {"fun_name": str(name), "args": [*args], "kwds": dict(kwargs)}:
             return {"name": name, "kind": "model", "args": args, "kwargs": kwargs}
@@ -66,7 +31,10 @@ def from_pytracking(constructor: Any) -> Record | None:
 
 
 def from_ritm(config: Any) -> Record | None:
-    """RITM records the defaults too. They count only where the constructor still has them."""
+    """Translate RITM's config into a record.
+
+    RITM records the defaults too. They count only where the constructor still has them.
+    """
     match config:
         case {"class": str(dotted), "params": dict(params)}:
             record: Record = {"name": dotted.rpartition(".")[2], "kind": "model", "args": []}
@@ -75,12 +43,13 @@ def from_ritm(config: Any) -> Record | None:
                 match param:
                     case {"type": kind, "value": value, "specified": specified}:
                         section = record["kwargs" if specified else "defaults"]
-                        section[key] = {_CODE: value} if kind == "class" else value
+                        section[key] = {Argument.CODE: value} if kind == "class" else value
             return record
     return None
 
 
 def registered_for(record: Record) -> Constructor:
+    """Find the registered constructor that a record names."""
     name, kind = record["name"], record["kind"]
     if (found := find_registered(name, kind, "torch")) is None:
         raise UsageError(
@@ -128,6 +97,7 @@ def rebuild(record: Record, constructor: Constructor, replacements: Mapping[str,
 
 
 def _revived(value: Any, argument: str, default: Any) -> Any:
+    """Turn a recorded argument back into the value to pass."""
     if isinstance(value, Reference):
         return _code(value, argument, default)
     if isinstance(value, StandIn):
@@ -136,18 +106,18 @@ def _revived(value: Any, argument: str, default: Any) -> Any:
         return type(value)(_revived(item, argument, None) for item in value)
     if type(value) is not dict:
         return value
-    if _CODE in value:
-        return _code(str(value[_CODE]), argument, default)
-    if _LOST in value:
-        raise _not_recorded(argument, f"an instance of {value[_LOST]}")
-    if _MADE in value:
-        return rebuild(value[_MADE], registered_for(value[_MADE]), {})
+    if Argument.CODE in value:
+        return _code(str(value[Argument.CODE]), argument, default)
+    if Argument.INSTANCE_OF in value:
+        raise _not_recorded(argument, f"an instance of {value[Argument.INSTANCE_OF]}")
+    if Argument.MADE_BY in value:
+        return rebuild(value[Argument.MADE_BY], registered_for(value[Argument.MADE_BY]), {})
     # A section of a config was recorded as a plain dict, and a Config serves as either.
     return Config({key: _revived(item, argument, None) for key, item in value.items()})
 
 
 def _code(dotted: str, argument: str, default: Any) -> Any:
-    """The constructor's own default if it has that name, or else a registered one."""
+    """Find a class or function by name: the argument's default, or else a registered one."""
     name = dotted.rpartition(".")[2]
     if getattr(default, "__name__", None) == name:
         return default

@@ -11,6 +11,7 @@ from torch import nn
 from onward.errors import CheckpointError
 from onward.store.foreign.pickles import StandIn
 from onward.tensors.modules import is_lazy, unwrap
+from onward.tensors.torch_private import STATE_DICT_METADATA
 
 Weights = Mapping[str, Any]
 
@@ -63,9 +64,9 @@ def plain_weights(value: Any) -> Any:
     if isinstance(value, StandIn) and "_parameters" in value and "_modules" in value:
         value = collections.OrderedDict(_pickled_tensors(value, ""))
     while is_weights(value) and (prefix := _common_wrapper(value)):
-        versions = getattr(value, "_metadata", None) or {}
+        versions = getattr(value, STATE_DICT_METADATA, None) or {}
         value = collections.OrderedDict((k.removeprefix(prefix), v) for k, v in value.items())
-        vars(value)["_metadata"] = {
+        vars(value)[STATE_DICT_METADATA] = {
             key[len(prefix) :]: item
             for key, item in versions.items()
             if f"{key}.".startswith(prefix)
@@ -125,7 +126,7 @@ def put_weights(module: nn.Module, weights: Weights, origin: str) -> Fit:
         raise misfit(fit, origin, type(module).__name__)
     state = collections.OrderedDict((key, weights[name]) for key, name in fit.loaded.items())
     # The names are the module's present ones, so no layer should convert from an older version.
-    vars(state)["_metadata"] = getattr(module.state_dict(), "_metadata", None)
+    vars(state)[STATE_DICT_METADATA] = getattr(module.state_dict(), STATE_DICT_METADATA, None)
     try:
         module.load_state_dict(state, strict=False)
     except RuntimeError as error:

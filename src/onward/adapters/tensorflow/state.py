@@ -13,9 +13,11 @@ from torch import nn
 
 from onward.adapters.tensorflow.backend import assign, to_torch, unwrap
 from onward.errors import CheckpointError, UsageError
+from onward.format import ProxyClass
 from onward.state.encode import SCALARS, unstorable
 from onward.state.objects import Proxy, is_tensorflows, misfit
 from onward.tensors.modules import differences
+from onward.tensors.torch_private import STATE_DICT_METADATA
 
 # State that is no weight: it is left out of exports, and another run does not begin with it.
 _COUNTERS = (keras.random.SeedGenerator, tf.random.Generator, keras.Metric)
@@ -89,6 +91,8 @@ def _write(variables: list[Any], tensors: list[torch.Tensor], name: str) -> None
 class Variables(Proxy):
     """A variable, a generator or a metric. The state of the first two is one tensor."""
 
+    stored_class = ProxyClass.VARIABLES
+
     def __init__(self, original: Any, name: str) -> None:
         self.original, self._name = original, name
         self.is_weight = isinstance(original, _VARIABLES) and original.trainable
@@ -106,6 +110,8 @@ class Model(Proxy, nn.Module):
 
     As a torch module it is checked for non-finite weights, exported, and given `--weights`.
     """
+
+    stored_class = ProxyClass.MODEL
 
     def __init__(self, original: Any) -> None:
         super().__init__()
@@ -136,12 +142,12 @@ class Model(Proxy, nn.Module):
             },
         }
         # Stored as JSON, in which a shape is a list.
-        vars(state)["_metadata"] = {"": json.loads(json.dumps(beside, default=list))}
+        vars(state)[STATE_DICT_METADATA] = {"": json.loads(json.dumps(beside, default=list))}
         return state
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """Returns the missing and the unexpected keys, as torch does."""
-        beside = (getattr(state_dict, "_metadata", None) or {}).get("", {})
+        beside = (getattr(state_dict, STATE_DICT_METADATA, None) or {}).get("", {})
         self._build(beside.get("built", {}))
         weights = self.weights()
         keys = [key for key in weights if key in state_dict]
@@ -199,6 +205,8 @@ def _places_in_keras_file(layer: Any) -> dict[int, str]:
 
 class Optimizer(Proxy):
     """Keras builds an optimizer in its first step, so the state says for which variables."""
+
+    stored_class = ProxyClass.OPTIMIZER
 
     def __init__(self, original: Any, name: str, tracked: Mapping[str, Any]) -> None:
         self.original, self._name, self._tracked = original, name, tracked

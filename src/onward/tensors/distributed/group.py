@@ -14,14 +14,18 @@ from onward.errors import UsageError
 
 T = TypeVar("T")
 
-_ENVELOPE = 512  # bytes; nearly every message fits, and so takes a single collective
+_BUFFER_SIZE = 512  # bytes; nearly every message fits, and so takes a single collective
 _LENGTH = struct.Struct("<Q")
 # A rank may wait for another for as long as that one works. The watchdog judges hangs.
 _SUPERVISED_TIMEOUT = datetime.timedelta(days=7)
 
 
 class Group:
-    """A single process. It has nobody to wait for, and so every call returns at once."""
+    """The ranks that train together. This base class is a single process, which waits for nobody.
+
+    `exchange` and `broadcast` are collectives: all ranks must call them together and in the same
+    order. The code that calls them is the same for one rank and for many.
+    """
 
     rank = 0
     size = 1
@@ -42,12 +46,18 @@ class Group:
         """Overwrite the tensors with those of one rank."""
 
     def close(self) -> None:
-        pass
+        """Leave the process group, if Onward has made it."""
 
 
 class DistributedGroup(Group):
+    """Joins the ranks through `torch.distributed`, in the script's process group if it has one.
+
+    `exchange` pickles each value with its tag, and gathers them on the CPU over gloo. A message
+    that is too long for the standing buffers takes a second collective.
+    """
+
     def __init__(self, rank: int, size: int, address: str, backend: str, supervised: bool) -> None:
-        """`address` is `file://PATH`, `tcp://HOST:PORT` or `env://`."""
+        """Meet the others at `address`: `file://PATH`, `tcp://HOST:PORT` or `env://`."""
         self._is_ours = not dist.is_initialized()
         timeout = _SUPERVISED_TIMEOUT if supervised else None
         if self._is_ours and size == 1:
@@ -59,9 +69,9 @@ class DistributedGroup(Group):
         is_gloo = dist.get_backend() == "gloo"
         self._control = dist.group.WORLD if is_gloo else dist.new_group(None, timeout, "gloo")
         self._device = "cuda" if dist.get_backend() == "nccl" else None  # NCCL takes no other.
-        self._envelopes = self._new_envelopes(_ENVELOPE)
+        self._buffers = self._new_buffers(_BUFFER_SIZE)
 
-    def _new_envelopes(self, size: int) -> tuple[bytearray, bytearray, Any, Any]:
+    def _new_buffers(self, size: int) -> tuple[bytearray, bytearray, Any, Any]:
         own, all_ = bytearray(size), bytearray(size * self.size)
         views = (torch.frombuffer(data, dtype=torch.uint8) for data in (own, all_))
         return own, all_, next(views), list(next(views).split(size))
@@ -70,20 +80,20 @@ class DistributedGroup(Group):
         is_failing = isinstance(sys.exception(), Exception)
         data = pickle.dumps((tag, is_failing, value))
         data = _LENGTH.pack(len(data)) + data
-        received = self._gather(data, self._envelopes)
+        received = self._gather(data, self._buffers)
         longest = _LENGTH.size + max(_LENGTH.unpack_from(part)[0] for part in received)
-        if longest > _ENVELOPE:
-            received = self._gather(data, self._new_envelopes(longest))
-        letters = [pickle.loads(part[_LENGTH.size :]) for part in received]
-        tags, failing, values = zip(*letters, strict=True)
+        if longest > _BUFFER_SIZE:
+            received = self._gather(data, self._new_buffers(longest))
+        messages = [pickle.loads(part[_LENGTH.size :]) for part in received]
+        tags, failing, values = zip(*messages, strict=True)
         if len(set(tags)) > 1:
             if any(failing):  # It has come here through a `finally`, and a restart may cure that.
                 raise sys.exception() or dist.DistError("Another rank has failed.")
-            raise _parted(tags)
+            raise _diverged(tags)
         return list(values)
 
-    def _gather(self, data: bytes, envelopes: Any) -> list[memoryview]:
-        own, all_, own_tensor, all_tensors = envelopes
+    def _gather(self, data: bytes, buffers: Any) -> list[memoryview]:
+        own, all_, own_tensor, all_tensors = buffers
         size = len(own)
         own[: min(len(data), size)] = data[:size]
         dist.all_gather(all_tensors, own_tensor, self._control)
@@ -105,7 +115,7 @@ class DistributedGroup(Group):
             dist.destroy_process_group()
 
 
-def _parted(tags: Sequence[str]) -> UsageError:
+def _diverged(tags: Sequence[str]) -> UsageError:
     other = next(rank for rank, tag in enumerate(tags) if tag != tags[0])
     return UsageError(
         f"The ranks have taken different ways: rank 0 is in {tags[0]}, and rank {other} in "
@@ -116,6 +126,7 @@ def _parted(tags: Sequence[str]) -> UsageError:
 
 
 def choose_backend(name: str, device: torch.device) -> str:
+    """Resolve `--backend` for this device."""
     if name == "auto":
         return "nccl" if device.type == "cuda" else "gloo"
     if name == "nccl" and device.type != "cuda":

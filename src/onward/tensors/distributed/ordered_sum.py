@@ -14,6 +14,8 @@ from torch.futures import Future
 
 
 class OrderedSum:
+    """Sums flat tensors over the ranks in the background: on a CUDA stream, or in a thread."""
+
     def __init__(self, device: torch.device) -> None:
         self._size = dist.get_world_size()
         self._stream = torch.cuda.Stream(device) if dist.get_backend() == "nccl" else None

@@ -14,28 +14,6 @@ from onward.errors import UsageError, suggestion
 from onward.tensors import torch_private
 from onward.tensors.distributed.ordered_sum import OrderedSum
 
-# The keywords of `run.prepare`. One script serves every launch, so it may give both wrappers'.
-
-
-def options_for(strategy: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that this strategy's wrapper takes. One that no wrapper takes is an error."""
-    known = {"ddp": set(inspect.signature(DistributedDataParallel).parameters)}
-    if options.keys() - known["ddp"]:
-        from torch.distributed.fsdp import fully_shard  # This takes long.
-
-        known["fsdp"] = {"blocks", *inspect.signature(fully_shard).parameters}
-    names = sorted(set().union(*known.values()))
-    for name in options:
-        if name not in names:
-            raise UsageError(
-                f"run.prepare was given {name}=; expected compile, blocks, or a keyword of "
-                f"DistributedDataParallel or fully_shard.{suggestion(name, names)}"
-            )
-    return {name: value for name, value in options.items() if name in known.get(strategy or "", ())}
-
-
-# The DDP wrapper that `run.prepare` returns. To the script it looks like the module inside.
-
 # Torch has renamed this option.
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 _SYNC_BUFFERS = "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers"
@@ -44,7 +22,7 @@ _TAKEN_OVER = (*torch_private.MODULE_CONTENTS, "named_modules", "state_dict", "l
 
 
 class Traffic:
-    """What all of a process's replicas share."""
+    """Holds what all of a process's replicas share: how they sum, and whether in lanes."""
 
     def __init__(
         self, adder: OrderedSum, unguarded: Callable[[], contextlib.AbstractContextManager[object]]
@@ -57,6 +35,16 @@ class Traffic:
 
 
 class Replica(DistributedDataParallel):
+    """Wraps a module in DDP, with the ordered sum in place of DDP's all-reduce.
+
+    It passes any attribute that it lacks to the module inside. So that none of the script's names
+    is hidden, what it shares with the `Replicated` strategy begins with an underscore:
+
+    - `_reduced`: the parameters whose gradients DDP sums.
+    - `_is_armed`: whether DDP will sum the next backward pass, whichever that is.
+    - `_is_summed`: None until a bucket of this pass is summed, then whether the last one has been.
+    """
+
     def __init__(self, module: torch.nn.Module, traffic: Traffic, **options: Any) -> None:
         # Onward hands the buffers round itself, once per step, and never during validation.
         options.pop("broadcast_buffers", None)
@@ -67,7 +55,7 @@ class Replica(DistributedDataParallel):
             _traffic=traffic,
             _reduced=[parameter for parameter in module.parameters() if parameter.requires_grad],
             _is_summed=False,
-            _is_armed=False,  # whether DDP will sum the next backward pass, whichever that is
+            _is_armed=False,
         )
         del vars(self)["training"]  # The mode is that of the module inside.
         self.register_comm_hook(None, self._sum_bucket)
@@ -127,7 +115,7 @@ class Replica(DistributedDataParallel):
         return bool(self.module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A copy, as for an average of the weights, takes no part in the training."""
+        """Copy only the module, since a copy, as for an average of weights, is not trained."""
         return copy.deepcopy(self.module, memo)
 
     def train(self, mode: bool = True) -> Self:
@@ -137,3 +125,24 @@ class Replica(DistributedDataParallel):
     def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
         self.module.apply(fn)
         return self
+
+
+def options_for(strategy: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the keywords of `run.prepare` that this strategy's wrapper takes.
+
+    One script serves every launch, so it may give those of both. One that neither takes is an
+    error.
+    """
+    known = {"ddp": set(inspect.signature(DistributedDataParallel).parameters)}
+    if options.keys() - known["ddp"]:
+        from torch.distributed.fsdp import fully_shard  # This takes long.
+
+        known["fsdp"] = {"blocks", *inspect.signature(fully_shard).parameters}
+    names = sorted(set().union(*known.values()))
+    for name in options:
+        if name not in names:
+            raise UsageError(
+                f"run.prepare was given {name}=; expected compile, blocks, or a keyword of "
+                f"DistributedDataParallel or fully_shard.{suggestion(name, names)}"
+            )
+    return {name: value for name, value in options.items() if name in known.get(strategy or "", ())}

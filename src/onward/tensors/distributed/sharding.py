@@ -13,12 +13,14 @@ from onward.tensors.trees import map_tensors
 
 
 def is_sharded(tensor: object) -> bool:
+    """Tell whether this is a `DTensor`."""
     # The module takes long to import, and no tensor can be of its class before that.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_part(tensor: Any) -> torch.Tensor:
+    """Return this rank's rows of a sharded tensor, or any other tensor itself."""
     part: torch.Tensor = torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor
     return part
 
@@ -28,12 +30,14 @@ def is_cut_by_rows(tensor: Any) -> bool:
 
 
 def rows_of(rank: int, ranks: int, rows: int) -> range:
-    """As `torch.chunk` cuts them: the last ranks may get few or none."""
+    """Return a rank's rows, as `torch.chunk` cuts them: the last ranks may get few or none."""
     each = -(-rows // ranks)
     return range(min(rank * each, rows), min((rank + 1) * each, rows))
 
 
 class Sharder:
+    """Shards modules and tensors over all ranks, by rows."""
+
     def __init__(self, device: torch.device) -> None:
         from torch.distributed.device_mesh import init_device_mesh
 
@@ -42,7 +46,7 @@ class Sharder:
         self._mesh = init_device_mesh(device.type, (self.ranks,))
 
     def shard(self, module: nn.Module, **options: Any) -> None:
-        """Only one block's weights are whole at a time. `blocks=` names them; see `_blocks`."""
+        """Shard a module so that one block is whole at a time. `blocks=` overrules `_blocks`."""
         from torch.distributed.fsdp import fully_shard
 
         blocks = options.pop("blocks", None)
@@ -51,7 +55,7 @@ class Sharder:
             fully_shard(part, mesh=self._mesh, **options)
 
     def wrap(self, rows: torch.Tensor, shape: list[int]) -> torch.Tensor:
-        """This rank's rows as a part of the whole tensor."""
+        """Make a sharded tensor of this shape from this rank's rows."""
         from torch.distributed.tensor import DTensor, Shard
 
         whole = torch.empty(shape, device="meta")
@@ -62,14 +66,14 @@ class Sharder:
 
 
 def _without_views(module: nn.Module, inputs: object, outputs: Any) -> Any:
-    """FSDP2 hooks a block's outputs, and a view loses its hook to a `ReLU(inplace=True)`."""
+    """Copy outputs that are views, which would lose FSDP2's hook to a `ReLU(inplace=True)`."""
     return map_tensors(
         lambda t: t.clone() if t.requires_grad and torch_private.is_view(t) else t, outputs
     )
 
 
 def _blocks(root: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists and sequences, unless they share weights."""
+    """Yield the members of the outermost lists and sequences, unless they share weights."""
     uses = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
 
     def within(module: nn.Module) -> Iterator[nn.Module]:
