@@ -445,6 +445,19 @@ class Fixed:
     HASH_SEED: Final = "hash_seed"
 
 
+class Activity:
+    """The keys under `seconds` in `run.json`: what the run has spent its time on."""
+
+    STARTING: Final = "starting"
+    RESTARTING: Final = "restarting"
+    TRAINING: Final = "training"
+    DATA: Final = "data"
+    VALIDATION: Final = "validation"
+    SAVING: Final = "saving"
+    REPEATED: Final = "repeated"
+    OTHER: Final = "other"
+
+
 class Best:
     """The keys under `best` in `run.json`."""
 

@@ -4,6 +4,7 @@ import threading
 import time
 
 from onward.errors import STOPPED
+from onward.format import Activity
 from onward.protocol.status import Phase, WorkerStatus
 from onward.runs.folder import RunFolder
 
@@ -13,7 +14,11 @@ _WRITE_EVERY = 3.0
 _LOOK_EVERY = 0.25
 _LONGEST_SAMPLE = 1.0  # A job that is suspended spends no time.
 
-_ACTIVITIES = {Phase.STEP: "training", Phase.VALIDATION: "validation", Phase.SAVE: "saving"}
+_ACTIVITIES = {
+    Phase.STEP: Activity.TRAINING,
+    Phase.VALIDATION: Activity.VALIDATION,
+    Phase.SAVE: Activity.SAVING,
+}
 
 
 class StatusWriter:
@@ -51,14 +56,14 @@ class StatusWriter:
         """Return the key under `seconds` in `run.json` that the present moment counts for."""
         status = self._status
         if status.phase == Phase.STARTUP:
-            return "restarting" if self._has_begun else "starting"
+            return Activity.RESTARTING if self._has_begun else Activity.STARTING
         self._has_begun = True
         if status.step < self._furthest and status.in_loop:
-            return "repeated"
+            return Activity.REPEATED
         self._furthest = max(self._furthest, status.step)
         if status.phase == Phase.STEP and status.waiting:
-            return "data"
-        return _ACTIVITIES.get(Phase(status.phase), "other")
+            return Activity.DATA
+        return _ACTIVITIES.get(Phase(status.phase), Activity.OTHER)
 
     def write(self) -> None:
         """Bring `run.json` up to date now."""

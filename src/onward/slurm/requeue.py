@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onward.errors import announce
-from onward.format import Event
+from onward.format import Event, RunState
 from onward.runs.folder import RunFolder
 from onward.runs.journal import append_event
 from onward.runs.status import read_status
@@ -136,4 +136,4 @@ def _wait_for_others(notes: LaunchNotes, status: JobStatus, signals: ReceivedSig
 
 def _others_are_running(notes: LaunchNotes) -> bool:
     folders = (note.folder for note in notes.others() if note.turn == notes.own.turn)
-    return any(folder and read_status(Path(folder)).state == "running" for folder in folders)
+    return any(folder and read_status(Path(folder)).state == RunState.RUNNING for folder in folders)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from onward.config.settings import Settings
 from onward.errors import UsageError
-from onward.format import Event
+from onward.format import Event, Fixed, RunState
 from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
@@ -98,7 +98,7 @@ class OpenRun:
         self.folder = RunFolder(root, self._launch, self._say)
         self.store = SnapshotStore(self.folder)
         self.status_writer = StatusWriter(self.folder, self._status)
-        self._hash_seed = self.folder.record.fixed.get("hash_seed", self._hash_seed)
+        self._hash_seed = self.folder.record.fixed.get(Fixed.HASH_SEED, self._hash_seed)
         self._resume_point: ResumePoint | None = None
 
     @property
@@ -172,7 +172,7 @@ class OpenRun:
             start_request.keywords, ranks, start_request.threads, hash_seed=self._hash_seed
         )
         self.settled_run_info = replace(
-            self.current_run_info(), threads=folder.record.fixed["threads"]
+            self.current_run_info(), threads=folder.record.fixed[Fixed.THREADS]
         )
         return self.settled_run_info
 
@@ -190,7 +190,7 @@ class OpenRun:
             )
         unused = self.folder.paths
         output = unused.log(1).read_bytes() if unused.log(1).exists() else b""
-        self.close(Event.STOPPED)
+        self.close(RunState.STOPPED)
         shutil.rmtree(unused.root)
         with contextlib.suppress(OSError):
             os.removedirs(unused.root.parent)

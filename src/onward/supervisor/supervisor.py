@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, OnwardError
-from onward.format import Event
+from onward.format import Event, RunState
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.snapshots import Poisoned, SnapshotFiles
@@ -237,7 +237,7 @@ class Supervisor:
         if self._worker_group.stopper.is_urgent:
             summary = "ended at once; the run goes on from its newest checkpoint"
             self.say(summary)
-            self.folder.close(Event.STOPPED)
+            self.folder.close(RunState.STOPPED)
             return code, summary
         self.open_run.status_writer.write()
         trouble = None
@@ -258,7 +258,7 @@ class Supervisor:
         took = format_duration(time.monotonic() - self._began_at)
         summary = f"finished{steps} in {took}{restarts}: {self._folder_argument()}"
         self.say(summary)
-        self.open_run.close(Event.FINISHED)
+        self.open_run.close(RunState.FINISHED)
         return summary
 
     def _close_stopped(self) -> str:
@@ -267,7 +267,7 @@ class Supervisor:
         summary = f"stopped{saved}; go on with: onward resume {self._folder_argument()}"
         self.say(summary)
         cause = stop.reason if stop else "a signal, or its own exit code"
-        self.open_run.close(Event.STOPPED, cause=cause)
+        self.open_run.close(RunState.STOPPED, cause=cause)
         return summary
 
     def _close_failed(self, failure: Failure, tries: int) -> str:
@@ -283,7 +283,7 @@ class Supervisor:
             saved_step, folder = self.folder.record.saved_step, self._folder_argument()
             saved = f"step {saved_step} is saved. " if saved_step is not None else ""
             self.say(f"{saved}To debug: onward replay {folder} --step {failure.step} --pdb")
-        self.open_run.close(Event.FAILED, cause=failure.cause)
+        self.open_run.close(RunState.FAILED, cause=failure.cause)
         return f"failed: {cause}"
 
     def _folder_argument(self) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onward.config.settings import Settings
 from onward.errors import FAILED, FINISHED, STOPPED, OnwardError, UsageError
-from onward.format import Event
+from onward.format import RunState
 from onward.runs.folder import RunFolder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record, read_record
@@ -18,7 +18,7 @@ from onward.supervisor.cluster.messages import JoinRequirements, NodeInfo, NodeP
 from onward.supervisor.ranks import RankLayout, interface_towards
 from onward.supervisor.task import Program
 
-_EXIT_CODES = {Event.FINISHED: FINISHED, Event.STOPPED: STOPPED, Event.FAILED: FAILED}
+_EXIT_CODES = {RunState.FINISHED: FINISHED, RunState.STOPPED: STOPPED, RunState.FAILED: FAILED}
 
 
 def requirements_of(folder: RunFolder) -> JoinRequirements:
