@@ -64,11 +64,11 @@ class IndexedSource:
 
     def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
         requests = _requests(self._order.batches(pass_spec), pass_spec)
-        return (
-            self._from_workers(self._workers, requests) if self._workers else self._here(requests)
-        )
+        if self._workers:
+            return self._from_workers(self._workers, requests)
+        return self._in_this_process(requests)
 
-    def _here(self, requests: Iterable[BatchRequest]) -> Generator[Batch, None, None]:
+    def _in_this_process(self, requests: Iterable[BatchRequest]) -> Generator[Batch, None, None]:
         fetch = self._fetcher.__getitem__
         for request in requests:
             batch = on_one_thread(fetch, request)
