@@ -246,7 +246,9 @@ class _Cycle:
         """Count an exit that the protocol allows for, and fail if it repeats without effect."""
         signature = cause, self._position(), self._read_limit()
         setbacks.append(failure := Failure(cause, 0, signature))
-        self._supervisor.log_event(Event.FAILURE, step=0, rank=0, cause=cause, report="")
+        self._supervisor.log_event(
+            Event.FAILURE, step=0, rank=0, kind=failure.kind.value, cause=cause, report=""
+        )
         # A new limit is a decision, which deserves its restart even where crashes get none.
         if not policy.should_restart(setbacks, max(self._folder.settings.max_restarts, 1)):
             raise RunOver(FAILED, failure, policy.repeats_without_progress(setbacks))
