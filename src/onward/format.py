@@ -19,9 +19,12 @@ class Fields:
         self._keys = keys
         self._attributes = {key: attribute for attribute, key in keys.items()}
 
-    def dump(self, value: object) -> dict[str, Any]:
-        """Return the object's attributes under their stored keys."""
-        return {key: getattr(value, attribute) for attribute, key in self._keys.items()}
+    def dump(self, value: object, /, **replaced: Any) -> dict[str, Any]:
+        """Return the object's attributes under their stored keys, some of them `replaced`."""
+        return {
+            key: replaced[attribute] if attribute in replaced else getattr(value, attribute)
+            for attribute, key in self._keys.items()
+        }
 
     def load(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Return stored values under their attribute names. An unknown key is a `KeyError`."""
@@ -215,6 +218,16 @@ class Part:
     TENSORFLOW: Final = "tensorflow"
 
 
+class LoaderKey:
+    """The keys of each loader under `Part.LOADERS`."""
+
+    SOURCE: Final = "source"
+    BATCH_SIZE: Final = "batch_size"
+    SAMPLES: Final = "samples"
+
+
+AVERAGE = Fields(val="val", sum="sum", count="count", history="history", epochs="epochs")
+METRIC_LOG = Fields(_row="row", _latest="latest", _goal="goal", _best="best")
 POSITION = Fields(
     step="step",
     epoch="epoch",

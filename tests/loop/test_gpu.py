@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from onward.worker.run import core_of
 from onward.worker.start import end_current_run
 from tests.faults.conftest import Victim
 from tests.faults.harness import events
@@ -31,7 +32,8 @@ def test_snapshots_are_pinned_and_device_generators_come_back(start, tmp_path):
             noise += torch.rand(len(noise), device="cuda", generator=generator)
             noise += torch.rand_like(noise)
         assert all(
-            buffer._bytes.is_pinned() for buffer in run._engine.saver._capture._buffers.values()
+            buffer._bytes.is_pinned()
+            for buffer in core_of(run).snapshots._capture._buffers.values()
         )
         end_current_run()
 

@@ -6,30 +6,30 @@ import torch
 from onward.loop.metrics import MetricLog
 
 
-def logbook():
+def metric_log():
     attempt = SimpleNamespace(
-        settings=SimpleNamespace(best=None), position=SimpleNamespace(step=0), catching_up_to=None
+        settings=SimpleNamespace(best=None), position=SimpleNamespace(step=0), resume_target=None
     )
-    return MetricLog(attempt, on_best=pytest.fail), attempt.position
+    return MetricLog(attempt), attempt.position
 
 
 def test_a_tensor_on_a_device_is_not_read_until_the_rows_are_flushed():
-    book, position = logbook()
+    log, position = metric_log()
     for step, shape in enumerate([(), (1, 1), (5,)]):
         position.step = step
-        book.log({"x": torch.ones(shape, device="meta")})  # Reading one of these raises.
+        log.log({"x": torch.ones(shape, device="meta")})  # Reading one of these raises.
     with pytest.raises(RuntimeError, match="meta"):
-        book.flush()
+        log.flush()
 
 
 @pytest.mark.gpu
 def test_logging_does_not_wait_for_the_gpu():
-    book, _ = logbook()
+    log, _ = metric_log()
     value = torch.ones((), device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        book.log({"x": value})
+        log.log({"x": value})
         value += 1
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert book.latest() == {"x": 1}
+    assert log.latest() == {"x": 1}

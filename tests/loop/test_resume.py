@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 
+from onward.worker.run import core_of
 from onward.worker.start import end_current_run
 from tests.loop.workload import Noisy, loss_of, network, outcome
 
@@ -336,7 +337,7 @@ def test_a_loop_that_is_entered_again_after_an_exception_goes_back_and_on(start,
     def launch(folder, faults):
         run = start(dir=folder, save_every="2steps")
         _, optimizer, train, loss_fn = usual(run)
-        run._engine.loops.snapshot_first = True
+        core_of(run).snapshot_on_entry = True
         while True:
             try:
                 for _ in run.epochs(3):

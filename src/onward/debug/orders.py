@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
-# The variable that holds a probe's orders. An ordinary run has none.
-VARIABLE = "ONWARD_PROBE"
 # Begins a fingerprint that is not the value itself.
 HASHED = "#"
 
@@ -42,7 +40,7 @@ ProbeOrders = TraceOrders | ReplayOrders
 
 
 def render_orders(orders: ProbeOrders) -> str:
-    """Return the value of `VARIABLE` for these orders."""
+    """Return the value of `PROBE_VARIABLE` for these orders."""
     return json.dumps(asdict(orders))
 
 

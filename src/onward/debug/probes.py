@@ -1,6 +1,7 @@
 """Lets `onward check` and `onward replay` look into a worker's loop."""
 
 import bdb
+import contextlib
 import inspect
 import os
 import pdb
@@ -13,7 +14,6 @@ from typing import Any, NoReturn
 
 from onward.debug.fingerprints import fingerprints, untracked
 from onward.debug.orders import (
-    VARIABLE,
     Point,
     Reading,
     ReplayOrders,
@@ -23,28 +23,27 @@ from onward.debug.orders import (
 from onward.errors import FAILED, FINISHED, announce
 from onward.format import Event
 from onward.introspect import frames
-from onward.protocol.status import Phase
+from onward.loop.core import Core, Probe
+from onward.protocol.status import Phase, WorkerStatus
 from onward.runs.lines import LineWriter, read_entries
 from onward.state.objects import state_of
 from onward.worker.crash import explain
-from onward.worker.engine import Engine
-
-# For `onward replay`: ends the script after one step, and opens the debugger where it helps.
 
 
 class Replayer:
-    def __init__(self, engine: Engine, orders: ReplayOrders) -> None:
-        self._engine, self._orders = engine, orders
-        self._position = engine.attempt.position
+    """Ends the script after one step, and opens the debugger where it helps: `onward replay`."""
+
+    def __init__(self, core: Core, orders: ReplayOrders) -> None:
+        self._core, self._orders = core, orders
+        self._position = core.attempt.position
         self._wants_debugger = orders.debug_step
-        engine.on_crash.append(self._on_crash)
 
     def at_safe_point(self) -> None:
         step = self._orders.step
-        if self._engine.attempt.catching_up_to or self._position.step < step:
+        if self._core.attempt.is_resuming or self._position.step < step:
             return
         if self._position.step > step:
-            if weight := next(self._engine.tracked.nonfinite_weights(), None):
+            if weight := next(self._core.tracked.nonfinite_weights(), None):
                 announce(f"{weight} is non-finite after step {step}")
             self._end(FINISHED, is_done=True)
         if self._wants_debugger:
@@ -57,7 +56,7 @@ class Replayer:
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # such as a loader's wrapper
         if not self._wants_debugger or is_generator or not frames.is_own(frame):
             return None
-        if event != "line" or self._engine.clock.leader is None:
+        if event != "line" or self._core.step_owner is None:
             return self._await_step
         self._wants_debugger = False
         announce(f"at the start of step {self._position.step}; c runs it, q quits")
@@ -65,10 +64,10 @@ class Replayer:
         debugger.set_trace(frame)
         return debugger.trace_dispatch(frame, event, argument)
 
-    def _on_crash(self, error: BaseException) -> None:
+    def on_crash(self, error: BaseException) -> None:
         if isinstance(error, bdb.BdbQuit):
             self._end(FINISHED, is_done=False)
-        crash = explain(error, self._engine.tracked.frozen, catching_up=False)
+        crash = explain(error, self._core.tracked.frozen, resuming=False)
         if self._orders.debug_exception and isinstance(error, Exception) and not crash.planned:
             sys.settrace(None)
             print(crash.report, file=sys.stderr)
@@ -79,10 +78,10 @@ class Replayer:
             self._end(FAILED, is_done=False)
 
     def _end(self, exit_code: int, is_done: bool) -> NoReturn:
-        self._engine.logbook.flush()
+        self._core.metrics.flush()
         facts = {"done": is_done, "exit_code": exit_code}
-        self._engine.attempt.store.log_event(Event.REPLAYED, facts)
-        frames.end(self._engine.attempt.status)
+        self._core.attempt.store.log_event(Event.REPLAYED, facts)
+        _end_script(self._core.attempt.status)
 
 
 class _PostMortem(pdb.Pdb):
@@ -96,51 +95,54 @@ class _PostMortem(pdb.Pdb):
         return (stack[own[0] :], own[-1] - own[0]) if own else (stack, innermost)
 
 
-# For `onward check`: notes the state at every safe point, and kills the worker where told to.
-
-
 class Tracer:
-    def __init__(self, engine: Engine, orders: TraceOrders) -> None:
-        self._engine, self._orders = engine, orders
+    """Notes the state at every safe point, and kills the worker where told to: `onward check`."""
+
+    def __init__(self, core: Core, orders: TraceOrders) -> None:
+        self._core, self._orders = core, orders
         self._trace = LineWriter(Path(orders.file))
         self._kills = sum(entry["killed"] for entry in read_entries(self._trace.path))
         self._is_doomed = False
 
     def at_safe_point(self) -> None:
-        attempt = self._engine.attempt
-        if attempt.catching_up_to:
+        attempt = self._core.attempt
+        if attempt.is_resuming:
             return
         with attempt.status.during(Phase.SAVE):  # It takes about as long, and is no hang.
-            reading = _of_all(attempt.group.exchange(self._read()))
+            reading = _of_all(attempt.group.exchange(self._read(), "a safe point"))
         if attempt.group.is_rank_zero:
             self._trace.append([asdict(reading)], wait=False)
-        attempt.group.exchange(None)  # No rank may end the attempt before that is written.
+        # No rank may end the attempt before that is written.
+        attempt.group.exchange(None, "a safe point")
         if self._is_doomed:
             os.kill(os.getpid(), signal.SIGKILL)
         if reading.point.step >= self._orders.steps:
-            frames.end(attempt.status)
+            _end_script(attempt.status)
         if reading.resumable and reading.point in self._orders.kills[self._kills :]:
             # Left to the clock, the restart would go on from a different point each time.
-            self._engine.saver.take_waiting()
+            self._core.snapshots.take_waiting()
             self._is_doomed = True
 
+    def on_crash(self, error: BaseException) -> None:
+        """Leave the crash to the supervisor."""
+
     def _read(self) -> Reading:
-        engine, position = self._engine, self._engine.attempt.position
-        elsewhere = engine.tracked.elsewhere
-        states = {name: state_of(item, elsewhere) for name, item in engine.tracked.objects.items()}
-        states["run.state"] = engine.state.values
+        core, position = self._core, self._core.attempt.position
+        elsewhere = core.tracked.elsewhere
+        states = {name: state_of(item, elsewhere) for name, item in core.tracked.objects.items()}
+        states["run.state"] = core.state.values
         return Reading(
             point=Point(position.step, position.loop, position.epoch, position.within),
             kills=self._kills,
-            resumable=engine.saver.can_take(),
+            resumable=core.snapshots.can_take(),
             tracked={name: fingerprints(state, name) for name, state in states.items()},
-            variables=untracked(frames.own_frames(), {*elsewhere, id(engine.state.values)}),
+            variables=untracked(frames.own_frames(), {*elsewhere, id(core.state.values)}),
             killed=self._is_doomed,
         )
 
 
 def _of_all(readings: list[Reading]) -> Reading:
-    """Rank 0's, and under a path of its own whatever another rank holds otherwise."""
+    """Join the ranks' readings: rank 0's, and under a path of its own whatever differs."""
     first, *others = readings
     tracked = {name: dict(parts) for name, parts in first.tracked.items()}
     for rank, reading in enumerate(others, 1):
@@ -151,16 +153,16 @@ def _of_all(readings: list[Reading]) -> Reading:
     return replace(first, tracked=tracked, resumable=all(each.resumable for each in readings))
 
 
-# Lets `onward check` and `onward replay` look into a worker's loop.
+def _end_script(status: WorkerStatus) -> NoReturn:
+    """Exit, but not by an exception: the script might catch it, and export half-trained weights."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    status.alive(Phase.DONE)
+    os._exit(0)
 
 
-def attach_probe(engine: Engine) -> None:
-    """Called once in each attempt, before the script gets its `Run`."""
-    # Removed, since processes that the script starts are not to be probed.
-    if not (text := os.environ.pop(VARIABLE, None)):
-        return
-    # Only here, so that an ordinary run does not even import them.
-
+def make_probe(core: Core, text: str) -> Probe:
+    """Make the probe that these orders ask for. `onward.start` calls this in each attempt."""
     orders = parse_orders(text)
-    probe = Tracer(engine, orders) if isinstance(orders, TraceOrders) else Replayer(engine, orders)
-    engine.clock.watchers.append(probe.at_safe_point)
+    return Tracer(core, orders) if isinstance(orders, TraceOrders) else Replayer(core, orders)

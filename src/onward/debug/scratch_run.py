@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from onward.debug.orders import VARIABLE, ProbeOrders, render_orders
+from onward.debug.orders import ProbeOrders, render_orders
 from onward.errors import FINISHED, OnwardError
 from onward.format import RunState
 from onward.jobs.kinds import job_for
+from onward.protocol.messages import PROBE_VARIABLE
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.supervisor.group import WorkerGroup
@@ -69,7 +70,7 @@ def scratch_run(
     before the first attempt, and `environment` is added to the workers'.
     """
     # Through the environment, the orders reach the worker of any kind of job.
-    variables = {**(environment or {}), VARIABLE: render_orders(orders)}
+    variables = {**(environment or {}), PROBE_VARIABLE: render_orders(orders)}
     with _environment(variables), contextlib.closing(WorkerGroup(display)) as worker_group:
         open_run = OpenRun(
             launch.with_flags(_SETTINGS), worker_group.workers[0].status, say=lambda text: None

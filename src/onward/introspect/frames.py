@@ -1,15 +1,12 @@
-"""The script as a probe sees it: which frames are its own, and how to end it early."""
+"""Tells the user's own code from Onward's and from libraries'."""
 
-import contextlib
 import os
 import site
 import sys
 import sysconfig
 from types import FrameType
-from typing import NoReturn
 
 import onward
-from onward.protocol.status import Phase, WorkerStatus
 
 _NOT_THE_SCRIPT = tuple(
     os.path.join(folder, "")
@@ -27,25 +24,16 @@ def is_own_file(file: str) -> bool:
 
 
 def is_own(frame: FrameType) -> bool:
-    """Whether it runs the user's code, as against Onward's or a library's."""
+    """Tell whether a frame runs the user's code, as against Onward's or a library's."""
     file = frame.f_code.co_filename
     return is_own_file(file) or file == getattr(sys.modules["__main__"], "__file__", None)
 
 
 def own_frames() -> list[FrameType]:
-    """Those that have led to this call, innermost first."""
+    """Return the user's frames that have led to this call, innermost first."""
     frames, frame = [], sys._getframe().f_back
     while frame:
         if is_own(frame):
             frames.append(frame)
         frame = frame.f_back
     return frames
-
-
-def end(status: WorkerStatus) -> NoReturn:
-    """Not by an exception: the script might catch it, and go on to export half-trained weights."""
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    status.alive(Phase.DONE)
-    os._exit(0)

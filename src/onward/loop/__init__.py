@@ -1,1 +1,1 @@
-"""The training loop's side: `Run` and the parts behind it."""
+"""The core of a training process: its position, its loaders, and its snapshots."""

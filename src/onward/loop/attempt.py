@@ -21,12 +21,18 @@ from onward.tensors.seeds import Generators, stream
 
 @dataclass
 class Attempt:
+    """One life of one worker: its settings, its way to the store and the other ranks, its seeds.
+
+    An attempt that goes on from saved state is *resuming* until the script has run up to the place
+    where that state was taken. Nothing that it does meanwhile is journalled, logged or saved.
+    """
+
     dir: Path
     settings: Settings
     device: torch.device
     store: Store
     status: WorkerStatus
-    plan: ResumePoint
+    resume_point: ResumePoint
     supervised: bool
     group: Group
     position: Position = field(default_factory=Position)
@@ -34,33 +40,43 @@ class Attempt:
     def __post_init__(self) -> None:
         self.generators = Generators(self.device)
         self.own_lanes = range(self.group.rank, self.settings.lanes, self.group.size)
-        # Set while the script runs code again that led up to this state. Nothing it does counts.
-        self.catching_up_to: SnapshotFiles | None = self.plan.saved
-        self.suspect_until = self.plan.suspect_until
+        # The state that the script is running up to. The core clears it on arrival.
+        self.resume_target: SnapshotFiles | None = self.resume_point.saved
         self._decisions: dict[str, dict[int, list[Entry]]] = defaultdict(dict)
-        for decision in self.plan.decisions:
+        for decision in self.resume_point.decisions:
             self._remember(decision)
 
+    @property
+    def is_resuming(self) -> bool:
+        return self.resume_target is not None
+
     def say(self, text: str) -> None:
-        """Tell the user something that every rank knows."""
+        """Tell the user something that every rank knows, once."""
         if self.group.is_rank_zero:
             announce(text)
 
     def seeds(self, *name: object) -> int:
-        """The first of a named sequence of seeds."""
+        """Return the first seed of a named stream; see `format.Seed`."""
         return stream(self.settings.seed, *name)
 
+    def log_event(self, event: str, **facts: Any) -> None:
+        """Add an event to the journal, at the current step unless `step` is given."""
+        if not self.is_resuming:
+            self.store.log_event(event, {"step": self.position.step, **facts})
+
     def decisions(self, event: str) -> dict[int, list[Entry]]:
-        """The journalled decisions of one kind, by step. The dict stays up to date."""
+        """Return the journalled decisions of one kind, by step. The dict stays up to date."""
         return self._decisions[event]
 
     def record_decision(self, event: str, all_know: bool = False, **facts: Any) -> None:
-        """Put a decision on disk, once if all ranks know it. Only then may it change the result."""
-        if not self.catching_up_to:
-            facts = {"step": self.position.step, **facts}
-            if self.group.is_rank_zero or not all_know:
-                self.store.log_event(event, facts)
-            self._remember({"event": event, **facts})
+        """Put a decision on disk, which has to happen before it changes the result.
+
+        With `all_know`, every rank makes this call, and rank 0 alone writes.
+        """
+        if self.group.is_rank_zero or not all_know:
+            self.log_event(event, **facts)
+        if not self.is_resuming:
+            self._remember({"event": event, "step": self.position.step, **facts})
 
     def _remember(self, decision: Entry) -> None:
         self._decisions[decision["event"]].setdefault(decision["step"], []).append(decision)

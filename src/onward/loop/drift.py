@@ -7,19 +7,22 @@ from onward.tensors.modules import is_lazy
 _ROUNDING = 1e-6  # Two kinds of GPU may differ by this much.
 
 
-class DriftWatch:
+class DriftGuard:
+    """Compares the norms of the weights across the ranks, and says once if they differ."""
+
     def __init__(self, attempt: Attempt, tracked: Tracked) -> None:
         self._attempt, self._tracked = attempt, tracked
         self._next_step: float = 1
 
-    def look(self) -> None:
-        """All ranks call this together. It reads every weight, and so does it ever more rarely."""
+    def check(self) -> None:
+        """Compare now, on all ranks together. It reads every weight, so ever more rarely."""
         step = self._attempt.position.step
         if step < self._next_step:
             return
         self._next_step = 2 * step
         weights = [p for p in self._tracked.parameters() if p.requires_grad and not is_lazy(p)]
-        by_rank = self._attempt.group.exchange([p.detach().norm().item() for p in weights])
+        own = [weight.detach().norm().item() for weight in weights]
+        by_rank = self._attempt.group.exchange(own, "a snapshot")
         for weight, *norms in zip(weights, *by_rank, strict=False):
             if max(norms) - min(norms) > _ROUNDING * max(norms):
                 self._next_step = float("inf")

@@ -1,5 +1,12 @@
-"""What `run.loader` returns."""
+"""`run.loader`: passes over a source of data, and the way of each batch to the script and back.
 
+A pass *drives* the loop when it is asked for a batch in an epoch and outside a step: then each of
+its turns is a step. Otherwise it only follows, as the second loader in a `zip` does, or one that is
+read within `run.steps`. Either way its cursor is part of the position.
+"""
+
+import collections
+import copy
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -11,15 +18,308 @@ from onward.data.batch import Batch, PassSpec, Source, TooLarge
 from onward.data.collate import Collation
 from onward.data.spec import LoaderSpec
 from onward.errors import UsageError
-from onward.loop.attempt import Attempt
-from onward.loop.clock import Clock
-from onward.loop.position import Cursor, Progress
-from onward.loop.skips import Skips
+from onward.format import Label, LoaderKey, Part, Seed, Tally
+from onward.loop.core import Core, Scope
+from onward.loop.position import Cursor
 from onward.protocol.status import Phase
 from onward.tensors.memory import is_out_of_memory
 from onward.tensors.trees import Fingerprint, to_device
 
-# A batch on its way to the script, and finding it again when the script hands it back.
+
+class Loader:
+    """Batches in an order that follows from the seed. A turn of a training loader is a step."""
+
+    def __init__(self, state: "LoaderState", original: object) -> None:
+        self._state, self._original = state, original
+        self.name, self.training = state.name, state.training
+        self.dataset, self.batch_size = state.spec.dataset, state.spec.batch_size
+
+    @property
+    def position(self) -> int:
+        """The number of the current batch in its pass. `enumerate` gets it wrong after a resume."""
+        return self._state.issued.batch.number if self._state.issued else 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return Pass(self._state).turns() if self.training else self._state.look()
+
+    def __len__(self) -> int:
+        if (count := self._state.source.batch_count()) is None:
+            raise TypeError(f"The loader {self.name!r} has no length, as its source has none.")
+        return count
+
+    def __getattr__(self, name: str) -> Any:
+        """Pass on the other attributes of a `DataLoader` that was taken over, like its sampler."""
+        if name.startswith("_") or not hasattr(self._original, name):
+            raise AttributeError(f"A loader has no attribute {name!r}")
+        return getattr(self._original, name)
+
+
+def state_of(loader: Loader) -> "LoaderState":
+    """Return what is behind a loader, which is no part of the script's interface."""
+    return loader._state
+
+
+class Pass:
+    """One pass over a training loader.
+
+    `turns` is the pass as the script sees it. A trainer with a loop of its own calls `begin`, then
+    `fetch_ahead` as far ahead as it likes, `request_step` and `consume` for each step, and `close`.
+    Only `consume` moves the position, so a resume fetches again whatever was not used.
+    """
+
+    def __init__(self, loader: "LoaderState") -> None:
+        self._loader, self._core, self._attempt = loader, loader.core, loader.core.attempt
+        self._cursor: Cursor | None = None
+        self._cursor_generation = self._label_generation = -1
+        self._label: str | None = None
+        self._name = ""  # of the pass, in the journal
+        self._batches: Generator[Batch, None, None] | None = None
+        self._consumed = 0  # of `_batches`, counted from the start of the pass
+        self._ended = False
+        if self._core.scope == Scope.EPOCH and self._core.step_owner is None:
+            self._core.drop_unread_cursors(loader.name)
+
+    def turns(self) -> Iterator[Any]:
+        """Yield the batches. Each turn of this loop is one whole step, if the pass drives."""
+        core, loader, status = self._core, self._loader, self._attempt.status
+        try:
+            while not self._ended:
+                if core.scope != Scope.EPOCH or core.step_owner is not None:
+                    if issued := self.consume(self._fetch_within_step()):
+                        yield loader.hand_out(issued)
+                elif self.request_step():  # the safe point: guards, snapshots and stops
+                    status.phase, status.waiting = Phase.STEP, True
+                    batch = self._fetch()
+                    status.waiting = False
+                    issued = self.consume(batch)
+                    if issued and core.begin_step(self, loader.name):  # It seeds the step.
+                        yield loader.hand_out(issued)  # The body of the script's loop runs here.
+                        if core.step_owner is self:
+                            core.end_step()
+                else:
+                    return
+        except BaseException as error:
+            if not isinstance(error, GeneratorExit):
+                core.pass_failed()
+            raise
+        finally:
+            self.close()
+
+    def begin(self) -> bool:
+        """Begin to drive the open epoch. False if this pass was over before a resume."""
+        core = self._core
+        self._label = core.begin_pass(self._loader.name)
+        self._label_generation = core.generation
+        if self._label is None:
+            return False
+        count = self._loader.source.batch_count()
+        done = self._hold_cursor().batches
+        core.expect(count and count - done, count)
+        return True
+
+    def request_step(self) -> bool:
+        """Pass the safe point before the next step. False if this pass may not take one."""
+        if self._label_generation != self._core.generation:
+            self.begin()
+        if self._label is None:
+            return False
+        return self._core.request_step(self._label, self._hold_cursor().exhausted)
+
+    def fetch_ahead(self) -> Batch | None:
+        """Read the next batch without using it yet. None at the end of the pass."""
+        self._hold_cursor()
+        self._loader.unconsumed.append(copy.deepcopy(self._loader.source.state_dict()))
+        return self._fetch_within_step()
+
+    def consume(self, batch: Batch | None) -> "IssuedBatch | None":
+        """Move the position past the oldest fetched batch. None if it has no usable sample."""
+        cursor, loader = self._cursor, self._loader
+        assert cursor
+        if loader.unconsumed:
+            loader.unconsumed.popleft()
+        self._core.consume(loader.name, cursor, batch)
+        self._consumed, self._ended = cursor.batches, batch is None
+        return None if batch is None else loader.accept(self._name, batch)
+
+    def close(self) -> None:
+        """End the pass for good, by its last batch or by `break`, unless a bound has cut it."""
+        core = self._core
+        if core.step_owner is self:
+            core.end_step()
+        if self._label_generation == core.generation:
+            core.end_pass(self._label or "")
+        if self._cursor:
+            is_cut = self._label is not None and core.position.cut == self._label
+            core.release_cursor(self._loader.name, self._cursor, self, keep=is_cut)
+        self._loader.unconsumed.clear()
+        if self._batches:
+            self._batches.close()
+
+    def _fetch(self) -> Batch | None:
+        self._hold_cursor()
+        assert self._batches
+        return next(self._batches, None)
+
+    def _fetch_within_step(self) -> Batch | None:
+        """Fetch, leaving the step's draws alone: reading in this process seeds the generators."""
+        with self._attempt.generators.preserved():
+            return self._fetch()
+
+    def _hold_cursor(self) -> Cursor:
+        """Return this pass's cursor, and read the source from there if a restore has moved it."""
+        before, core = self._cursor, self._core
+        if before and self._cursor_generation == core.generation:
+            return before
+        cursor, was_open = core.take_cursor(self._loader.name, self)
+        self._cursor, self._cursor_generation = cursor, core.generation
+        if cursor is not before or cursor.batches != self._consumed:
+            self._open_source(cursor, was_open)
+        return cursor
+
+    def _open_source(self, cursor: Cursor, resumed: bool) -> None:
+        attempt, name = self._attempt, self._loader.name
+        self._name = Label.OCCURRENCE.format(name=name, number=cursor.number)
+        lanes = range(attempt.settings.lanes)
+        pass_spec = PassSpec(
+            number=cursor.number,
+            order_seed=attempt.seeds(Seed.ORDER, name) + cursor.number,
+            sample_seeds=[attempt.seeds(Seed.SAMPLES, name, n) + cursor.first_batch for n in lanes],
+            own_lanes=attempt.own_lanes,
+            resumed=resumed,
+            batches_done=cursor.batches,
+            samples_done=cursor.samples,
+            unreadable=self._core.skips.known_unreadable(self._name),
+        )
+        if self._batches:
+            self._batches.close()
+        self._batches, self._consumed = self._loader.source.read(pass_spec), cursor.batches
+
+
+class LoaderState:
+    """What is behind one loader: its source, and the batch that the script was last handed."""
+
+    def __init__(self, name: str, training: bool, spec: LoaderSpec, loaders: "Loaders") -> None:
+        self.name, self.training, self.spec, self.core = name, training, spec, loaders.core
+        self.source, self._collation = spec.source(self.core.show), spec.collation
+        self.issued: IssuedBatch | None = None
+        # For each batch that is fetched ahead: the source's state from before it was read.
+        self.unconsumed: collections.deque[dict[str, Any]] = collections.deque()
+        self._attempt, self._convert = self.core.attempt, loaders.convert
+
+    def accept(self, pass_name: str, batch: Batch, shared: bool = True) -> "IssuedBatch | None":
+        """Account for a batch's unreadable samples. None if it has no others.
+
+        Ranks that share a batch take every one, as each knows only its own lanes.
+        """
+        if batch.unreadable:
+            self.core.skips.unreadable(self.name, self.source.sample_count(), pass_name, batch)
+        is_empty = len(batch.unreadable) == batch.samples
+        if is_empty and not (shared and self._attempt.group.size > 1):
+            return None
+        return IssuedBatch(batch, self.name, self.source, self._collation)
+
+    def hand_out(self, issued: "IssuedBatch") -> Any:
+        """Return the batch as the script gets it, and remember it for `Loaders.find`."""
+        self.issued = issued
+        several_lanes = self.training and len(self._attempt.own_lanes) > 1
+        batch = issued.for_script(self._attempt.device, several_lanes)
+        return self._convert(batch) if self._convert else batch
+
+    def look(self) -> Iterator[Any]:
+        """Yield the batches of the script's own pass over a loader that is not for training."""
+        with closing(self.validate(each_once=False)) as batches:
+            for issued in batches:
+                self._attempt.generators.seed(issued.lanes[0].compute_seed)
+                yield self.hand_out(issued)
+
+    def validate(self, each_once: bool) -> Generator["IssuedBatch", None, None]:
+        """Yield the batches of a pass that is no part of the position.
+
+        With `each_once`, the ranks share each batch, and every sample comes exactly once.
+        """
+        attempt, core = self._attempt, self.core
+        number = core.count(Tally.VALIDATION_PASS.format(loader=self.name))
+        step = core.position.step
+        name = Label.VALIDATION_PASS.format(loader=self.name, step=step, number=number)
+        lanes = range(attempt.settings.lanes if each_once else 1)
+        pass_spec = PassSpec(
+            number=core.position.epoch,
+            order_seed=attempt.seeds(Seed.ORDER, name),
+            sample_seeds=[attempt.seeds(Seed.SAMPLES, name, lane) for lane in lanes],
+            own_lanes=attempt.own_lanes if each_once else lanes,
+            each_once=each_once,
+            training=False,
+            unreadable=core.skips.known_unreadable(name),
+        )
+        with core.validating(), closing(self.source.read(pass_spec)) as batches:
+            for batch in batches:
+                core.validated_batch(on_all_ranks=each_once)
+                if issued := self.accept(name, batch, shared=each_once):
+                    yield issued
+
+    def sizes(self) -> dict[str, int | None]:
+        """Return the numbers that, if they change on a resume, change the batches."""
+        size = self.spec.batch_size
+        return {
+            LoaderKey.BATCH_SIZE: size and int(size),
+            LoaderKey.SAMPLES: self.source.sample_count(),
+        }
+
+    def source_state(self) -> dict[str, Any]:
+        """Return the source's state after the last batch that was consumed."""
+        return self.unconsumed[0] if self.unconsumed else self.source.state_dict()
+
+
+class Loaders:
+    """A run's loaders, by name. Their sources' state is a part of every snapshot."""
+
+    def __init__(self, core: Core, convert: Callable[[Any], Any] | None) -> None:
+        """`convert` turns each batch into the values of a framework other than torch."""
+        self.core, self.convert = core, convert
+        self._loaders: dict[str, LoaderState] = {}
+        self._lasting: set[str] = set()  # the names of those made outside any loop
+        self._taken: set[str] = set()
+        self._scope_number = core.scope_number
+        core.state.add_part(Part.LOADERS, self)
+        core.resources.callback(self._close)
+
+    def add(self, name: str | None, training: bool, spec: LoaderSpec) -> LoaderState:
+        """Add a loader. One that is made anew in every epoch gets the same name in each."""
+        if self._scope_number != self.core.scope_number:
+            self._scope_number, self._taken = self.core.scope_number, set(self._lasting)
+        stem = Label.TRAINING_LOADER if training else Label.VALIDATION_LOADER
+        names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+        name = name or next(name for name in names if name not in self._taken)
+        self._taken.add(name)
+        if self.core.scope == Scope.OUTSIDE:
+            self._lasting.add(name)
+        self._loaders[name] = LoaderState(name, training, spec, self)
+        return self._loaders[name]
+
+    def find(self, batch: object) -> "IssuedBatch | None":
+        """Recognise a batch that the script has handed back unchanged, so that it can be split."""
+        for loader in self._loaders.values():
+            if loader.issued and loader.issued.is_same(batch):
+                return loader.issued
+        return batch._issued if isinstance(batch, OpaqueBatch) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {LoaderKey.SOURCE: loader.source_state(), **loader.sizes()}
+            for name, loader in self._loaders.items()
+            if loader.training
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in state.keys() & self._loaders.keys():
+            self._loaders[name].source.load_state_dict(state[name][LoaderKey.SOURCE])
+            for key, now in self._loaders[name].sizes().items():
+                if name in self._lasting and state[name][key] != now:
+                    self.core.state.changes.append((f"{name}/{key}", state[name][key], now))
+
+    def _close(self) -> None:
+        for loader in self._loaders.values():
+            loader.source.close()
 
 
 class IssuedBatch:
@@ -31,11 +331,11 @@ class IssuedBatch:
         self._fingerprint: Fingerprint | None = None
 
     def for_script(self, device: torch.device, several_lanes: bool) -> Any:
-        """A plain batch on the device if there is one; else a value for `update` or `lanes`."""
+        """Return the plain batch on the device if there is one, and else an `OpaqueBatch`."""
         if several_lanes:
-            return Lanes(self, "This process has several lanes of the batch")
+            return OpaqueBatch(self, "This process has several lanes of the batch")
         if not self.lanes:
-            return Lanes(self, "The batch is too short to give this process a sample")
+            return OpaqueBatch(self, "The batch is too short to give this process a sample")
         lane = self.lanes[0]
         try:
             lane.data = to_device(lane.data, device)
@@ -46,13 +346,13 @@ class IssuedBatch:
             if lane.data is not TooLarge:
                 self._fingerprint = Fingerprint(lane.data)
                 return lane.data
-        return Lanes(self, "This batch does not fit in memory as a whole")
+        return OpaqueBatch(self, "This batch does not fit in memory as a whole")
 
     def is_same(self, value: object) -> bool:
         return self._fingerprint is not None and self._fingerprint.matches(value)
 
 
-class Lanes:
+class OpaqueBatch:
     """A batch that only `run.update` or `run.lanes` can open."""
 
     def __init__(self, issued: IssuedBatch, reason: str) -> None:
@@ -75,304 +375,10 @@ class Lanes:
     def __torch_function__(
         cls, function: object, types: object, arguments: Any = (), *_: Any, **__: Any
     ) -> Any:
-        lanes = next((item for item in arguments if isinstance(item, Lanes)), None)
+        lanes = next((item for item in arguments if isinstance(item, OpaqueBatch)), None)
         return lanes._refuse() if lanes is not None else NotImplemented
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # Debuggers and `copy` look for these.
             raise AttributeError(name)
         self._refuse()
-
-
-def delivery_of(value: object) -> IssuedBatch | None:
-    return value._issued if isinstance(value, Lanes) else None
-
-
-# Behind each loader: its source, and the way from there to the script.
-
-
-class Feed:
-    def __init__(self, name: str, training: bool, spec: LoaderSpec, feeds: "Feeds") -> None:
-        self.name, self.training, self.spec = name, training, spec
-        self.attempt, self.clock, self.skips = feeds.attempt, feeds.clock, feeds.skips
-        self.source, self._collation = spec.source(self.clock.show), spec.collation
-        self._convert = feeds.convert
-        self._has_others = self.attempt.group.size > 1
-        self.delivered: IssuedBatch | None = None
-        # By an open pass's number: who reads it, and in which of the clock's eras.
-        self.holders: dict[int, tuple[object, int]] = {}
-
-    def accept(self, pass_name: str, batch: Batch, shared: bool = True) -> IssuedBatch | None:
-        """Account for a batch's unreadable samples. None if it has no others.
-
-        Ranks that share a batch take every one, as each knows only its own lanes.
-        """
-        if batch.unreadable:
-            self.skips.unreadable(self.name, self.source.sample_count(), pass_name, batch)
-        is_empty = len(batch.unreadable) == batch.samples and not (shared and self._has_others)
-        return None if is_empty else IssuedBatch(batch, self.name, self.source, self._collation)
-
-    def deliver(self, issued: IssuedBatch) -> Any:
-        self.delivered = issued
-        several_lanes = self.training and len(self.attempt.own_lanes) > 1
-        batch = issued.for_script(self.attempt.device, several_lanes)
-        return self._convert(batch) if self._convert else batch
-
-    def look(self) -> Iterator[Any]:
-        """The script's own pass over a loader that is not for training."""
-        with closing(self.validate(each_once=False)) as issued_batches:
-            for issued in issued_batches:
-                self.attempt.generators.seed(issued.lanes[0].compute_seed)
-                yield self.deliver(issued)
-
-    def validate(self, each_once: bool) -> Generator[IssuedBatch, None, None]:
-        """A pass that makes no steps and leaves the training's random draws alone.
-
-        It is no part of the position: after a resume it starts over.
-        """
-        attempt, position = self.attempt, self.attempt.position
-        name = f"{self.name}@{position.step}#{position.count('pass ' + self.name)}"
-        lanes = range(attempt.settings.lanes if each_once else 1)
-        pass_spec = PassSpec(
-            number=position.epoch,
-            order_seed=attempt.seeds("order", name),
-            sample_seeds=[attempt.seeds("samples", name, lane) for lane in lanes],
-            own_lanes=attempt.own_lanes if each_once else lanes,
-            each_once=each_once,
-            training=False,
-            unreadable=self.skips.known_unreadable(name),
-        )
-        with (
-            attempt.generators.preserved(),
-            attempt.status.during(Phase.VALIDATION),
-            closing(self.source.read(pass_spec)) as batches,
-        ):
-            for batch in batches:
-                self.clock.validating(on_all_ranks=each_once)
-                if issued := self.accept(name, batch, shared=each_once):
-                    yield issued
-
-
-class Feeds:
-    """A run's feeds, by name."""
-
-    def __init__(self, attempt: Attempt, clock: Clock, skips: Skips) -> None:
-        self.attempt, self.clock, self.skips = attempt, clock, skips
-        self.convert: Callable[[Any], Any] | None = None  # for a script that is not torch's
-        self._feeds: dict[str, Feed] = {}
-        self._lasting: set[str] = set()  # the names of those made outside any loop
-        self._taken: set[str] = set()
-
-    def add(self, name: str | None, training: bool, spec: LoaderSpec) -> Feed:
-        stem = "train" if training else "val"
-        names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
-        name = name or next(name for name in names if name not in self._taken)
-        self._taken.add(name)
-        if not self.clock.in_loop:
-            self._lasting.add(name)
-        self._feeds[name] = Feed(name, training, spec, self)
-        return self._feeds[name]
-
-    def free_inner_names(self) -> None:
-        """A loader that is made anew in every epoch has the same name in each."""
-        self._taken = set(self._lasting)
-
-    def find(self, batch: object) -> IssuedBatch | None:
-        """The delivery that the script has handed back unchanged, if it has."""
-        for feed in self._feeds.values():
-            if feed.delivered and feed.delivered.is_same(batch):
-                return feed.delivered
-        return delivery_of(batch)
-
-    def state_dict(self) -> dict[str, Any]:
-        training = {name: feed for name, feed in self._feeds.items() if feed.training}
-        return {n: {"source": f.source.state_dict(), **_shape(f)} for n, f in training.items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in state.keys() & self._feeds.keys():
-            self._feeds[name].source.load_state_dict(state[name]["source"])
-            for key, now in _shape(self._feeds[name]).items():
-                if name in self._lasting and state[name][key] != now:
-                    self.clock.note_change(f"{name}/{key}", state[name][key], now)
-
-    def close(self) -> None:
-        for feed in self._feeds.values():
-            feed.source.close()
-
-
-def _shape(feed: Feed) -> dict[str, int | None]:
-    size = feed.spec.batch_size
-    return {"batch_size": size and int(size), "samples": feed.source.sample_count()}
-
-
-# One pass over a training loader.
-#
-# A pass *leads* when it is asked for a batch in an epoch and outside a step: then each of its turns
-# is a step. Otherwise it follows, as the second loader in a `zip` or one read within `run.steps`.
-# Either way its cursor is part of the position.
-
-
-class Pass:
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self._attempt, self._clock = feed.attempt, feed.clock
-        self._cursor: Cursor | None = None
-        self._batches: Generator[Batch, None, None] | None = None
-        self._read = 0  # how far `_batches` has come
-        self._era = self._label_era = -1
-        self._label: str | None = None
-        self._ended = False
-        if self._clock.in_epoch and self._clock.leader is None:
-            # A pass left open by an earlier epoch is not continued by a new `for` statement.
-            progress = self._progress()
-            progress.open = [cursor for cursor in progress.open if self._is_held(cursor)]
-
-    def turns(self) -> Iterator[Any]:
-        clock, feed = self._clock, self._feed
-        try:
-            while not self._ended:
-                if clock.leader is self:
-                    clock.end_step()
-                leads = clock.in_epoch and clock.leader is None
-                if leads and not self._request():
-                    return
-                issued = self._next(leads)
-                if issued and (not leads or clock.begin_step(self, feed.name)):
-                    yield feed.deliver(issued)
-        except BaseException as error:
-            clock.has_raised |= not isinstance(error, GeneratorExit)
-            raise
-        finally:
-            self._end()
-
-    def _request(self) -> bool:
-        clock = self._clock
-        is_new_here = self._label_era != clock.era
-        if is_new_here:
-            self._label = clock.lead(self._feed.name)
-            self._label_era = clock.era
-        if self._label is None:
-            return False
-        cursor = self._hold_cursor()
-        if is_new_here:
-            count = self._feed.source.batch_count()
-            clock.expect(count and count - cursor.batches, count)
-        return clock.request(self._label, cursor.exhausted)
-
-    def _next(self, leads: bool) -> IssuedBatch | None:
-        cursor = self._hold_cursor()
-        assert self._batches
-        if leads:
-            status = self._attempt.status
-            status.phase, status.waiting = Phase.STEP, True
-            batch = next(self._batches, None)
-            status.waiting = False
-        else:  # Reading in this process seeds the generators, which reading in a worker does not.
-            with self._attempt.generators.preserved():
-                batch = next(self._batches, None)
-        if batch is None:
-            cursor.exhausted = self._ended = True
-            return None
-        self._read = cursor.batches = cursor.batches + 1
-        cursor.samples += batch.samples
-        cursor.exhausted = batch.last
-        self._progress().batches += 1
-        return self._feed.accept(self._name(cursor), batch)
-
-    def _progress(self) -> Progress:
-        loaders = self._attempt.position.loaders
-        return loaders.get(self._feed.name) or loaders.setdefault(self._feed.name, Progress())
-
-    def _name(self, cursor: Cursor) -> str:
-        return f"{self._feed.name}#{cursor.number}"
-
-    def _is_held(self, cursor: Cursor) -> bool:
-        _, era = self._feed.holders.get(cursor.number, (None, None))
-        return era == self._clock.era
-
-    def _hold_cursor(self) -> Cursor:
-        """Go on with an open pass that nobody reads, as after a restore, or else begin one."""
-        if self._cursor and self._era == self._clock.era:
-            return self._cursor
-        progress, before = self._progress(), self._cursor
-        cursor = next((c for c in progress.open if not self._is_held(c)), None)
-        resumed = cursor is not None
-        if cursor is None:
-            cursor = Cursor(progress.passes, progress.batches)
-            progress.passes += 1
-            progress.open.append(cursor)
-        self._cursor, self._era = cursor, self._clock.era
-        self._feed.holders[cursor.number] = (self, self._era)
-        if cursor is not before or cursor.batches != self._read:
-            self._open(cursor, resumed)
-        return cursor
-
-    def _open(self, cursor: Cursor, resumed: bool) -> None:
-        attempt, name = self._attempt, self._feed.name
-        lanes = range(attempt.settings.lanes)
-        pass_spec = PassSpec(
-            number=cursor.number,
-            order_seed=attempt.seeds("order", name) + cursor.number,
-            sample_seeds=[attempt.seeds("samples", name, n) + cursor.first_batch for n in lanes],
-            own_lanes=attempt.own_lanes,
-            resumed=resumed,
-            batches_done=cursor.batches,
-            samples_done=cursor.samples,
-            unreadable=self._feed.skips.known_unreadable(self._name(cursor)),
-        )
-        if self._batches:
-            self._batches.close()
-        self._batches, self._read = self._feed.source.read(pass_spec), cursor.batches
-
-    def _end(self) -> None:
-        """The pass is over for good, by its last batch or by `break`, unless it was only cut."""
-        clock, cursor, progress = self._clock, self._cursor, self._progress()
-        if clock.leader is self:
-            clock.end_step()
-        if self._label_era == clock.era:
-            clock.end_pass(self._label or "")
-        if cursor and self._feed.holders.get(cursor.number) == (self, self._era):
-            del self._feed.holders[cursor.number]
-            is_cut = self._label is not None and self._attempt.position.cut == self._label
-            if self._era == clock.era and not is_cut:
-                progress.open = [other for other in progress.open if other is not cursor]
-                if (
-                    clock.is_only_looking()
-                    and not progress.open
-                    and progress.passes == cursor.number + 1
-                ):
-                    # A look at a batch before the loop does not change the training.
-                    progress.passes, progress.batches = cursor.number, cursor.first_batch
-        if self._batches:
-            self._batches.close()
-
-
-# What `run.loader` returns.
-
-
-class Loader:
-    """Batches in an order that follows from the seed. A turn of a training loader is a step."""
-
-    def __init__(self, feed: Feed, original: object) -> None:
-        self._feed, self._original = feed, original
-        self.name, self.training = feed.name, feed.training
-        self.dataset, self.batch_size = feed.spec.dataset, feed.spec.batch_size
-
-    @property
-    def position(self) -> int:
-        """The number of the current batch in its pass. `enumerate` gets it wrong after a resume."""
-        return self._feed.delivered.batch.number if self._feed.delivered else 0
-
-    def __iter__(self) -> Iterator[Any]:
-        return Pass(self._feed).turns() if self.training else self._feed.look()
-
-    def __len__(self) -> int:
-        if (count := self._feed.source.batch_count()) is None:
-            raise TypeError(f"The loader {self.name!r} has no length, as its source has none.")
-        return count
-
-    def __getattr__(self, name: str) -> Any:
-        """Whatever else the `DataLoader` that this one took over has, such as its sampler."""
-        if name.startswith("_") or not hasattr(self._original, name):
-            raise AttributeError(f"A loader has no attribute {name!r}")
-        return getattr(self._original, name)

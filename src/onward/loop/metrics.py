@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy
 import torch
 
+from onward import format
 from onward.errors import UsageError, announce, suggestion
 from onward.loop.attempt import Attempt
 from onward.loop.images import as_png, is_picture
@@ -21,8 +22,10 @@ _READY = frozenset({float, int, str, bool, type(None)})
 
 
 class MetricLog:
-    def __init__(self, attempt: Attempt, on_best: Callable[[], None]) -> None:
-        self._attempt, self._on_best = attempt, on_best
+    """Collects one row for each step, and hands finished rows to the store a few times a second."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
         self._goal = attempt.settings.best
         # More may be logged at this step, so its row is part of the state.
         self._row: Entry = {"step": 0}
@@ -32,7 +35,8 @@ class MetricLog:
         self._flush_at = 0.0
         self._warned_of_lost_image = False
 
-    def log(self, values: Mapping[str, object]) -> None:
+    def log(self, values: Mapping[str, object]) -> bool:
+        """Add values to the current step's row. Returns whether `--best` has a new best."""
         if "step" in values:
             raise UsageError("run.log adds the step by itself. Give the value another name.")
         step = self._attempt.position.step
@@ -46,12 +50,11 @@ class MetricLog:
                 self._log_image(name, as_png(name, value))
             else:
                 self._row[name] = _held(name, value)
-        if self._goal and self._goal.metric in values:
-            self._judge(_plain(self._row.get(self._goal.metric)))
+        return self._goal is not None and self._goal.metric in values and self._is_new_best()
 
     def _log_image(self, name: str, png: bytes) -> None:
-        """The row gets only the file's path, so no snapshot holds an image."""
-        if self._attempt.catching_up_to or not self._attempt.group.is_rank_zero:
+        """Write an image to its file. The row gets only the path, so no snapshot holds it."""
+        if self._attempt.is_resuming or not self._attempt.group.is_rank_zero:
             return
         path = image_path(name, self._row["step"])
         try:
@@ -63,14 +66,16 @@ class MetricLog:
         else:
             self._row[name] = path
 
-    def _judge(self, value: Any) -> None:
+    def _is_new_best(self) -> bool:
         assert self._goal
+        value = _plain(self._row.get(self._goal.metric))
         if is_number(value) and math.isfinite(value) and self._goal.beats(value, self._best):
             self._best = value
-            self._on_best()
+            return True
+        return False
 
     def finish_row(self) -> None:
-        if len(self._row) > 1 and not self._attempt.catching_up_to:
+        if len(self._row) > 1 and not self._attempt.resume_target:
             self._finished.append(self._row)
         self._row = {"step": self._row["step"]}
 
@@ -90,7 +95,7 @@ class MetricLog:
             self._attempt.store.log(rows)
 
     def latest(self) -> Entry:
-        """The last finite number logged under each name."""
+        """Return the last finite number logged under each name."""
         values = {**self._latest, **_plain_row(self._row)}
         del values["step"]
         return {k: v for k, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
@@ -102,17 +107,19 @@ class MetricLog:
             announce(f"--best names {self._goal.metric!r}, which was never logged.{advice}")
 
     def state_dict(self) -> dict[str, Any]:
-        goal = self._goal and [self._goal.metric, self._goal.lower_is_better]
-        row = _plain_row(self._row)
-        return {"row": row, "latest": self._latest, "goal": goal, "best": self._best}
+        return format.METRIC_LOG.dump(self, _row=_plain_row(self._row), _goal=self._stored_goal())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._row, self._latest, self._finished = state["row"], state["latest"], []
-        self._best = state["best"] if state["goal"] == self.state_dict()["goal"] else None
+        saved = format.METRIC_LOG.load(state)
+        self._row, self._latest, self._finished = saved["_row"], saved["_latest"], []
+        self._best = saved["_best"] if saved["_goal"] == self._stored_goal() else None
+
+    def _stored_goal(self) -> list[object] | None:
+        return [self._goal.metric, self._goal.lower_is_better] if self._goal else None
 
 
 def _held(name: str, value: Any) -> object:
-    """The value as it is now. A GPU's tensor is copied there, since reading it means waiting."""
+    """Return the value as it is now. A GPU's tensor is copied there, as reading it waits."""
     if isinstance(value, torch.Tensor) and value.numel() <= (
         LONGEST_LIST if value.dim() == 1 else 1
     ):

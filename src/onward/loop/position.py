@@ -1,13 +1,18 @@
-"""Where a run stands. Sample order and every random draw follow from this and the seed."""
+"""Where a run stands. Sample order and every random draw follow from this and the seed.
+
+These are plain records. Anyone may read them; only `loop/core.py` writes them.
+"""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
+
+from onward import format
 
 
 @dataclass
 class Cursor:
-    """How far one pass over a training loader has come."""
+    """How far one pass over a training loader has come, in batches consumed, not fetched."""
 
     number: int  # how many passes over this loader came before
     first_batch: int  # how many batches they held
@@ -17,8 +22,8 @@ class Cursor:
 
 
 @dataclass
-class Progress:
-    """One training loader's passes."""
+class LoaderProgress:
+    """One training loader's passes: how many were begun, and the cursors of the open ones."""
 
     passes: int = 0
     batches: int = 0
@@ -27,6 +32,8 @@ class Progress:
 
 @dataclass
 class Position:
+    """The finished steps and epochs, and the place in the script's current loop and passes."""
+
     step: int = 0
     epoch: int = 0
     epoch_began_at: int = 0  # the step
@@ -38,23 +45,31 @@ class Position:
     # A pass is labelled with its loader's name and a count, such as "train#0".
     within: str | None = None  # the pass that was about to go on; None at the top of an epoch
     cut: str | None = None  # the pass that a bound on the steps has cut short
-    loaders: dict[str, Progress] = field(default_factory=dict)
-    turns: dict[str, int] = field(default_factory=dict)  # of each `run.steps` within this epoch
+    loaders: dict[str, LoaderProgress] = field(default_factory=dict)
+    steps_in_epoch: dict[str, int] = field(default_factory=dict)  # of each inner `run.steps`
     # How often each thing has happened since the last step ended. Seeds and decisions refer to it.
     tally: dict[str, int] = field(default_factory=dict)
+    # Not stored. It rises whenever the run moves on, which tells whether a snapshot is stale.
+    revision: int = 0
 
-    def count(self, what: str) -> int:
-        """Note one more occurrence, and return its number."""
-        number = self.tally.get(what, 0)
-        self.tally[what] = number + 1
-        return number
 
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+def dump_position(position: Position) -> dict[str, Any]:
+    """Return the position as it is stored."""
+    loaders = {
+        name: format.LOADER_PROGRESS.dump(
+            progress, open=[format.CURSOR.dump(cursor) for cursor in progress.open]
+        )
+        for name, progress in position.loaders.items()
+    }
+    return format.POSITION.dump(position, loaders=loaders)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
-        self.loaders = {
-            name: Progress(saved["passes"], saved["batches"], [Cursor(**c) for c in saved["open"]])
-            for name, saved in state["loaders"].items()
-        }
+
+def parse_position(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes of a stored position."""
+    attributes = format.POSITION.load(stored)
+    loaders = {}
+    for name, saved in attributes["loaders"].items():
+        progress = format.LOADER_PROGRESS.load(saved)
+        cursors = [Cursor(**format.CURSOR.load(cursor)) for cursor in progress.pop("open")]
+        loaders[name] = LoaderProgress(**progress, open=cursors)
+    return {**attributes, "loaders": loaders}

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from onward import format
 from onward.config.units import counted
 from onward.data.batch import Batch
 from onward.errors import OnwardError, announce
+from onward.format import Event
 from onward.loop.attempt import Attempt
-from onward.loop.faults import Diverged
-from onward.runs.journal import UNREADABLE_SAMPLE
+from onward.loop.errors import Diverged
 
 _MOST_LISTED = 8
 # Non-finite updates that do not come in a row are fatal at so many times the limit in this window.
@@ -16,6 +17,8 @@ _SCATTERED, _WINDOW = 5, 100
 
 
 class Skips:
+    """One rank's counts of split batches, bad samples and non-finite updates."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self.split_batches = 0
@@ -26,7 +29,7 @@ class Skips:
         self._samples: dict[str, dict[str, int]] = {}  # by loader and index: how often skipped
         self._in_a_row = (-1, 0)  # the step at which samples were last skipped, and how many
         self._unreadable: dict[str, dict[int, list[int]]] = {}  # by pass and batch: the places
-        for decisions in attempt.decisions(UNREADABLE_SAMPLE).values():
+        for decisions in attempt.decisions(Event.UNREADABLE_SAMPLE).values():
             for decision in decisions:
                 self._places(decision["pass"], decision["batch"]).append(decision["place"])
 
@@ -43,14 +46,14 @@ class Skips:
             if is_news:
                 where: dict[str, Any] = {"pass": pass_name, "batch": batch.number, "place": place}
                 self._attempt.record_decision(
-                    UNREADABLE_SAMPLE, loader=loader, index=str(key), cause=cause, **where
+                    Event.UNREADABLE_SAMPLE, loader=loader, index=str(key), cause=cause, **where
                 )
                 known.append(place)
             self.sample(loader, total, key, f"cannot be read: {cause}", is_news)
         self.batch_done(loader, total, lost=len(batch.unreadable), all_lost=not batch.lanes)
 
     def sample(self, loader: str, total: int | None, key: object, why: str, is_news: bool) -> None:
-        """A sample is left out. It is named the first time, and not again on a replay."""
+        """Count a sample that is left out. It is named the first time, and not on a replay."""
         skipped = self._samples.setdefault(loader, {})
         skipped[str(key)] = skipped.get(str(key), 0) + 1
         self._last_reason = f"sample {key} of {loader} {why.rstrip('.')}"
@@ -65,7 +68,7 @@ class Skips:
             announce(f"skipped: {self._last_reason}")
 
     def batch_done(self, loader: str, total: int | None, lost: int, all_lost: bool) -> None:
-        """Where nothing at all can be used, waiting for a share of a large data set takes long."""
+        """Fail early if no sample at all can be used: a share of a large data set takes long."""
         step = self._attempt.position.step
         last_step, before = self._in_a_row
         lost += before if step - last_step <= 1 else 0
@@ -78,7 +81,7 @@ class Skips:
             )
 
     def nonfinite(self, what: str) -> None:
-        """An update or a whole step is left out at the current step."""
+        """Count an update or a whole step that is left out, and fail if there are too many."""
         step, limit = self._attempt.position.step, self._attempt.settings.max_nonfinite
         self._nonfinite_count += 1
         window = max(_WINDOW, 2 * _SCATTERED * limit)
@@ -96,7 +99,14 @@ class Skips:
                 steps[0],
             )
 
-    def summary(self) -> str | None:
+    def report(self) -> None:
+        """Say what this rank has split or skipped in all, if anything."""
+        if summary := self._summary():
+            group = self._attempt.group
+            where = f", on rank {group.rank}" if group.size > 1 else ""
+            announce(f"in all{where}: {summary}")
+
+    def _summary(self) -> str | None:
         found = []
         if self.split_batches:
             found.append(
@@ -105,7 +115,9 @@ class Skips:
         if self._nonfinite_count:
             found.append(f"{counted(self._nonfinite_count, 'non-finite update')} skipped")
         for loader, skipped in self._samples.items():
-            keys = ", ".join([*skipped][:_MOST_LISTED]) + ", ..." * (len(skipped) > _MOST_LISTED)
+            keys = ", ".join([*skipped][:_MOST_LISTED])
+            if len(skipped) > _MOST_LISTED:
+                keys += ", ..."
             found.append(
                 f"{counted(len(skipped), 'sample')} of {loader} skipped "
                 f"{counted(sum(skipped.values()), 'time')} (index {keys})"
@@ -113,19 +125,7 @@ class Skips:
         return "; ".join(found) or None
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "split_batches": self.split_batches,
-            "steps_left_out": self.steps_left_out,
-            "nonfinite_count": self._nonfinite_count,
-            "nonfinite_steps": self._nonfinite_steps,
-            "samples": self._samples,
-            "in_a_row": self._in_a_row,
-        }
+        return format.SKIPS.dump(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.split_batches, self._samples = state["split_batches"], state["samples"]
-        self._nonfinite_count, self.steps_left_out = (
-            state["nonfinite_count"],
-            state["steps_left_out"],
-        )
-        self._nonfinite_steps, self._in_a_row = state["nonfinite_steps"], state["in_a_row"]
+        vars(self).update(format.SKIPS.load(state))

@@ -8,115 +8,154 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from onward.errors import CheckpointError, UsageError
+from onward.format import Event, RestorePoint, Tree
 from onward.loop.attempt import Attempt
 from onward.runs.paths import STATE_FILE, rank_file
 from onward.state.decode import Decoder, copy_generator
 from onward.state.encode import Encoder, Node
 from onward.state.file import StateFile, StoredStateFile
-from onward.state.identity import Places, places_in, put_back, unchanged
+from onward.state.identity import ObjectsByPath, objects_by_path, preserve_identity, unchanged
 from onward.state.optimizers import Change
 from onward.state.tracked import Tracked
 from onward.store.snapshots import SnapshotFiles
 from onward.tensors.distributed.sharding import Sharder, local_part
 from onward.tensors.gradients import parameters_of
-from onward.tensors.modules import is_lazy
+from onward.tensors.modules import BufferSlots, is_lazy
 from onward.tensors.seeds import GENERATORS
 
 
-class Part(Protocol):
+class Stateful(Protocol):
+    """One of Onward's own objects whose state is a part of every snapshot."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class State:
-    def __init__(self, attempt: Attempt, sharder: Sharder | None) -> None:
-        self._attempt, self._sharder = attempt, sharder
+    """Gathers this rank's state into a state file, and restores it from one.
+
+    A resume may restore twice, and the script may still be building its objects in between. So
+    `restore` only remembers what does not fit, and `confirm` raises it once the script has arrived.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self.sharder = Sharder(attempt.device) if attempt.settings.strategy == "fsdp" else None
         self.tracked = Tracked()
         self.values: dict[Any, Any] = {}  # `run.state`
-        self.parts: dict[str, Part] = {"position": attempt.position}
-        self.own_parts: set[str] = set()  # the names of those that differ from rank to rank
+        # Set when a forward pass outside any lane may have left the ranks' buffers different.
+        self.buffers_differ = False
+        self._parts: dict[str, Stateful] = {}
+        self._per_rank: set[str] = set()
+        self.buffers: BufferSlots | None = None
         self.changes: list[Change] = []  # where the script now differs from the restored state
         self._misfit: CheckpointError | None = None
         self._last: StateFile | None = None
-        self._image: StoredStateFile | None = None  # what is being restored
-        self._point = "loop"  # of the last restore
+        self._file: StoredStateFile | None = None  # what is being restored
+        self._point: str = RestorePoint.LOOP  # of the last restore
         # For the two points at which a restore may happen: the loop's entry, and the pass's start.
-        self._anchors: dict[str, Places] = {"loop": {}, "pass": {}}
+        self._identities: dict[str, ObjectsByPath] = {RestorePoint.LOOP: {}, RestorePoint.PASS: {}}
+
+    def add_part(self, key: str, part: Stateful, per_rank: bool = False) -> None:
+        """Save and restore one of Onward's own objects. Without `per_rank`, rank 0's serves all."""
+        self._parts[key] = part
+        if per_rank:
+            self._per_rank.add(key)
+
+    def find_buffers(self) -> BufferSlots:
+        """Find where the modules keep their buffers, and remember that as `buffers`."""
+        self.buffers = BufferSlots(self.tracked.modules())
+        return self.buffers
+
+    def forget_buffers(self) -> None:
+        """Have the buffers looked for again, as modules may have been added or changed."""
+        self.buffers = None
+
+    def share_buffers(self, source: int = 0) -> None:
+        """Give every rank the buffers of one. All ranks call this together."""
+        if self._attempt.group.size > 1:
+            self._attempt.group.broadcast((self.buffers or self.find_buffers()).present(), source)
+        self.buffers_differ = False
 
     def _roots(self) -> dict[str, Any]:
         return {**self.tracked.objects, "run.state": self.values}
 
-    def _places(self) -> Places:
-        return places_in(self._roots(), self.tracked.elsewhere)
+    def _objects(self) -> ObjectsByPath:
+        return objects_by_path(self._roots(), self.tracked.elsewhere)
 
-    def anchor(self, point: str) -> None:
-        """The script is at a point where a restore may happen. See `frameworks.state.anchors`."""
-        self._anchors[point] = self._places()
+    def note_identities(self, point: str) -> None:
+        """Note which objects the state holds at a point where a restore may happen.
 
-    def images(self) -> dict[str, StateFile]:
-        """This rank's state as it is now, by file name. The tensors are not copied yet."""
+        A restore fills those very objects, so that the script's references to them stay valid.
+        """
+        self._identities[point] = self._objects()
+
+    def files(self) -> dict[str, StateFile]:
+        """Return this rank's state as it is now, by file name. The tensors are not copied yet."""
         group = self._attempt.group
         encoder = Encoder()
         sections: dict[str, Node] = {}
         weights: list[str] = []
-        if group.is_rank_zero or self._sharder:
+        if group.is_rank_zero or self.sharder:
             sections, weights = self.tracked.encode(encoder)
         if not group.is_rank_zero:
             encoder = encoder.with_only_shards()
             weights = [name for name in weights if name in encoder.tensors]
-            objects = self.tracked.objects.items()
-            generators = {name: value for name, value in objects if isinstance(value, GENERATORS)}
-            sections = {"generators": encoder.encode(generators, "__generators__")}
-        names = self.parts.keys() if group.is_rank_zero else sorted(self.own_parts)
-        places = self._places()
-        tree = encoder.tree(
-            **sections,
-            values=encoder.encode(self.values, "run.state"),
-            parts=encoder.encode({n: self.parts[n].state_dict() for n in names}, "__parts__"),
-            ranks=group.size,
-            anchored={point: unchanged(old, places) for point, old in self._anchors.items()},
-        )
+            tracked = self.tracked.objects.items()
+            generators = {name: value for name, value in tracked if isinstance(value, GENERATORS)}
+            sections = {Tree.GENERATORS: encoder.encode(generators, "__generators__")}
+        names = self._parts.keys() if group.is_rank_zero else sorted(self._per_rank)
+        objects = self._objects()
+        sections[Tree.VALUES] = encoder.encode(self.values, "run.state")
+        parts = {name: self._parts[name].state_dict() for name in names}
+        sections[Tree.PARTS] = encoder.encode(parts, "__parts__")
+        sections[Tree.RANKS] = group.size
+        sections[Tree.SAME_OBJECTS] = {
+            point: unchanged(old, objects) for point, old in self._identities.items()
+        }
+        tree = encoder.tree(**sections)
         self._last = StateFile(tree, encoder.tensors, weights, self._last)
         return {rank_file(group.rank): self._last}
 
-    def restore(self, place: SnapshotFiles, point: str, is_final: bool = False) -> None:
+    def restore(self, saved: SnapshotFiles, point: str, is_final: bool = False) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
         group, device = self._attempt.group, self._attempt.device
         # A second restore finds the pages mapped already.
-        image = self._image = self._image or StoredStateFile(place.files[STATE_FILE], place.files)
-        decoder = Decoder(image.tree, image.tensor, device, image.sharded_reader(self._sharder))
-        if self._sharder and not image.tree["sharded"]:
+        file = self._file = self._file or StoredStateFile(saved.files[STATE_FILE], saved.files)
+        decoder = Decoder(file.tree, file.tensor, device, file.sharded_reader(self.sharder))
+        if self.sharder and not file.tree[Tree.SHARDED]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
         self.changes, self._misfit = [], None
-        before, self._point = self._places(), point
+        before, self._point = self._objects(), point
         try:
-            self.changes += self.tracked.restore(image.tree, decoder, is_final)
+            self.changes += self.tracked.restore(file.tree, decoder, is_final)
         except CheckpointError as misfit:
             self._misfit = misfit
-        if image.tree["ranks"] != group.size:
-            self.changes.append(("the number of processes", image.tree["ranks"], group.size))
-        parts = decoder.decode(image.tree["parts"])
-        if not parts.keys() <= self.parts.keys():
+        if file.tree[Tree.RANKS] != group.size:
+            self.changes.append(("the number of processes", file.tree[Tree.RANKS], group.size))
+        parts = decoder.decode(file.tree[Tree.PARTS])
+        if not parts.keys() <= self._parts.keys():
             raise UsageError("This run was begun with TensorFlow. Go on with --framework tf.")
-        if 0 < group.rank < image.tree["ranks"]:  # A rank that is new begins as a copy of rank 0.
-            image = StoredStateFile(place.files[rank_file(group.rank)])
-            decoder = Decoder(image.tree, image.tensor, device)
-            parts |= decoder.decode(image.tree["parts"])
-            for name, generator in decoder.decode(image.tree["generators"]).items():
+        if 0 < group.rank < file.tree[Tree.RANKS]:  # A rank that is new begins as a copy of rank 0.
+            file = StoredStateFile(saved.files[rank_file(group.rank)])
+            decoder = Decoder(file.tree, file.tensor, device)
+            parts |= decoder.decode(file.tree[Tree.PARTS])
+            for name, generator in decoder.decode(file.tree[Tree.GENERATORS]).items():
                 if name in self.tracked.objects:
                     copy_generator(generator, self.tracked.objects[name])
         self.values.clear()
-        self.values.update(decoder.decode(image.tree["values"]))
-        put_back(self._roots(), before, set(image.tree["anchored"][point]))
+        self.values.update(decoder.decode(file.tree[Tree.VALUES]))
+        preserve_identity(self._roots(), before, set(file.tree[Tree.SAME_OBJECTS][point]))
         for name, state in parts.items():
-            self.parts[name].load_state_dict(state)
+            self._parts[name].load_state_dict(state)
 
-    def forget_image(self) -> None:
-        self._image = None
+    def forget_file(self) -> None:
+        """Let go of the file that was being restored."""
+        self._file = None
 
     def warn_of_lost_weights(self) -> None:
-        """A resume would go on with random values for whatever is trained but not stored."""
+        """Warn of weights that are trained but not stored: a resume would have random values."""
         encoder = Encoder()
         self.tracked.encode(encoder)
         for name, optimizer in self.tracked.hand_written.optimizers.items():
@@ -127,15 +166,15 @@ class State:
                     "Pass their module to run.track."
                 )
 
-    def confirm(self, place: SnapshotFiles | None) -> None:
-        """The script has arrived where the state was taken, so now all of it has to fit."""
-        if self._misfit and place:
-            self.restore(place, self._point, is_final=True)
-        self.forget_image()
+    def confirm(self, saved: SnapshotFiles | None) -> None:
+        """Raise what still does not fit, now that the script has arrived, and journal changes."""
+        if self._misfit and saved:
+            self.restore(saved, self._point, is_final=True)
+        self.forget_file()
         if self._misfit:
             raise self._misfit
         attempt, step = self._attempt, self._attempt.position.step
-        for key, old, new in self.tracked.overruled if place and not place.in_memory else ():
+        for key, old, new in self.tracked.overruled if saved and not saved.in_memory else ():
             attempt.say(
                 f"the script sets {key} to {new!r} where it was {old!r}, but the saved value is "
                 "restored. To change it, set it inside the loop."
@@ -143,4 +182,4 @@ class State:
         for key, old, new in self.changes if attempt.group.is_rank_zero else ():
             attempt.say(f"{key} has changed from {old!r} to {new!r}, in effect from step {step}")
             facts = {"step": step, "key": key, "old": repr(old), "new": repr(new)}
-            attempt.store.log_event("changed", facts)
+            attempt.store.log_event(Event.CHANGED, facts)

@@ -27,6 +27,8 @@ from onward.store.snapshots import SnapshotFiles
 
 # The variable that holds the descriptors of the connection, the status page and the stack file.
 VARIABLE = "ONWARD_SUPERVISOR"
+# The variable that holds the orders for a probe of `check` or `replay`. An ordinary run has none.
+PROBE_VARIABLE = "ONWARD_PROBE"
 
 # The exit code that follows each signal that asks for a stop.
 STOP_SIGNALS = {signal.SIGTERM: STOPPED, signal.SIGUSR1: STOPPED, signal.SIGINT: INTERRUPTED}

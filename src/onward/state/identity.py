@@ -22,7 +22,7 @@ from onward.state.encode import SCALARS, attributes
 from onward.state.objects import is_plain_object
 from onward.tensors.seeds import GENERATORS
 
-Places = dict[str, Any]  # objects by their paths
+ObjectsByPath = dict[str, Any]  # objects by their paths
 
 # Beyond these, a value is bulk data that nobody refers to by name.
 _DEEPEST, _WIDEST = 4, 1000
@@ -46,7 +46,9 @@ def _children(value: Any) -> Iterator[tuple[Any, Any]]:
     return ((k, v) for k, v in itertools.islice(items, _WIDEST) if type(v) not in SCALARS)
 
 
-def places_in(value: Any, left_out: Collection[int], path: str = "", depth: int = 0) -> Places:
+def objects_by_path(
+    value: Any, left_out: Collection[int], path: str = "", depth: int = 0
+) -> ObjectsByPath:
     """Return the objects within a value, by their paths.
 
     Below the top level, objects whose `id` is in `left_out` are not looked into.
@@ -55,22 +57,24 @@ def places_in(value: Any, left_out: Collection[int], path: str = "", depth: int 
     for key, child in _children(value) if depth <= _DEEPEST else ():
         found[f"{path}/{key!r}"] = child
         if not depth or id(child) not in left_out:
-            found |= places_in(child, left_out, f"{path}/{key!r}", depth + 1)
+            found |= objects_by_path(child, left_out, f"{path}/{key!r}", depth + 1)
     return found
 
 
-def unchanged(before: Places, now: Places) -> list[str]:
+def unchanged(before: ObjectsByPath, now: ObjectsByPath) -> list[str]:
     """List the paths that lead to the same object as before."""
     return [path for path, value in now.items() if before.get(path) is value]
 
 
-def put_back(value: Any, before: Mapping[str, Any], paths: Collection[str], path: str = "") -> None:
+def preserve_identity(
+    value: Any, before: Mapping[str, Any], paths: Collection[str], path: str = ""
+) -> None:
     """Move what a restore has put at these paths into the objects that were there before."""
     for key, new in list(_children(value)):
         inner = f"{path}/{key!r}"
         if inner not in paths:
             continue
-        put_back(new, before, paths, inner)
+        preserve_identity(new, before, paths, inner)
         old = before.get(inner)
         if old is new or type(old) is not type(new) or not _fill(old, new):
             continue

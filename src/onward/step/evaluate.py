@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onward.loop.attempt import Attempt
-from onward.loop.clock import Clock
-from onward.loop.loader import Feed, IssuedBatch
-from onward.state.tracked import Tracked
-from onward.step.lanes import LaneRunner
-from onward.step.piece import Piece
+from onward import format
+from onward.format import Label, Part, Tally
+from onward.loop.core import Core, Scope
+from onward.loop.loader import IssuedBatch, LoaderState
 from onward.step.result import Result, Term, Totals, unpack
-from onward.step.split import Splitter
+from onward.step.split import Piece, Splitter
 from onward.step.strategies import STAND_IN, Strategy
 from onward.tensors.gradients import Precision
 from onward.tensors.modules import evaluating
@@ -32,19 +30,14 @@ class _Evaluated(NamedTuple):
 
 
 class Evaluator:
+    """Carries out `run.evaluate`, and remembers the results that a resume comes past again."""
+
     def __init__(
-        self,
-        attempt: Attempt,
-        tracked: Tracked,
-        clock: Clock,
-        splitter: Splitter,
-        precision: Precision,
-        strategy: Strategy,
-        lanes: LaneRunner,
+        self, core: Core, strategy: Strategy, splitter: Splitter, precision: Precision
     ) -> None:
-        self._attempt, self._tracked, self._clock = attempt, tracked, clock
-        self._splitter, self._precision = splitter, precision
-        self._strategy, self._lanes = strategy, lanes
+        self._core, self._attempt, self._tracked = core, core.attempt, core.tracked
+        self._strategy, self._splitter, self._precision = strategy, splitter, precision
+        core.state.add_part(Part.EVALUATIONS, self)
         # Results that a script comes past again on its way to the saved position, where the
         # weights are no longer those that it evaluated: this epoch's, and those between loops.
         self._in_epoch: dict[str, Any] = {}
@@ -53,55 +46,64 @@ class Evaluator:
     def evaluate(
         self,
         function: Callable[[Any], Any],
-        feed: Feed,
+        loader: LoaderState,
         count: Callable[[Any], Any] | None,
         limit: int | None,
     ) -> Result:
-        clock, position = self._clock, self._attempt.position
-        if clock.leader is not None:
-            return self._compute(function, feed, count, limit)
-        known = self._in_epoch if clock.in_epoch else self._between_loops
-        stretch = f"epoch {position.epoch} " if clock.in_epoch else f"loop {clock.loops_entered} "
-        label = stretch + clock.label(f"evaluate {feed.name}")
-        if self._attempt.catching_up_to and label in known:
+        """Compute the result, or give the remembered one while the attempt is resuming."""
+        core = self._core
+        if core.step_owner is not None:
+            return self._compute(function, loader, count, limit)
+        if core.scope == Scope.EPOCH:
+            known, prefix = self._in_epoch, Label.IN_EPOCH.format(number=core.position.epoch)
+        else:
+            known = self._between_loops
+            prefix = Label.BETWEEN_LOOPS.format(number=core.loops_entered)
+        label = prefix + core.label(Label.EVALUATION.format(loader=loader.name))
+        if self._attempt.is_resuming and label in known:
             loss, metrics, terms, has_outputs = known[label]
-            outputs = self._compute(function, feed, count, limit).outputs if has_outputs else None
+            outputs = self._compute(function, loader, count, limit).outputs if has_outputs else None
             return Result(loss, metrics, outputs, count=terms)
-        result = self._compute(function, feed, count, limit)
-        if clock.in_epoch:
-            known = self._in_epoch = {k: v for k, v in known.items() if k.startswith(stretch)}
+        result = self._compute(function, loader, count, limit)
+        if core.scope == Scope.EPOCH:
+            known = self._in_epoch = {k: v for k, v in known.items() if k.startswith(prefix)}
         known[label] = (result.loss, dict(result.metrics), result.count, result.outputs is not None)
         return result
 
     def _compute(
         self,
         function: Callable[[Any], Any],
-        feed: Feed,
+        loader: LoaderState,
         count: Callable[[Any], Any] | None,
         limit: int | None,
     ) -> Result:
         group, batches = self._attempt.group, []
         if group.size > 1:
-            group.exchange(None)  # A rank that has come here alone is told so, and does not hang.
-            self._lanes.share_buffers()
+            # A rank that has come here alone is told so, and does not hang.
+            group.exchange(None, "run.evaluate")
+            self._core.state.share_buffers()
         with (
-            closing(feed.validate(each_once=True)) as issued_batches,
+            closing(loader.validate(each_once=True)) as issued_batches,
             evaluating(self._tracked.modules()),
             torch.no_grad(),
         ):
             for issued in itertools.islice(issued_batches, limit):
                 # Updates count their work upward from 0, so evaluations count downward.
-                work = -1 - self._attempt.position.count("evaluated batch")
+                work = -1 - self._core.count(Tally.EVALUATED_BATCH)
                 compute = partial(self._batch, function, count, issued)
-                purpose, together = f"evaluation {feed.name}", self._strategy.shares_each_pass
+                purpose, together = (
+                    Label.EVALUATION_LIMIT.format(loader=loader.name),
+                    self._strategy.shares_each_pass,
+                )
                 batches += self._splitter.run(
                     issued, purpose, work, compute, lambda: None, together
                 )
-        found = sorted(itertools.chain(*group.exchange(batches)), key=lambda piece: piece.order)
+        by_rank = group.exchange(batches, "the end of run.evaluate")
+        found = sorted(itertools.chain(*by_rank), key=lambda piece: piece.order)
         totals = Totals.of(piece.terms for piece in found)
         parts = [outputs for piece in found for outputs in piece.outputs]
         outputs = concatenate(parts) if parts else None
-        if feed.spec.batch_sampler is not None:
+        if loader.spec.batch_sampler is not None:
             keys = [key for piece in found for key in piece.keys]
             outputs = reorder(outputs, sorted(range(len(keys)), key=keys.__getitem__))
         return Result(totals.loss(), totals.metrics(), outputs, count=totals.count)
@@ -127,7 +129,7 @@ class Evaluator:
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        return {"in_epoch": self._in_epoch, "between_loops": self._between_loops}
+        return format.EVALUATIONS.dump(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._in_epoch, self._between_loops = state["in_epoch"], state["between_loops"]
+        vars(self).update(format.EVALUATIONS.load(state))

@@ -1,33 +1,44 @@
 """Takes a process through its lanes of a batch: their seeds, their buffers, and their sum."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from onward.data.batch import TooLarge
-from onward.loop.attempt import Attempt
+from onward.format import Seed, Tally
+from onward.loop.core import Core
 from onward.loop.loader import IssuedBatch
-from onward.state.tracked import Tracked
-from onward.step.piece import Piece, whole_piece
-from onward.step.strategies import STAND_IN, Lanes, Strategy
-from onward.tensors.modules import BufferCopy, silenced
+from onward.step.split import Piece, whole_piece
+from onward.step.strategies import STAND_IN, LanesByRank, Strategy
+from onward.tensors.modules import BufferSlots, is_lazy, silenced
+from onward.tensors.torch_private import foreach_copy
 from onward.tensors.trees import to_device
 
 
 class LaneRunner:
-    def __init__(self, attempt: Attempt, tracked: Tracked, strategy: Strategy) -> None:
-        self._attempt, self._tracked, self._strategy = attempt, tracked, strategy
-        self._is_alone = attempt.settings.lanes == 1 and attempt.group.size == 1
-        self.find_buffers()
+    """Runs this process's pieces of a batch so that the result is that of one process per lane."""
 
-    def find_buffers(self) -> None:
-        self.at_start = BufferCopy(self._tracked.modules())
-        self._after_first_lane = BufferCopy(self._tracked.modules())
+    def __init__(self, core: Core, strategy: Strategy) -> None:
+        attempt = core.attempt
+        self._core, self._attempt, self._tracked = core, attempt, core.tracked
+        self._strategy = strategy
+        self._is_alone = attempt.settings.lanes == 1 and attempt.group.size == 1
+        self._at_start, self._after_first_lane = BufferCopy(), BufferCopy()
+
+    def keep_buffers(self) -> None:
+        """Copy the buffers as they are before an update. Each of its lanes starts from them."""
+        state = self._core.state
+        self._at_start.take(state.buffers or state.find_buffers())
+
+    def restore_buffers(self) -> None:
+        """Undo what forward passes have done to the buffers since `keep_buffers`."""
+        self._at_start.put_back()
 
     def whole_pieces(self, batch: Any, issued: IssuedBatch | None) -> list[Piece]:
-        """This process's share of a batch that is not to be split."""
+        """Return this process's share of a batch that is not to be split."""
         attempt = self._attempt
         if issued:
             if any(lane.data is TooLarge for lane in issued.lanes):
@@ -37,61 +48,55 @@ class LaneRunner:
         lanes = attempt.own_lanes if batch is None else [attempt.group.rank]
         return [Piece(batch, lane) for lane in lanes]
 
-    def share_out(self, pieces: list[Piece]) -> tuple[Lanes, float]:
-        """The lanes of every rank's pieces, and how many terms they hold in all."""
+    def share_out(self, pieces: list[Piece]) -> tuple[LanesByRank, float]:
+        """Return the lanes of every rank's pieces, and how many terms they hold in all."""
         if self._is_alone and len(pieces) == 1:
             return [[pieces[0].lane]], pieces[0].weight
-        weights = self._attempt.group.exchange([(piece.lane, piece.weight) for piece in pieces])
+        ours = [(piece.lane, piece.weight) for piece in pieces]
+        weights = self._attempt.group.exchange(ours, "run.update or run.lanes")
         total = math.fsum(weight for own in weights for _, weight in own)
         return [[lane for lane, _ in own] for own in weights], total
 
     def run(
-        self, pieces: list[Piece], lanes: Lanes, parameters: list[torch.Tensor], number: int
+        self, pieces: list[Piece], lanes: LanesByRank, parameters: list[torch.Tensor], number: int
     ) -> Iterator[Piece]:
-        """Yield each piece for its backward pass. `at_start` must hold the present buffers."""
+        """Yield each piece for its backward pass. Call `keep_buffers` first."""
         if self._is_alone and len(pieces) == 1 and pieces[0].whole:
             # A batch that is computed in one go draws on from the step's seed: seeding takes time.
             return iter(pieces)
         return self._seeded(self._strategy.schedule(pieces, lanes, parameters), lanes, number)
 
-    def _seeded(self, pieces: Iterator[Piece], lanes: Lanes, number: int) -> Iterator[Piece]:
+    def _seeded(self, pieces: Iterator[Piece], lanes: LanesByRank, number: int) -> Iterator[Piece]:
         begun: list[int] = []
         for piece in pieces:
             if piece.lane not in begun:
                 # Every lane starts from the step's buffers, as in a process of its own.
                 if len(begun) == 1:
-                    self._after_first_lane.take()
+                    self._after_first_lane.take(self._at_start.slots)
                 if begun:
-                    self.at_start.put_back()
+                    self.restore_buffers()
                 begun.append(piece.lane)
-            self._seed("update", number, piece.lane, piece.part)
+            self._seed(Seed.UPDATE, number, piece.lane, piece.part)
             yield piece
         if len(begun) > 1:
             self._after_first_lane.put_back()
         if firsts := [(own[0], rank) for rank, own in enumerate(lanes) if own]:
-            self.share_buffers(source=min(firsts)[1])
-        self._seed("after update", number)
-
-    @property
-    def buffers_differ(self) -> bool:
-        return self._strategy.buffers_differ
-
-    def share_buffers(self, source: int = 0) -> None:
-        self._attempt.group.broadcast(self.at_start.present(), source)
-        self._strategy.buffers_differ = False
+            self._core.state.share_buffers(source=min(firsts)[1])
+        self._seed(Seed.AFTER_UPDATE, number)
 
     def _seed(self, *name: object) -> None:
         self._attempt.generators.seed(self._attempt.seeds(*name) + self._attempt.position.step)
 
     def by_hand(self, batch: Any, issued: IssuedBatch | None) -> "HandLanes":
+        """Return the lanes of a batch for `run.lanes`, where the script makes the passes."""
         pieces = self.whole_pieces(batch, issued)
         lanes, _ = self.share_out(pieces)
         return HandLanes(self._each_by_hand(pieces, lanes), sum(map(len, lanes)))
 
-    def _each_by_hand(self, pieces: list[Piece], lanes: Lanes) -> Iterator[Any]:
-        number = self._attempt.position.count("update")
+    def _each_by_hand(self, pieces: list[Piece], lanes: LanesByRank) -> Iterator[Any]:
+        number = self._core.count(Tally.UPDATE)
         if not self._is_alone:
-            self.at_start.take()
+            self.keep_buffers()
         for piece in self.run(pieces, lanes, self._tracked.parameters(), number):
             data = to_device(piece.data, self._attempt.device)
             if piece.lane != STAND_IN:
@@ -112,3 +117,42 @@ class HandLanes:
 
     def __iter__(self) -> Iterator[Any]:
         return self._own
+
+
+class BufferCopy:
+    """The modules' buffers as they were at one moment, in memory that is used again."""
+
+    def __init__(self) -> None:
+        self.slots = BufferSlots([])
+        self._held: list[torch.Tensor | None] = []
+        self._buffers: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+        self._reusable = False
+
+    def take(self, slots: BufferSlots) -> None:
+        is_same, self.slots = slots is self.slots, slots
+        if is_same and not slots.each:
+            return
+        held = [owner[key] for owner, key in slots.each]
+        if is_same and self._reusable and all(map(operator.is_, held, self._held)):
+            try:
+                foreach_copy(self._copies, self._buffers)
+                return
+            except RuntimeError:  # A buffer has been resized in place.
+                pass
+        self._held = held
+        self._buffers = slots.present()
+        self._copies = [buffer.detach().clone() for buffer in self._buffers]
+        self._reusable = bool(self._buffers) and not any(
+            buffer is not None and (is_lazy(buffer) or buffer.requires_grad) for buffer in held
+        )
+
+    def put_back(self) -> None:
+        for (owner, key), buffer in zip(self.slots.each, self._held, strict=True):
+            owner[key] = buffer
+        for buffer, copy in zip(self._buffers, self._copies, strict=True):
+            # Through `data`, as autograd may still hold the buffer for a backward pass.
+            if buffer.shape == copy.shape:
+                buffer.data.copy_(copy)
+            else:
+                buffer.data = copy.clone()

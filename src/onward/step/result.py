@@ -25,7 +25,7 @@ class Result:
 
 
 def unpack(returned: Any) -> tuple[Any, Mapping[str, Any], Any]:
-    """Loss, metrics and outputs from `loss`, `(loss, metrics)` or `(loss, metrics, outputs)`."""
+    """Fill up `loss` or `(loss, metrics)` to `(loss, metrics, outputs)`, and check it."""
     if type(returned) is torch.Tensor and not returned.ndim:
         return returned, {}, None
     parts = returned if isinstance(returned, tuple) else (returned,)
@@ -79,7 +79,7 @@ class Totals:
             self.count += weight
 
     def terms(self) -> list[Term]:
-        """With plain numbers, which hold no device memory and can go to another rank."""
+        """Return the terms as plain numbers, which can go to another rank."""
         return [
             Term(order, weight, _number(loss), {name: _number(v) for name, v in metrics.items()})
             for order, weight, loss, metrics in self._terms
@@ -97,7 +97,7 @@ class Totals:
         return by_name and {name: _mean(values) for name, values in by_name.items()}
 
     def outputs(self) -> Any:
-        """A single piece's outputs stay as they are."""
+        """Join the pieces' outputs. A single piece's stay as they are."""
         parts = self.pieces_outputs
         return concatenate(parts) if len(parts) > 1 else parts[0] if parts else None
 
@@ -120,7 +120,7 @@ def _mean(values: list[tuple[Any, float]]) -> Any:
 
 
 def _number(value: Any) -> Any:
-    """A float, or for a metric of several numbers a tensor on the CPU."""
+    """Return a float, or for a metric of several numbers a tensor on the CPU."""
     if type(value) is torch.Tensor and not value.ndim:
         return float(value.item())
     if is_number(value):

@@ -9,34 +9,228 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from onward import format
 from onward.data.batch import Lane, TooLarge
-from onward.loop.attempt import Attempt
-from onward.loop.faults import Restart
+from onward.errors import UsageError
+from onward.format import Event, Part
+from onward.loop.core import Core
+from onward.loop.errors import Restart
 from onward.loop.loader import IssuedBatch
-from onward.loop.skips import Skips
-from onward.runs.journal import OUT_OF_MEMORY
 from onward.runs.lines import Entry
 from onward.state.decode import copy_generator
-from onward.state.tracked import Tracked
-from onward.step.guards import LeakWatch
-from onward.step.piece import Piece, whole_piece
 from onward.tensors.memory import give_back, is_out_of_memory
 from onward.tensors.modules import lone_sample_norms
-from onward.tensors.trees import to_device
+from onward.tensors.trees import is_number, to_device
 
-# What is known about the size that fits in memory, and how a lane is cut to stay within it.
+T = TypeVar("T")
 
+_SIZE = operator.attrgetter("size")
 _CLOSE = 0.9  # With the two sizes this close, another try between them is not worth a failure.
 _PROBE = 1.25  # How far beyond the smallest failure a probe may go.
 
 
+@dataclass(slots=True)
+class Piece:
+    """What one call of the loss function computes. Usually it is a whole lane."""
+
+    data: Any
+    lane: int
+    part: int = 0  # its number within the lane
+    samples: int = 0  # 0 for data that is not a loader's
+    first_sample: int = 0  # its place in the batch
+    size: float = 0.0
+    keys: list[Any] | None = None
+    whole: bool = True  # whether it is all of its lane
+    splittable: bool = False
+    weight: float = 1.0  # how many terms its loss averages over; its samples, unless counted
+
+    def weigh(self, count: Callable[[Any], Any] | None) -> float:
+        """Set the weight by the script's `count`, if it has given one, and return it."""
+        if not count:
+            return self.weight
+        if not is_number(terms := count(self.data)):
+            shape = list(getattr(terms, "shape", "")) or ""
+            raise UsageError(
+                f"count returned a {type(terms).__name__}{shape}; "
+                "expected one number: how many terms the loss averages over."
+            )
+        self.weight = float(terms)
+        return self.weight
+
+
+def weighed(pieces: list[Piece], count: Callable[[Any], Any] | None) -> list[Piece]:
+    """Weigh the pieces, and drop those that have no terms: a mean over none is NaN."""
+    return [piece for piece in pieces if piece.weigh(count)] if count else pieces
+
+
+def whole_piece(lane: Lane, splittable: bool = True) -> Piece:
+    count, first = len(lane.keys), lane.places[0]
+    data, size, keys = lane.data, lane.size, lane.keys
+    return Piece(data, lane.number, 0, count, first, size, keys, True, splittable, float(count))
+
+
+class Splitter:
+    """Cuts a batch's lanes into pieces by the memory limit, and tries again if one does not fit."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._attempt, self._tracked = core, core.attempt, core.tracked
+        self._status = core.attempt.status
+        self._decisions = core.attempt.decisions(Event.OUT_OF_MEMORY)
+        self._limits: dict[str, Limit] = {}
+        self._work = 0  # tells the batch in hand from the others at the same step
+        self._in_flight: Piece | None = None  # the piece being computed, if it can be split
+        core.state.add_part(Part.LIMITS, self, per_rank=True)
+
+    def run(
+        self,
+        issued: IssuedBatch,
+        purpose: str,
+        work: int,
+        compute: Callable[[list[Piece]], T],
+        undo: Callable[[], None],
+        together: bool,
+    ) -> T:
+        """Call `compute` until it gets through. It has to take its pieces through `each`.
+
+        `purpose` names the limit, and `work` tells this batch from the others at the same step.
+        With `together`, other ranks are inside the same computation, so a retry takes a restart.
+        """
+        before = limit = self._limits.get(purpose) or Limit()
+        lost: dict[int, bool] = {}  # by place in the batch: whether it failed just now
+        step = self._core.position.step
+        self._work, self._in_flight = work, None
+        self._status.work_step, self._status.work, self._status.samples = step, work, 0
+        for decision in self._decisions.get(step, ()):
+            # Other ranks hear of a failure only through a restart.
+            is_known = together or any(decision["first_sample"] in x.places for x in issued.lanes)
+            if decision["work"] == work and is_known:
+                limit = _apply(
+                    decision, limit, before, lost, is_news=decision.get("restart", False)
+                )
+        is_retry = False
+        generators = self._tracked.generators
+        at_start = copy.deepcopy(generators) if generators else []
+        while True:
+            pieces = self._pieces(issued, limit.bound, lost, is_retry)
+            try:
+                self._refuse_uncollated(pieces)
+                result = compute(pieces)
+                break
+            except Exception as error:
+                if not (is_out_of_memory(error) and self._in_flight):
+                    raise
+                failure = self._facts(self._in_flight)
+            # Only here, past the `except`, have the failed pass's frames let go of their tensors.
+            del pieces
+            self._in_flight, self._status.samples = None, 0
+            undo()
+            for saved, generator in zip(at_start, generators, strict=True):
+                copy_generator(saved, generator)  # A replay leaves the failed try out.
+            self._record_failure(failure, purpose, together)
+            limit, is_retry = _apply(failure, limit, before, lost, is_news=True), True
+        if pieces:
+            limit = limit.after_success(max(map(_SIZE, pieces)))
+        self._limits[purpose] = limit
+        if lost or len(pieces) != len(issued.lanes):
+            self._account(issued, purpose, pieces, lost)
+        return result
+
+    def each(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Any]]:
+        """Yield each piece with its data on the device. A failure meanwhile is blamed on it."""
+        attempt = self._attempt
+        for piece in pieces:
+            self._begin(piece)
+            if piece.samples == 1 and (attempt.settings.lanes > 1 or not piece.whole):
+                with lone_sample_norms(self._tracked.modules()):
+                    yield piece, to_device(piece.data, attempt.device)
+            else:
+                yield piece, to_device(piece.data, attempt.device)
+            self._in_flight, self._status.samples = None, 0
+
+    def blame(self, piece: Piece) -> None:
+        """Journal that a piece of the last batch was too large, so that a restart splits it."""
+        self._attempt.record_decision(Event.OUT_OF_MEMORY, **self._facts(piece))
+
+    def _begin(self, piece: Piece) -> None:
+        """Note the piece in flight, also for the supervisor, in case the kernel kills for it."""
+        self._in_flight = piece if piece.splittable else None
+        status = self._status
+        status.first_sample, status.size = piece.first_sample, piece.size
+        status.samples = piece.samples if piece.splittable else 0
+        status.backward = False
+        status.heartbeat += 1
+
+    def _facts(self, piece: Piece) -> Entry:
+        return {
+            "work": self._work,
+            "first_sample": piece.first_sample,
+            "samples": piece.samples,
+            "size": float(piece.size),
+        }
+
+    def _record_failure(self, failure: Entry, purpose: str, together: bool) -> None:
+        give_back(self._attempt.device)
+        self._core.leaks.restart_if_to_blame()
+        self._attempt.record_decision(
+            Event.OUT_OF_MEMORY, **failure, limit=purpose, restart=together
+        )
+        if together:
+            raise Restart(f"memory ran out for a batch of size {failure['size']:,.0f}")
+
+    def _refuse_uncollated(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if piece.data is TooLarge:
+                self._begin(piece)
+                raise MemoryError
+
+    def _pieces(
+        self, issued: IssuedBatch, bound: float, lost: Mapping[int, bool], is_retry: bool
+    ) -> list[Piece]:
+        """Cut the lanes. A retry collates them anew, as the failed try may have edited the data."""
+        pieces = []
+        for lane in issued.lanes:
+            is_whole = not (lost and any(place in lost for place in lane.places))
+            if is_whole and not is_retry and (lane.size <= bound or len(lane.keys) == 1):
+                pieces.append(whole_piece(lane))
+            else:
+                with self._attempt.generators.preserved():
+                    pieces += _cut_lane(issued, lane, bound, lost)
+        return pieces
+
+    def _account(
+        self, issued: IssuedBatch, purpose: str, pieces: list[Piece], lost: Mapping[int, bool]
+    ) -> None:
+        """Count and journal what was split or left out."""
+        skips, total = self._core.skips, issued.source.sample_count()
+        lost = {p: lost[p] for lane in issued.lanes for p in lane.places if p in lost}
+        for lane in issued.lanes:
+            for place, key in zip(lane.places, lane.keys, strict=True):
+                if place in lost:
+                    why = "does not fit in memory even alone"
+                    skips.sample(issued.loader, total, key, why, is_news=lost[place])
+        if lost:
+            skips.batch_done(issued.loader, total, len(lost), all_lost=not pieces)
+        if any(piece.part for piece in pieces):
+            skips.split_batches += 1
+            sizes = [piece.samples for piece in pieces]
+            self._attempt.log_event(Event.SPLIT, work=self._work, limit=purpose, pieces=sizes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {purpose: format.MEMORY_LIMIT.dump(limit) for purpose, limit in self._limits.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._limits = {
+            purpose: Limit(**format.MEMORY_LIMIT.load(limit)) for purpose, limit in state.items()
+        }
+
+
 @dataclass(frozen=True)
 class Limit:
-    """Sizes are in units of a loader's cost."""
+    """What is known about the size that fits in memory, in units of a loader's cost."""
 
     fitted: float = 0.0  # the largest size that fitted
     failed: float = math.inf  # the smallest that did not
@@ -76,7 +270,7 @@ def size_of(costs: Sequence[float], padded: bool) -> float:
 
 
 def cut(costs: Sequence[float], padded: bool, bound: float, start: int = 0) -> list[range]:
-    """Neighbouring samples in pieces within the bound. A single sample is always tried."""
+    """Cut neighbouring samples into pieces within the bound. One sample is always tried."""
     if len(costs) == 1 or size_of(costs, padded) <= bound:
         return [range(start, start + len(costs))]
     left, right = _running_sizes(costs, padded), _running_sizes(costs[::-1], padded)[::-1]
@@ -94,150 +288,10 @@ def _running_sizes(costs: Sequence[float], padded: bool) -> list[float]:
     return list(itertools.accumulate(costs))
 
 
-# Computes a batch in pieces that fit in memory.
-#
-# Only failures are journalled as decisions. The limit is part of the state and the pieces follow from
-# it, so a replay that applies the same failures at the same step cuts the same pieces.
-
-T = TypeVar("T")
-
-_SIZE = operator.attrgetter("size")
-
-
-class Splitter:
-    def __init__(self, attempt: Attempt, tracked: Tracked, skips: Skips, leaks: LeakWatch) -> None:
-        self._attempt, self._tracked, self._skips, self._leaks = attempt, tracked, skips, leaks
-        self._status = attempt.status
-        self._decisions = attempt.decisions(OUT_OF_MEMORY)
-        self._limits: dict[str, Limit] = {}
-
-    def run(
-        self,
-        issued: IssuedBatch,
-        purpose: str,
-        work: int,
-        compute: Callable[[list[Piece]], T],
-        undo: Callable[[], None],
-        together: bool,
-    ) -> T:
-        """Call `compute` until it gets through. It takes its pieces from `each`.
-
-        `purpose` names the limit, and `work` tells this batch from the others at the same step.
-        With `together`, other ranks are inside the same computation, so a retry takes a restart.
-        """
-        before = limit = self._limits.get(purpose) or Limit()
-        lost: dict[int, bool] = {}  # by place in the batch: whether it failed just now
-        status, step = self._status, self._attempt.position.step
-        status.work_step, status.work, status.samples = step, work, 0
-        for decision in self._decisions.get(step, ()):
-            # Other ranks hear of a failure only through a restart.
-            is_known = together or any(decision["first_sample"] in x.places for x in issued.lanes)
-            if decision["work"] == work and is_known:
-                limit = _record_decision(
-                    decision, limit, before, lost, is_news=decision.get("restart", False)
-                )
-        fresh = False
-        generators = self._tracked.generators
-        at_start = copy.deepcopy(generators) if generators else []
-        while True:
-            pieces = self._pieces(issued, limit.bound, lost, fresh)
-            try:
-                self._refuse_uncollated(pieces)
-                result = compute(pieces)
-                break
-            except Exception as error:
-                if not (is_out_of_memory(error) and self._status.samples):
-                    raise
-                decision = self._status.piece_in_flight()
-            # Only here, past the `except`, have the failed pass's frames let go of their tensors.
-            del pieces
-            self._status.samples = 0
-            undo()
-            for saved, generator in zip(at_start, generators, strict=True):
-                copy_generator(saved, generator)  # A replay leaves the failed try out.
-            give_back(self._attempt.device)
-            self._leaks.restart_if_to_blame()
-            self._attempt.record_decision(
-                OUT_OF_MEMORY, **decision, limit=purpose, restart=together
-            )
-            if together:
-                raise Restart(f"memory ran out for a batch of size {decision['size']:,.0f}")
-            limit, fresh = _record_decision(decision, limit, before, lost, is_news=True), True
-        if pieces:
-            limit = limit.after_success(max(map(_SIZE, pieces)))
-        self._limits[purpose] = limit
-        if lost or len(pieces) != len(issued.lanes):
-            self._account(issued, purpose, pieces, lost)
-        return result
-
-    def each(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Any]]:
-        """Each piece with its data on the device, shown on the status page while it is computed."""
-        attempt = self._attempt
-        for piece in pieces:
-            self.show(piece)
-            if piece.samples == 1 and (attempt.settings.lanes > 1 or not piece.whole):
-                with lone_sample_norms(self._tracked.modules()):
-                    yield piece, to_device(piece.data, attempt.device)
-            else:
-                yield piece, to_device(piece.data, attempt.device)
-            self._status.samples = 0
-
-    def show(self, piece: Piece) -> None:
-        status = self._status
-        status.first_sample, status.size = piece.first_sample, piece.size
-        status.samples = piece.samples if piece.splittable else 0
-        status.backward = False
-        status.heartbeat += 1
-
-    def _refuse_uncollated(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            if piece.data is TooLarge:
-                self.show(piece)
-                raise MemoryError
-
-    def _pieces(
-        self, issued: IssuedBatch, bound: float, lost: Mapping[int, bool], fresh: bool
-    ) -> list[Piece]:
-        """With `fresh`, a failed try may have edited the lanes' data, so none is used again."""
-        pieces = []
-        for lane in issued.lanes:
-            is_whole = not (lost and any(place in lost for place in lane.places))
-            if is_whole and not fresh and (lane.size <= bound or len(lane.keys) == 1):
-                pieces.append(whole_piece(lane))
-            else:
-                with self._attempt.generators.preserved():
-                    pieces += _cut_lane(issued, lane, bound, lost)
-        return pieces
-
-    def _account(
-        self, issued: IssuedBatch, purpose: str, pieces: list[Piece], lost: Mapping[int, bool]
-    ) -> None:
-        total = issued.source.sample_count()
-        lost = {p: lost[p] for lane in issued.lanes for p in lane.places if p in lost}
-        for lane in issued.lanes:
-            for place, key in zip(lane.places, lane.keys, strict=True):
-                if place in lost:
-                    why = "does not fit in memory even alone"
-                    self._skips.sample(issued.loader, total, key, why, is_news=lost[place])
-        if lost:
-            self._skips.batch_done(issued.loader, total, len(lost), all_lost=not pieces)
-        if any(piece.part for piece in pieces):
-            self._skips.split_batches += 1
-            if not self._attempt.catching_up_to:
-                facts = {"step": self._attempt.position.step, "work": self._status.work}
-                sizes = [piece.samples for piece in pieces]
-                self._attempt.store.log_event("split", {**facts, "limit": purpose, "pieces": sizes})
-
-    def state_dict(self) -> dict[str, Any]:
-        return {purpose: asdict(limit) for purpose, limit in self._limits.items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._limits = {purpose: Limit(**limit) for purpose, limit in state.items()}
-
-
-def _record_decision(
+def _apply(
     decision: Entry, limit: Limit, before: Limit, lost: dict[int, bool], is_news: bool
 ) -> Limit:
+    """Return the limit after a failure. A sample that failed alone is added to `lost`."""
     if decision["samples"] > 1:
         return limit.after_failure(decision["size"])
     lost[decision["first_sample"]] = is_news

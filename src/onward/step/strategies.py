@@ -13,19 +13,18 @@ import torch
 from torch import nn
 
 from onward.errors import UsageError
-from onward.loop.attempt import Attempt
-from onward.protocol.status import Phase
-from onward.step.piece import Piece
+from onward.format import Seed
+from onward.loop.core import Core
+from onward.step.split import Piece
 from onward.tensors import torch_private
 from onward.tensors.distributed.ordered_sum import OrderedSum
 from onward.tensors.distributed.replica import Replica, Traffic, options_for
-from onward.tensors.distributed.sharding import Sharder, is_sharded
+from onward.tensors.distributed.sharding import is_sharded
 from onward.tensors.modules import is_lazy, unwrap
 from onward.tensors.trees import map_tensors
 
 # By rank: the lane of each of its pieces.
 LanesByRank = list[list[int]]
-Lanes = LanesByRank
 
 STAND_IN = -1  # the lane of a piece that is computed only to keep in step with other ranks
 _BUCKET = 1 << 23  # values in one sum, where the sums are not DDP's
@@ -39,13 +38,10 @@ class Strategy:
     `schedule`, and makes one forward and backward pass for each piece that it yields.
     """
 
-    sharder: Sharder | None = None
-    # Set when a forward pass outside any lane may have left the ranks' buffers different.
-    buffers_differ = False
     shares_each_pass = False  # whether even a forward pass needs all ranks
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._group = attempt, attempt.group
+    def __init__(self, core: Core) -> None:
+        self._core, self._attempt, self._group = core, core.attempt, core.attempt.group
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
         """Put the module on the device, and return what the script is to call."""
@@ -66,9 +62,9 @@ class Strategy:
 class _Distributed(Strategy):
     """Sums the gradients that neither DDP nor FSDP2 has summed."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt)
-        self._adder = OrderedSum(attempt.device)
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._adder = OrderedSum(core.attempt.device)
 
     def _sum_afterwards(self, parameters: list[torch.Tensor]) -> None:
         """Add up gradients with no help from DDP. A rank may lack any of them."""
@@ -118,8 +114,8 @@ class Replicated(_Distributed):
     and an earlier round has shown that each weight gets a gradient. The rest is summed afterwards.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt)
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
         self._traffic = Traffic(self._adder, self._unguarded)
         self._replicas: list[Replica] = []
         # By the identities of some parameters: the replicas whose weights all got a gradient.
@@ -142,12 +138,13 @@ class Replicated(_Distributed):
 
     @contextlib.contextmanager
     def _unguarded(self) -> Iterator[None]:
-        """All ranks share the step's seed, but each must drop out other units."""
-        attempt = self._attempt
-        self.buffers_differ = True
+        """Seed a forward pass outside any lane by rank, so that each drops out other units."""
+        core, attempt = self._core, self._attempt
+        self._core.state.buffers_differ = True
         # Between steps, one rank may make passes alone, and all resume with rank 0's counts.
-        kind = "forward" if attempt.status.phase == Phase.STEP else "forward between steps"
-        seeds = attempt.seeds(kind, attempt.position.count(kind), self._group.rank)
+        is_training = core.step_owner is not None and not core.is_validating
+        kind = Seed.FORWARD if is_training else Seed.FORWARD_BETWEEN_STEPS
+        seeds = attempt.seeds(kind, core.count(kind), self._group.rank)
         with attempt.generators.preserved():
             attempt.generators.seed(seeds + attempt.position.step)
             yield
@@ -260,21 +257,21 @@ class Sharded(_Distributed):
     with fewer pieces computes stand-ins, which have no weight.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt)
-        self.sharder = Sharder(attempt.device)
-        self.shares_each_pass = attempt.group.size > 1
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self.shares_each_pass = core.attempt.group.size > 1
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
-        assert self.sharder
+        sharder = self._core.state.sharder
+        assert sharder
         if not any(map(is_sharded, module.parameters())):
             _refuse_lazy(module)
-            self.sharder.shard(module, **options_for("fsdp", options))
+            sharder.shard(module, **options_for("fsdp", options))
             module.register_forward_pre_hook(self._note_forward)
         return module
 
     def _note_forward(self, module: nn.Module, inputs: object) -> None:
-        self.buffers_differ |= module.training
+        self._core.state.buffers_differ |= module.training
 
     def schedule(
         self, pieces: list[Piece], lanes: LanesByRank, parameters: list[torch.Tensor]
@@ -316,8 +313,8 @@ def _scale(parameters: list[torch.Tensor], factor: float) -> None:
         torch_private.foreach_mul(gradients, factor)
 
 
-def choose_strategy(attempt: Attempt) -> Strategy:
+def choose_strategy(core: Core) -> Strategy:
     """Choose by `--strategy` and the number of ranks."""
-    if attempt.settings.strategy == "fsdp":
-        return Sharded(attempt)
-    return Replicated(attempt) if attempt.group.size > 1 else Strategy(attempt)
+    if core.attempt.settings.strategy == "fsdp":
+        return Sharded(core)
+    return Replicated(core) if core.attempt.group.size > 1 else Strategy(core)

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from onward import format
 from onward.errors import UsageError
-from onward.loop.attempt import Attempt
-from onward.loop.faults import Restart
+from onward.format import Label, Part, Tally
+from onward.loop.core import Core, Scope
+from onward.loop.errors import Restart, mark_in_update
 from onward.loop.loader import IssuedBatch
-from onward.runs.journal import OUT_OF_MEMORY
 from onward.state.tracked import Tracked
-from onward.step.guards import PoisonWatch
 from onward.step.lanes import LaneRunner
-from onward.step.piece import Piece, weighed
-from onward.step.result import Result, Totals, unpack
-from onward.step.split import Splitter
+from onward.step.result import Result, Totals, as_logged, unpack
+from onward.step.split import Piece, Splitter, weighed
 from onward.tensors.gradients import (
     LossScale,
     Precision,
@@ -29,66 +28,7 @@ from onward.tensors.gradients import (
     unscale_and_check,
 )
 from onward.tensors.memory import is_out_of_memory
-
-# The optimizers of one `run.update`: their name, their weights and their learning rates.
-
-
-@dataclass(frozen=True)
-class Optimizers:
-    members: Sequence[Optimizer]
-    names: Sequence[str | None]  # as they are tracked
-    name: str
-    others: Sequence[Optimizer]  # those that the script has besides
-
-    @classmethod
-    def of(cls, members: Sequence[Optimizer], tracked: Tracked) -> "Optimizers":
-        for member in members:
-            _check(member)
-        followed = tracked.hand_written.optimizers
-        known = {**followed, **tracked.objects}.items()
-        names = [next((name for name, value in known if value is m), None) for m in members]
-        others = [other for other in followed.values() if other not in members]
-        return cls(members, names, "+".join(name or "optimizer" for name in names), others)
-
-    def parameters(self) -> list[torch.Tensor]:
-        found = []
-        for member in self.members:
-            found += parameters_of(member)
-        return found
-
-    def bystanders(self) -> list[torch.Tensor]:
-        """Other optimizers' weights with no gradient yet. This loss may give them one too."""
-        return [p for other in self.others for p in parameters_of(other) if p.grad is None]
-
-    def prefix(self, loader: str) -> str:
-        """For the names of metrics."""
-        return f"{loader}/{self.names[0] or 'optimizer'}" if self.others else loader
-
-    def rates(self, prefix: str) -> dict[str, Any]:
-        rates, number = {}, 0
-        for member in self.members:
-            for group in member.param_groups:
-                if "lr" in group:
-                    rates[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
-                number += 1
-        return rates
-
-
-def _check(optimizer: Any) -> None:
-    if not hasattr(optimizer, "param_groups"):
-        raise UsageError(
-            f"run.update was given a {type(optimizer).__name__} first; expected "
-            "run.update(optimizer, loss_fn, batch), or a list of optimizers in that place."
-        )
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise UsageError(
-            f"{type(optimizer).__name__} evaluates the loss by itself, which run.update cannot "
-            "guard. Write optimizer.step(closure) by hand: that resumes exactly too."
-        )
-
-
-# `run.update`: one batch's gradient, and one guarded optimizer step.
+from onward.tensors.torch_private import mark_stepped
 
 Clip = float | Callable[..., object] | None
 
@@ -97,7 +37,7 @@ Clip = float | Callable[..., object] | None
 class Request:
     """The arguments of one `run.update`."""
 
-    optimizers: Optimizers
+    optimizers: Sequence[Optimizer]
     loss_fn: Callable[..., Any]
     batch: Any
     issued: IssuedBatch | None  # if the batch is a loader's, unchanged
@@ -107,41 +47,42 @@ class Request:
 
 
 class Updater:
+    """Carries out `run.update`. It also keeps the loss scales of fp16, which are state."""
+
     def __init__(
-        self,
-        attempt: Attempt,
-        tracked: Tracked,
-        lanes: LaneRunner,
-        splitter: Splitter,
-        poison: PoisonWatch,
-        precision: Precision,
+        self, core: Core, lanes: LaneRunner, splitter: Splitter, precision: Precision
     ) -> None:
-        self._attempt, self._tracked, self._lanes = attempt, tracked, lanes
-        self._splitter, self._poison, self._precision = splitter, poison, precision
-        self._group, self._status = attempt.group, attempt.status
+        self._core, self._attempt, self._tracked = core, core.attempt, core.tracked
+        self._lanes, self._splitter, self._precision = lanes, splitter, precision
+        self._group, self._status = core.attempt.group, core.attempt.status
         self._known: dict[tuple[int, ...], Optimizers] = {}
         self._scales: dict[str, LossScale] = {}
-        self._pieces: list[Piece] = []
+        self._pieces: list[Piece] = []  # of the update in hand
         self._warned: set[str] = set()
-
-    def optimizers(self, members: Sequence[Optimizer]) -> Optimizers:
-        key = (len(self._tracked.hand_written.optimizers), *map(id, members))
-        if not (found := self._known.get(key)):
-            found = Optimizers.of(tuple(members), self._tracked)
-            if all(found.names):  # Any other may be made anew for each step, and must not pile up.
-                self._known[key] = found
-            else:
-                self._warn_once("run.update's optimizer is not tracked: a resume loses its state")
-        return found
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self._attempt.say(f"step {self._attempt.position.step}: {text}")
+        self._warned_of_no_loop = False
+        core.state.add_part(Part.LOSS_SCALES, self)
 
     def update(self, request: Request) -> Result:
-        number, issued = self._attempt.position.count("update"), request.issued
-        optimizers, name = request.optimizers, request.optimizers.name
+        """Make one update, and log its loss, its metrics and the learning rates."""
+        core = self._core
+        if core.scope == Scope.OUTSIDE and not self._warned_of_no_loop:
+            self._warned_of_no_loop = True
+            self._attempt.say(
+                "run.update outside run.epochs or run.steps makes no step that a resume keeps"
+            )
+        optimizers = self._look_up(request.optimizers)
+        try:
+            result = self._update(request, optimizers)
+        except Exception as error:
+            mark_in_update(error)
+            raise
+        prefix = optimizers.prefix(core.step_name)
+        core.log(as_logged(prefix, result) | optimizers.rates(prefix))
+        return result
+
+    def _update(self, request: Request, optimizers: "Optimizers") -> Result:
+        """Clear the gradients, compute them within memory, check them, and step or undo."""
+        number, issued, name = self._core.count(Tally.UPDATE), request.issued, optimizers.name
         parameters = optimizers.parameters()
         bystanders = optimizers.bystanders() if optimizers.others else []
         scale = None
@@ -151,27 +92,30 @@ class Updater:
 
         def undo() -> None:
             _clear(parameters + bystanders)
-            self._lanes.at_start.put_back()
+            self._lanes.restore_buffers()
 
         def compute(pieces: list[Piece]) -> Totals:
             return self._accumulate(request, pieces, parameters, number, factor)
 
         _clear(parameters)
-        self._lanes.at_start.take()
+        self._lanes.keep_buffers()
         self._tracked.hand_written.manage(optimizers.members)
         if issued and request.split:
-            purpose = f"training {issued.loader} {name}"
+            purpose = Label.TRAINING_LIMIT.format(loader=issued.loader, optimizer=name)
             own = self._splitter.run(issued, purpose, number, compute, undo, self._group.size > 1)
         else:
             own = compute(self._lanes.whole_pieces(request.batch, issued))
+
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         finite = unscale_and_check(gradients, factor)
         if scale and bystanders:
             unscale_and_check([p.grad for p in bystanders if p.grad is not None], factor)
         totals = own
         if self._group.size > 1:
-            terms, verdicts = zip(*self._group.exchange((own.terms(), finite)), strict=True)
+            by_rank = self._group.exchange((own.terms(), finite), "run.update")
+            terms, verdicts = zip(*by_rank, strict=True)
             totals, finite = Totals.of(terms), all(verdicts)
+
         loss, count = totals.loss(), totals.count
         applied = count > 0 and self._is_sound(loss, finite, number, scale, undo)
         if applied:
@@ -179,7 +123,7 @@ class Updater:
         else:
             undo()
             for optimizer in optimizers.members:
-                vars(optimizer)["_opt_called"] = True  # or a scheduler warns of a missing step
+                mark_stepped(optimizer)  # Or a scheduler would warn of a missing step.
         if request.count and not count:
             self._warn_once("count is 0 for a whole batch; such batches make no update")
         elif count and not gradients:
@@ -219,7 +163,8 @@ class Updater:
         scale: LossScale | None,
         undo: Callable[[], None],
     ) -> bool:
-        if not self._poison.was_skipped(number):
+        """Tell whether to apply the update. If not, lower the loss scale or journal the skip."""
+        if not self._core.nonfinite.was_skipped(number):
             if finite and math.isfinite(loss):
                 if scale:
                     scale.succeeded()
@@ -227,7 +172,7 @@ class Updater:
             if scale and math.isfinite(loss) and scale.overflowed():
                 return False  # That is how fp16 finds its scale.
             undo()
-            self._poison.skip(number, "the gradient" if math.isfinite(loss) else "the loss")
+            self._core.nonfinite.skip(number, "the gradient" if math.isfinite(loss) else "the loss")
         return False
 
     def _step(self, request: Request, parameters: list[torch.Tensor]) -> None:
@@ -235,26 +180,100 @@ class Updater:
         hand_written.in_update = True
         try:
             if callable(request.clip):
-                request.clip(parameters) if _takes_argument(request.clip) else request.clip()
+                arguments = [parameters] if _takes_argument(request.clip) else []
+                request.clip(*arguments)
             elif request.clip:  # By custom, 0 turns clipping off.
                 clip_norm(parameters, request.clip)
-            for optimizer in request.optimizers.members:
+            for optimizer in request.optimizers:
                 optimizer.step()
         except Exception as error:
             divisible = [piece for piece in self._pieces if piece.splittable and piece.samples > 1]
             if not (is_out_of_memory(error) and divisible):
                 raise
-            self._splitter.show(max(divisible, key=lambda piece: piece.size))
-            self._attempt.record_decision(OUT_OF_MEMORY, **self._status.piece_in_flight())
+            self._splitter.blame(max(divisible, key=lambda piece: piece.size))
             raise Restart("memory ran out in the middle of an optimizer step") from None
         finally:
             hand_written.in_update = False
 
+    def _look_up(self, members: Sequence[Optimizer]) -> "Optimizers":
+        key = (len(self._tracked.hand_written.optimizers), *map(id, members))
+        if not (found := self._known.get(key)):
+            found = Optimizers.of(tuple(members), self._tracked)
+            if all(found.names):  # Any other may be made anew for each step, and must not pile up.
+                self._known[key] = found
+            else:
+                self._warn_once("run.update's optimizer is not tracked: a resume loses its state")
+        return found
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._attempt.say(f"step {self._attempt.position.step}: {text}")
+
     def state_dict(self) -> dict[str, Any]:
-        return {name: dict(vars(scale)) for name, scale in self._scales.items()}
+        return {name: format.LOSS_SCALE.dump(scale) for name, scale in self._scales.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._scales = {name: LossScale(**scale) for name, scale in state.items()}
+        self._scales = {
+            name: LossScale(**format.LOSS_SCALE.load(scale)) for name, scale in state.items()
+        }
+
+
+@dataclass(frozen=True)
+class Optimizers:
+    """The optimizers of one update: their name, their weights and their learning rates."""
+
+    members: Sequence[Optimizer]
+    names: Sequence[str | None]  # as they are tracked
+    name: str
+    others: Sequence[Optimizer]  # those that the script has besides
+
+    @classmethod
+    def of(cls, members: Sequence[Optimizer], tracked: Tracked) -> "Optimizers":
+        for member in members:
+            _check(member)
+        followed = tracked.hand_written.optimizers
+        known = {**followed, **tracked.objects}.items()
+        names = [next((name for name, value in known if value is m), None) for m in members]
+        others = [other for other in followed.values() if other not in members]
+        return cls(members, names, "+".join(name or "optimizer" for name in names), others)
+
+    def parameters(self) -> list[torch.Tensor]:
+        found = []
+        for member in self.members:
+            found += parameters_of(member)
+        return found
+
+    def bystanders(self) -> list[torch.Tensor]:
+        """Return other optimizers' weights that have no gradient. This loss may give them one."""
+        return [p for other in self.others for p in parameters_of(other) if p.grad is None]
+
+    def prefix(self, loader: str) -> str:
+        """Return the prefix of the names of this update's metrics."""
+        return f"{loader}/{self.names[0] or 'optimizer'}" if self.others else loader
+
+    def rates(self, prefix: str) -> dict[str, Any]:
+        rates, number = {}, 0
+        for member in self.members:
+            for group in member.param_groups:
+                if "lr" in group:
+                    rates[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
+                number += 1
+        return rates
+
+
+def _check(optimizer: Any) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        raise UsageError(
+            f"run.update was given a {type(optimizer).__name__} first; expected "
+            "run.update(optimizer, loss_fn, batch), or a list of optimizers in that place."
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(
+            f"{type(optimizer).__name__} evaluates the loss by itself, which run.update cannot "
+            "guard. Write optimizer.step(closure) by hand: that resumes exactly too."
+        )
 
 
 def _clear(parameters: list[torch.Tensor]) -> None:

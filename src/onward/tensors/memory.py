@@ -1,11 +1,8 @@
 """Running out of memory: how each allocator says so, how to recover, and how to rehearse it."""
 
-import contextlib
 import ctypes
 import errno
 import gc
-import multiprocessing
-import os
 import resource
 
 import psutil
@@ -13,7 +10,6 @@ import torch
 
 from onward.config.units import format_size
 from onward.errors import UsageError
-from onward.store.free_memory import available_memory
 
 # Known by its name, so that TensorFlow need not be imported.
 TENSORFLOW_ERROR = "ResourceExhaustedError"
@@ -75,66 +71,3 @@ def apply_cap(cap: int, device: torch.device) -> None:
         )
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.setrlimit(resource.RLIMIT_DATA, (cap if hard < 0 else min(cap, hard), hard))
-
-
-class _HeapInfo(ctypes.Structure):
-    _fields_ = (
-        ("before", ctypes.c_size_t * 8),
-        ("free", ctypes.c_size_t),
-        ("top", ctypes.c_size_t),
-    )
-
-
-def holes_in_heap() -> int:
-    """Count the bytes that glibc holds free for later. A cap counts them, but they are no leak."""
-    if not (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)):
-        return 0
-    ask.restype = _HeapInfo
-    return int(ask().free)
-
-
-class Gauge:
-    """Reads this process's use of memory, cheaply enough for every step."""
-
-    def __init__(self, device: torch.device, cap: int | None) -> None:
-        self._device, self._cap = device, cap
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if psutil.LINUX else None
-        self._data_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
-
-    def used(self) -> dict[str, int]:
-        """Return the bytes in use, by kind of memory."""
-        used = {}
-        if self._statm is not None:
-            pages = [int(word) for word in os.pread(self._statm, 200, 0).split()]
-            # Shared pages are left out: snapshots and mapped data sets are no leak.
-            used["host"] = (pages[1] - pages[2]) * resource.getpagesize()
-            if self._data_limit >= 0:
-                used["capped"] = pages[5] * resource.getpagesize()
-        if self._device.type == "cuda":
-            used["device"] = torch.cuda.memory_allocated(self._device)
-        return used
-
-    def free(self, kind: str, used: int) -> int:
-        """Return how many more bytes of that kind can be had."""
-        if kind == "capped":
-            return self._data_limit - used
-        if kind == "device":
-            cached = torch.cuda.memory_reserved(self._device) - used
-            free = torch.cuda.mem_get_info(self._device)[0] + cached
-            return min(free, self._cap - used) if self._cap else free
-        return available_memory()
-
-    def close(self) -> None:
-        if self._statm is not None:
-            os.close(self._statm)
-            self._statm = None
-
-
-def used_by_children() -> int:
-    """Count the loader workers' bytes. What they inherited counts too, but does not grow."""
-    total = 0
-    for child in multiprocessing.active_children():
-        with contextlib.suppress(psutil.Error):
-            info = psutil.Process(child.pid).memory_info()
-            total += info.rss - getattr(info, "shared", 0)
-    return total

@@ -1,7 +1,6 @@
 """Torch modules: their state beyond `state_dict`, and guarding their buffers and modes."""
 
 import contextlib
-import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -154,47 +153,14 @@ def silenced(modules: Iterable[nn.Module]) -> Iterator[None]:
             hook.remove()
 
 
-class BufferCopy:
-    """Keeps the modules' buffers as they were at one moment, in memory that is used again."""
+class BufferSlots:
+    """Where some modules keep their buffers. A forward pass may put a new tensor into a slot."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         parts = dict.fromkeys(part for module in modules for part in module.modules())
-        self._slots = [(own_buffers(part), key) for part in parts for key in own_buffers(part)]
-        self._held: list[torch.Tensor | None] = []
-        self._buffers: list[torch.Tensor] = []
-        self._copies: list[torch.Tensor] = []
-        self._reusable = False
+        self.each = [(own_buffers(part), key) for part in parts for key in own_buffers(part)]
 
     def present(self) -> list[torch.Tensor]:
         """List the buffers that the modules hold now."""
-        held = (owner[key] for owner, key in self._slots)
+        held = (owner[key] for owner, key in self.each)
         return [buffer for buffer in held if buffer is not None and not is_lazy(buffer)]
-
-    def take(self) -> None:
-        """Copy the buffers, over the copy before."""
-        if not self._slots:
-            return
-        held = [owner[key] for owner, key in self._slots]
-        if self._reusable and all(map(operator.is_, held, self._held)):
-            try:
-                torch_private.foreach_copy(self._copies, self._buffers)
-                return
-            except RuntimeError:  # A buffer has been resized in place.
-                pass
-        self._held = held
-        self._buffers = self.present()
-        self._copies = [buffer.detach().clone() for buffer in self._buffers]
-        self._reusable = bool(self._buffers) and not any(
-            buffer is not None and (is_lazy(buffer) or buffer.requires_grad) for buffer in held
-        )
-
-    def put_back(self) -> None:
-        """Give the modules the buffers and the values that they had at the last `take`."""
-        for (owner, key), buffer in zip(self._slots, self._held, strict=True):
-            owner[key] = buffer
-        for buffer, copy in zip(self._buffers, self._copies, strict=True):
-            # Through `data`, as autograd may still hold the buffer for a backward pass.
-            if buffer.shape == copy.shape:
-                buffer.data.copy_(copy)
-            else:
-                buffer.data = copy.clone()

@@ -16,7 +16,7 @@ _started_by_a_trainer: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
 def option(given: Any, settings: Any, name: str, default: Any = None) -> Any:
-    """The argument if there is one, or else what pytracking's settings object holds."""
+    """Return the argument if there is one, or else what pytracking's settings object holds."""
     found = settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
     return next((value for value in (given, found) if value is not None), default)
 

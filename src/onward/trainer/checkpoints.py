@@ -54,7 +54,7 @@ def reload(
 
 
 def load_net(net: nn.Module, loaded: Loaded) -> None:
-    """Strictly, since a tensor that kept its random values would go unnoticed."""
+    """Load the network strictly, since a tensor that kept its random values would go unnoticed."""
     field, name = main_field(loaded, None), type(unwrap(net)).__name__
     if loaded.get("net_type", name) != name:
         raise CheckpointError(
@@ -78,7 +78,7 @@ def _fields(given: Collection[str], known: list[str]) -> list[str]:
 
 
 def _finished_epochs(stats: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the histories, since the epoch that a checkpoint interrupts is begun anew."""
+    """Keep only the histories, since the epoch that a checkpoint interrupts is begun anew."""
     return {
         loader: {
             name: {"history": list(average["history"]), "epochs": list(average.get("epochs", ()))}

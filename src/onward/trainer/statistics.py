@@ -1,14 +1,13 @@
-"""A trainer's decisions at the end of an epoch: is it the best, is it kept, is it the last."""
+"""A trainer's statistics, and what follows from them: is an epoch the best, kept, or the last."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from onward import format
 from onward.config.settings import Goal
 from onward.errors import UsageError, suggestion
-
-# A trainer's statistics: weighted means by loader and name, with one entry per epoch.
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Statistics(dict[str, dict[str, Average]]):
             average.update(value.item() if is_single else value, weight)
 
     def means(self, loader: str) -> dict[str, float]:
-        """The current epoch's means that are single numbers."""
+        """Return the current epoch's means that are single numbers."""
         means = {name: average.avg for name, average in self[loader].items() if average.count}
         return {name: mean for name, mean in means.items() if isinstance(mean, float)}
 
@@ -57,17 +56,17 @@ class Statistics(dict[str, dict[str, Average]]):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            loader: {name: dict(vars(average)) for name, average in averages.items()}
+            loader: {name: format.AVERAGE.dump(average) for name, average in averages.items()}
             for loader, averages in self.items()
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for loader in {**self, **state}:
             saved = state.get(loader, {})
-            self[loader] = {name: Average(**fields) for name, fields in saved.items()}
+            self[loader] = {
+                name: Average(**format.AVERAGE.load(fields)) for name, fields in saved.items()
+            }
 
-
-# A trainer's decisions at the end of an epoch: is it the best, is it kept, is it the last.
 
 Interval = int | Sequence[Sequence[int]] | None
 
@@ -81,7 +80,7 @@ class Monitor:
 
     @classmethod
     def parse(cls, text: str, loaders: Sequence[str]) -> Self:
-        """From `val/loss:min` or dcm-net's `min val_loss`. A bare name is the first loader's."""
+        """Read `val/loss:min` or `min val_loss`. A bare name is the first loader's."""
         name, _, direction = str(text).rpartition(":")
         if direction not in ("min", "max"):
             direction, _, name = str(text).partition(" ")
@@ -99,7 +98,7 @@ class Monitor:
         return f"{self.loader}/{self.goal.metric}"
 
     def measured(self, stats: Statistics, epoch: int) -> Average | None:
-        """The statistic, if this finished epoch has added to its history."""
+        """Return the statistic, if this finished epoch has added to its history."""
         average = stats[self.loader].get(self.goal.metric)
         if stats[self.loader] and not average:
             known = [f"{loader}/{name}" for loader in stats for name in stats[loader]]
@@ -110,7 +109,7 @@ class Monitor:
         return average if average and average.epochs[-1:] == [epoch] else None
 
     def since_best(self, history: Sequence[float]) -> int:
-        """How many measurements have followed the best. A tie or a NaN is no improvement."""
+        """Count the measurements since the best. A tie or a NaN is no improvement."""
         best, since = None, 0
         for value in history:
             if math.isfinite(value) and self.goal.beats(value, best):
@@ -127,7 +126,7 @@ def whole(name: str, value: Any, least: int) -> int:
 
 
 def stages_of(interval: Any) -> list[tuple[int, int]]:
-    """A `checkpoint_interval` as rising pairs of (from epoch, every)."""
+    """Read a `checkpoint_interval` as rising pairs of (from epoch, every)."""
     if interval is None:
         return []
     pairs = interval if isinstance(interval, list | tuple) else [(0, interval)]

@@ -11,6 +11,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.errors import OnwardError, UsageError, announce, describe
+from onward.format import Event
 from onward.loop.loader import Loader
 from onward.runs.paths import BEST
 from onward.step.result import Result
@@ -21,36 +22,37 @@ from onward.trainer.arguments import check_parts, option, run_for, take_over
 from onward.trainer.checkpoints import reload
 from onward.trainer.statistics import Interval, Monitor, Statistics, is_kept, stages_of, whole
 from onward.worker.load import load
-from onward.worker.run import Run
-
-# `fail_safe`: with no supervisor, a crash is retried in the same process.
+from onward.worker.run import Run, core_of
 
 ATTEMPTS = 10  # in a row that finish no further epoch
 
 
 def retry(run: Run, train: Callable[[], None]) -> None:
-    """Call `train` until it returns. Entering its loop again goes back to the newest snapshot."""
-    engine = run._engine
-    if engine.attempt.supervised:  # A new process cures more than this can.
+    """Call `train` until it returns, for `fail_safe` with no supervisor.
+
+    Entering its loop again goes back to the newest snapshot.
+    """
+    core = core_of(run)
+    if core.attempt.supervised:  # A new process cures more than this can.
         return train()
-    engine.loops.snapshot_first = True
+    core.snapshot_on_entry = True
     failures, furthest = 0, 0
     while True:
         try:
             return train()
         except Exception as error:
-            failures = 1 if engine.attempt.status.epoch > furthest else failures + 1
-            furthest = max(furthest, engine.attempt.status.epoch)
+            failures = 1 if run.epoch > furthest else failures + 1
+            furthest = max(furthest, run.epoch)
             # Ctrl-C also reaches loader workers and other children, and may come back as an error.
-            is_stopping = engine.attempt.status.stop or _follows_interrupt(error)
-            if is_stopping or isinstance(error, OnwardError) or not engine.loops.torn:
+            is_stopping = core.attempt.status.stop or _follows_interrupt(error)
+            if is_stopping or isinstance(error, OnwardError) or not core.interrupted:
                 raise
             if failures == ATTEMPTS:
                 announce(f"giving up after {ATTEMPTS} attempts")
                 raise
             traceback.print_exc()
             cause = describe(error)
-            engine.attempt.store.log_event("failure", {"step": run.step, "cause": cause})
+            core.attempt.log_event(Event.FAILURE, cause=cause)
             announce(f"retry at step {run.step}: {cause}; attempt {failures + 1} of {ATTEMPTS}")
 
 
@@ -60,11 +62,8 @@ def _follows_interrupt(error: BaseException | None) -> bool:
     return error is not None
 
 
-# `onward.Trainer`: a ready-made epoch loop over `Run`.
-
-
 class Trainer:
-    """Each epoch: every loader that is due, one scheduler step, and the end-of-epoch decisions."""
+    """Trains by epochs: every loader that is due, then the scheduler, checkpoints and patience."""
 
     def __init__(
         self,
@@ -113,7 +112,7 @@ class Trainer:
         """Train until `max_epochs` are finished. A run always goes on from where it stands."""
         max_epochs = whole("max_epochs", max_epochs, 0)
         self._restore()
-        attempt = self.run._engine.attempt
+        attempt = core_of(self.run).attempt
         if load_latest and not (self.run.step or attempt.supervised or attempt.settings.dir):
             announce("this is a new run. To go on with one, use onward resume or start(dir=...)")
         starts = self._progress["starts"]
@@ -141,13 +140,13 @@ class Trainer:
         self._keep_checkpoints()
 
     def train_epoch(self) -> None:
-        """One pass over each loader that is due. Override it for any other kind of epoch."""
+        """Make one pass over each loader that is due. Override it for any other kind of epoch."""
         for loader in self.loaders:
             if self.epoch % getattr(loader, "epoch_interval", 1) == 0:
                 self.cycle_dataset(loader)
 
     def cycle_dataset(self, loader: Loader) -> None:
-        """One pass of training or of validation."""
+        """Make one pass of training or of validation."""
         self.actor.train(loader.training)
         if self._freezes_backbone:
             for module in self.actor.net.feature_extractor.modules():
@@ -200,7 +199,7 @@ class Trainer:
         self.run.track(**self._parts, trainer=self._progress)
 
     def _restore(self) -> None:
-        """Entering a loop restores the run, and `train` needs that to know how long its loop is."""
+        """Restore the run by entering an empty loop, so that `train` knows how long its own is."""
         if not self._is_restored:
             self._is_restored = True
             list(self.run.epochs(0))
@@ -224,7 +223,7 @@ class Trainer:
         return monitor
 
     def _act(self, batch: Any) -> Any:
-        """A batch is added to here, in a copy, so that the run can still cut it into pieces."""
+        """Call the actor. The batch is added to in a copy, so that the run can still split it."""
         if isinstance(batch, MutableMapping):
             batch = copy.copy(batch)
             batch.setdefault("epoch", self.epoch)
@@ -254,7 +253,7 @@ class Trainer:
             if name in training and self.stats.means(name):
                 self.stats.add(name, rates)
             # A training loader's own name is taken by the values of its steps.
-            prefix = name + "_epoch" * (name in training)
+            prefix = f"{name}_epoch" if name in training else name
             logged |= {f"{prefix}/{key}": mean for key, mean in self.stats.means(name).items()}
         if self.epoch == 1 and (description := option(None, self.settings, "description")):
             logged["info/description"] = str(description)
@@ -266,7 +265,7 @@ class Trainer:
             self.scheduler.step(history[-1])
 
     def _watched(self) -> list[float]:
-        """The monitored statistic's history, if the last epoch has added to it."""
+        """Return the monitored statistic's history, if the last epoch has added to it."""
         average = self._monitor and self._monitor.measured(self.stats, self.epoch)
         return average.history if average else []
 
@@ -284,5 +283,5 @@ class Trainer:
             self.run.save(f"epoch-{self.epoch:04d}")
         history = self._watched()
         is_best = self._monitor and history and self._monitor.since_best(history) == 0
-        if is_best and not self.run._engine.attempt.settings.best:  # --best has the last word.
+        if is_best and not core_of(self.run).attempt.settings.best:  # --best has the last word.
             self.run.save(BEST)

@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 
 from onward import compat_table
 from onward.protocol.target import split_target
-from onward.worker.connection import link
+from onward.worker.connection import supervisor_connection
 from onward.worker.function import call_function
 
 
@@ -17,7 +17,7 @@ def main() -> None:
 
     The arguments are the script's path, which may end with `:FUNCTION`, and the script's own.
     """
-    supervisor = link()
+    supervisor = supervisor_connection()
     assert supervisor
     supervisor.booted = True
     del sys.argv[0]

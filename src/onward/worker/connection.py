@@ -1,4 +1,4 @@
-"""A worker's side of its link to the supervisor. It does not import torch."""
+"""A worker's side of its connection to the supervisor. It does not import torch."""
 
 import contextlib
 import faulthandler
@@ -18,10 +18,15 @@ from onward.protocol.status import WorkerStatus
 from onward.worker.crash import explain
 
 if TYPE_CHECKING:
-    from onward.worker.engine import Engine
+    from onward.loop.core import Core
 
 
 class SupervisorConnection:
+    """The socket, the status page and the stack file that the supervisor launched this with.
+
+    In a warm restart the socket is first the template's, and in each fork that attempt's own.
+    """
+
     def __init__(self, connection: int, status: int, stacks: int) -> None:
         for descriptor in (connection, status, stacks):
             os.set_inheritable(descriptor, False)
@@ -29,7 +34,7 @@ class SupervisorConnection:
         self.status = WorkerStatus.open(status)
         self.booted = False  # whether `boot` runs the script, and so sees how it ends
         self.config: Config | None = None  # what `boot` gave to the script's function
-        self.engine: Engine | None = None
+        self.core: Core | None = None
         self._pid = os.getpid()
         for stream in (sys.stdout, sys.stderr):  # Whole lines, so that ranks do not mix theirs.
             if isinstance(stream, io.TextIOWrapper):
@@ -72,32 +77,33 @@ class SupervisorConnection:
             self.crash(error)
 
     def finish(self, code: object, by_exit: bool) -> None:
-        engine = self.engine
-        if engine and os.getpid() == self._pid:
-            if not code or engine.saver.stopped_with:
-                engine.finish(also_torn=by_exit)
-            engine.close()
-            if engine.saver.stopped_with:  # even if the script has caught the exit
-                raise SystemExit(engine.saver.stopped_with)
+        """Make the last save, unless the script has exited with an error code."""
+        core = self.core
+        if core and os.getpid() == self._pid:
+            if not code or core.snapshots.stopped_with:
+                _finish_run(core, even_if_interrupted=by_exit)
+            core.close()
+            if core.snapshots.stopped_with:  # even if the script has caught the exit
+                raise SystemExit(core.snapshots.stopped_with)
 
     def finish_at_exit(self) -> None:
-        """For a script that `run` did not call, whose exit code is unknown here."""
+        """Make the last save for a script that `run` did not call, whose exit code is unknown."""
         try:
-            if self.engine and os.getpid() == self._pid:
-                self.engine.finish(also_torn=False)
+            if self.core and os.getpid() == self._pid:
+                _finish_run(self.core, even_if_interrupted=False)
         except Exception as error:
             self.crash(error)
 
     def crash(self, error: BaseException) -> NoReturn:
         """Tell the supervisor, and exit at once: exit handlers would remove what attempts share."""
-        engine = self.engine
-        for listener in engine.on_crash if engine else ():
-            listener(error)
-        catching_up = bool(engine and engine.attempt.catching_up_to)
-        crash = explain(error, bool(engine and engine.tracked.frozen), catching_up)
+        core = self.core
+        if core and core.probe:
+            core.probe.on_crash(error)
+        resuming = bool(core and core.attempt.is_resuming)
+        crash = explain(error, bool(core and core.tracked.frozen), resuming)
         with contextlib.suppress(OSError, ValueError):
-            if engine and crash.exit_code:
-                engine.report_skips()
+            if core and crash.exit_code:
+                core.skips.report()
             sys.stdout.flush()
             sys.stderr.flush()
         with contextlib.suppress(OSError):
@@ -105,12 +111,18 @@ class SupervisorConnection:
                 self.connection.send(crash)
         code = INTERRUPTED if isinstance(error, KeyboardInterrupt) else crash.exit_code or FAILED
         # A script that has not joined shares nothing, and its exit handlers may have work to do.
-        (os._exit if engine else sys.exit)(code)
+        (os._exit if core else sys.exit)(code)
+
+
+def _finish_run(core: "Core", even_if_interrupted: bool) -> None:
+    from onward.loop.ending import finish_run  # Only now, as it imports torch.
+
+    finish_run(core, even_if_interrupted)
 
 
 @functools.cache
-def link() -> SupervisorConnection | None:
-    """The link that this process was launched with, if any. Its own children get none."""
+def supervisor_connection() -> SupervisorConnection | None:
+    """Return the connection that this process was launched with. Its children get none."""
     descriptors = os.environ.pop(VARIABLE, None)
     try:
         return SupervisorConnection(*map(int, descriptors.split(","))) if descriptors else None

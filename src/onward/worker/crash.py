@@ -3,7 +3,7 @@
 import traceback
 
 from onward.errors import FAILED, OnwardError, describe, script_frames
-from onward.loop.faults import Diverged, Restart
+from onward.loop.errors import Diverged, Restart, was_in_update
 from onward.protocol.messages import Crash
 from onward.store.snapshots import Poisoned
 
@@ -24,16 +24,13 @@ Onward could not cure this by splitting the batch. It splits a batch only as run
 move any change to the batch into loss_fn, and leave split=True. If the optimizer's step itself
 does not fit, the model is too large for this memory."""
 
-_TENSORFLOW = """\
-TensorFlow ran out of memory, and Onward cannot split a hand-written step. Lower batch_size, and
-give the Keras optimizer gradient_accumulation_steps to keep the size of an update."""
-
-_CATCHING_UP = """\
+_RESUMING = """\
 The script was on its way back to the saved position, where finished passes yield nothing and
 their variables stay unset. Keep what the code after a pass needs in run.state."""
 
 
-def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
+def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
+    """Describe an exception for the supervisor: its cause, its report, and what may cure it."""
     if isinstance(error, Poisoned):
         advice = "They were not saved. Under `onward run`, the step that did it is left out."
         report = f"onward: {error}. {advice}"
@@ -49,7 +46,7 @@ def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
     report = _traceback(error)
     if training and (death := _death_behind(error)):
         error = death
-    if hint := _hint(error, training, catching_up):
+    if hint := _hint(error, training, resuming):
         report += f"\nonward: {hint}"
     # Leaving the debugger with `q` is the user's wish.
     exit_code = FAILED if type(error).__name__ == "BdbQuit" else None
@@ -59,13 +56,13 @@ def explain(error: BaseException, training: bool, catching_up: bool) -> Crash:
         describe(error),
         report,
         exit_code,
-        caused_by_peer=_is_secondhand(error),
+        caused_by_peer=_is_caused_by_peer(error),
         signature=signature,
     )
 
 
 def _death_behind(error: BaseException) -> BaseException | None:
-    """A loader worker's death is raised at any line, and the clean-up there may fail over it."""
+    """Find a loader worker's death. It is raised at any line, whose clean-up may fail over it."""
     from onward.data.workers import is_death_of_worker
 
     link: BaseException | None = error
@@ -74,15 +71,15 @@ def _death_behind(error: BaseException) -> BaseException | None:
     return link
 
 
-def _is_secondhand(error: BaseException) -> bool:
-    """Whether this is what a rank sees when another one has died."""
+def _is_caused_by_peer(error: BaseException) -> bool:
+    """Tell whether this is what a rank sees when another one has died."""
     words = ("gloo", "Connection closed by peer", "Connection reset by peer", "NCCL")
     is_torchs = type(error).__module__ == "torch.distributed"
     return is_torchs or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
 
 
 def _traceback(error: BaseException) -> str:
-    """As Python would print it, without Onward's frames unless the fault lies in one of them."""
+    """Format it as Python would, without Onward's frames unless the fault lies in one of them."""
     summary = traceback.TracebackException.from_exception(error)
     frames = script_frames(error)
     is_ours = summary.stack and (not frames or summary.stack[-1] != frames[-1])
@@ -91,17 +88,18 @@ def _traceback(error: BaseException) -> str:
     return "".join(summary.format()).rstrip()
 
 
-def _hint(error: BaseException, training: bool, catching_up: bool) -> str | None:
-    if catching_up and isinstance(error, NameError | ZeroDivisionError | StopIteration):
-        return _CATCHING_UP
+def _hint(error: BaseException, training: bool, resuming: bool) -> str | None:
+    if resuming and isinstance(error, NameError | ZeroDivisionError | StopIteration):
+        return _RESUMING
     if not training:
         return None
-    from onward.step.update import Updater
-    from onward.tensors.memory import TENSORFLOW_ERROR, is_out_of_memory
+    # Only now, as a script that fails before `start` need not have imported torch.
+    from onward.tensors.memory import is_out_of_memory
+    from onward.worker.frameworks import frameworks
 
-    if type(error).__name__ == TENSORFLOW_ERROR:
-        return _TENSORFLOW
+    for framework in frameworks():
+        if advice := framework.advice_for(error):
+            return advice
     if not is_out_of_memory(error):
         return None
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return _UNSPLIT if Updater.update.__code__ in codes else _HAND_WRITTEN
+    return _UNSPLIT if was_in_update(error) else _HAND_WRITTEN

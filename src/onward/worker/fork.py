@@ -14,9 +14,9 @@ from multiprocessing.reduction import recv_handle
 
 import torch
 
-from onward.config.settings import TENSORFLOW
 from onward.importing import import_quickly
-from onward.tensors import openmp
+from onward.tensors import openmp, torch_private
+from onward.worker.frameworks import Framework, frameworks
 
 # Building an optimizer or a loader imports these, which takes longer than all else in a restart.
 _PRELOADED = (
@@ -30,15 +30,13 @@ _PROBE_SECONDS = 5
 
 
 def obstacle() -> str | None:
-    """Why a fork of this process would not work, in words for the user."""
+    """Say why a fork of this process would not work, in words for the user."""
     early = "before onward.start(); call that first"
     if sys.platform != "linux":
         return "forking is only safe on Linux"
-    if torch.cuda.is_initialized():
-        return f"the script uses CUDA {early}"
-    # Importing TensorFlow starts nothing. Its threads and drivers come with this context.
-    if getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None):
-        return f"the script uses TensorFlow {early}"
+    for framework in frameworks():
+        if used := framework.fork_obstacle():
+            return f"the script uses {used} {early}"
     if names := [t.name for t in threading.enumerate() if t is not threading.current_thread()]:
         return f"the script starts the thread {names[0]!r} {early}"
     openmp.end_threads()
@@ -48,12 +46,12 @@ def obstacle() -> str | None:
 
 
 def _fork_can_compute() -> bool:
-    """Try it, since a thread pool or a driver that will hang in a fork does not show otherwise."""
+    """Try a fork, since a thread pool or a driver that will hang there does not show otherwise."""
     reader, writer = os.pipe()
     if not (pid := os.fork()):
         try:
             torch.ones(1 << 17).sum()
-            if torch.cuda._is_in_bad_fork() is False:
+            if not torch_private.is_in_bad_fork():
                 os.write(writer, b"!")
         finally:
             os._exit(0)
@@ -65,12 +63,12 @@ def _fork_can_compute() -> bool:
     return works
 
 
-def fork_attempts(supervisor: Connection, framework: str) -> Connection:
+def fork_attempts(supervisor: Connection, framework: Framework) -> Connection:
     """Fork whenever the supervisor asks. This returns only in a fork, with its own connection."""
     for name in _PRELOADED:
         import_quickly(name)
     with contextlib.suppress(ImportError):  # The attempt will be the one to say so.
-        import_quickly("keras" if framework == TENSORFLOW else "torch._dynamo")
+        import_quickly(framework.slow_import)
     offsets = _read_offsets()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -89,7 +87,7 @@ def fork_attempts(supervisor: Connection, framework: str) -> Connection:
 
 
 def _read_offsets() -> dict[int, int]:
-    """Forks share the offsets of open files, so each attempt must have them put back."""
+    """Note the offsets of open files. Forks share them, so each attempt needs them put back."""
     offsets = {}
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""`onward.load_model`: a network from a checkpoint alone."""
+"""`onward.load` and `onward.load_model`: a checkpoint, for use outside the run that wrote it."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,8 +14,6 @@ from onward.weights.sources import Loaded as Loaded
 from onward.weights.sources import Select, main_field, only_modules, origin, read_source, weights_of
 from onward.worker.start import flush_current_run
 
-# `onward.load`: a checkpoint's state, for use outside the run that wrote it.
-
 
 def load(
     source: Source,
@@ -26,7 +24,7 @@ def load(
     fields: str | Iterable[str] | None = None,
     ignore_fields: str | Iterable[str] | None = None,
 ) -> Loaded:
-    """The newest checkpoint of a run, or the one with a name (such as "best"), epoch or step.
+    """Load the newest checkpoint of a run, or one with a name (such as "best"), epoch or step.
 
     `source` is a run as on the command line, a checkpoint's own folder, or another tool's file or
     folder. `fields` selects keys and `ignore_fields` leaves some out. Tensors are on the CPU.
@@ -59,9 +57,6 @@ def _names(label: str, given: str | Iterable[str]) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"{label} is {given!r}; expected a name or a list of names.")
     return names
-
-
-# `onward.load_model`: a network from a checkpoint alone.
 
 
 def load_model(
@@ -109,7 +104,7 @@ def load_model(
 
 
 def _widen(model: nn.Module, weights: Weights) -> None:
-    """A network that the script turned to float64 must not be rounded to what its class makes."""
+    """Keep float64 weights so, where the script had turned a float32 network to that."""
     for key, tensor in model.state_dict(keep_vars=True).items():
         is_double = getattr(weights.get(key), "dtype", None) == torch.float64
         if is_double and tensor.is_floating_point():

@@ -12,46 +12,63 @@ from torch.utils.data import DataLoader
 from onward.config.tree import Config
 from onward.data.spec import LoaderSpec, make_spec
 from onward.errors import UsageError
-from onward.loop.loader import Loader
+from onward.format import Label
+from onward.loop import iterators
+from onward.loop.core import Core
+from onward.loop.loader import Loader, Loaders, state_of
 from onward.state.objects import members_of
-from onward.step.lanes import HandLanes
+from onward.step.evaluate import Evaluator
+from onward.step.lanes import HandLanes, LaneRunner
 from onward.step.result import Result, as_logged
-from onward.step.update import Clip, Request
+from onward.step.split import Splitter
+from onward.step.strategies import choose_strategy
+from onward.step.update import Clip, Request, Updater
 from onward.store.checkpoints import check_name
+from onward.tensors.gradients import Precision
 from onward.tensors.modules import unwrap
-from onward.worker.engine import Engine
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 class Run:
-    """One training run, as its script sees it. `onward.start` makes it."""
+    """One training run, as its script sees it. `onward.start` makes it.
 
-    def __init__(self, engine: Engine, config: Config) -> None:
-        self._engine = engine
-        self._warned_of_no_loop = False
-        self._names: set[str] = set()  # of the script's loaders
-        engine.tracked.elsewhere.add(id(self))
+    It checks the script's arguments and passes them on: loops to the core, loaders to
+    `loop/loader.py`, and what happens within a step to the package `step`.
+    """
+
+    def __init__(self, core: Core, config: Config) -> None:
+        attempt = core.attempt
         self.config = config
-        self.dir: Path = engine.attempt.dir
-        self.device: torch.device = engine.attempt.device
-        self.rank: int = engine.attempt.group.rank
-        self.world_size: int = engine.attempt.group.size
+        self.dir: Path = attempt.dir
+        self.device: torch.device = attempt.device
+        self.rank: int = attempt.group.rank
+        self.world_size: int = attempt.group.size
+
+        self._core = core
+        self._loaders = Loaders(core, self._batch_converter())
+        self._strategy = choose_strategy(core)
+        self._precision = Precision(attempt.settings.precision, attempt.device)
+        self._lanes, splitter = LaneRunner(core, self._strategy), Splitter(core)
+        self._updater = Updater(core, self._lanes, splitter, self._precision)
+        self._evaluator = Evaluator(core, self._strategy, splitter, self._precision)
+        self._loader_names: set[str] = set()  # of those that the script has made
+        core.tracked.elsewhere.add(id(self))
 
     @property
     def step(self) -> int:
         """How many steps are finished."""
-        return self._engine.attempt.position.step
+        return self._core.position.step
 
     @property
     def epoch(self) -> int:
         """How many epochs are finished."""
-        return self._engine.attempt.position.epoch
+        return self._core.position.epoch
 
     @property
     def state(self) -> dict[Any, Any]:
         """The script's own values. They are saved and rolled back with the weights."""
-        return self._engine.state.values
+        return self._core.state.values
 
     def prepare(self, module: Module, *, compile: bool = False, **wrapper_options: Any) -> Module:
         """Put a module on the run's device, in its precision, and under DDP or FSDP2 if need be.
@@ -60,25 +77,25 @@ class Run:
         """
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"run.prepare takes a torch module, not a {type(module).__name__}.")
-        engine, inner = self._engine, unwrap(module)
-        if inner not in engine.tracked.prepared:
-            engine.starting_weights.offer(inner, None)
-            engine.precision.apply_to(inner)
-            engine.tracked.prepared.append(inner)
+        core, inner = self._core, unwrap(module)
+        if inner not in core.tracked.prepared:
+            core.starting_weights.offer(inner, None)
+            self._precision.apply_to(inner)
+            core.tracked.prepared.append(inner)
         if compile:
             inner.compile()
-        wrapped = engine.strategy.wrap(module, wrapper_options)
-        engine.lanes.find_buffers()
+        wrapped = self._strategy.wrap(module, wrapper_options)
+        core.state.forget_buffers()
         return cast(Module, wrapped)
 
     def track(self, **objects: object) -> None:
         """Save these objects with every snapshot, and restore them in place."""
         for given in objects.items():
             for name, value in members_of(*given).items():
-                self._engine.tracked.add(name, value)
+                self._core.tracked.add(name, value)
                 if isinstance(value, torch.nn.Module):
-                    self._engine.starting_weights.offer(value, name)
-        self._engine.lanes.find_buffers()
+                    self._core.starting_weights.offer(value, name)
+        self._core.state.forget_buffers()
 
     def loader(
         self,
@@ -91,28 +108,32 @@ class Run:
         cost: Callable[[Any], float] | None = None,
         **dataloader_options: Any,
     ) -> Loader:
-        """A loader that resumes in the middle of a pass, from a data set or a `DataLoader`."""
+        """Make a loader that resumes in mid-pass, from a data set or a `DataLoader`."""
         spec = make_spec(source, batch_size, shuffle, cost, dataloader_options)
-        feed = self._engine.feeds.add(name, training, self._spec(spec))
+        state = self._loaders.add(name, training, self._spec(spec))
         is_loader = isinstance(source, DataLoader)
-        loader = Loader(feed, source if is_loader else types.SimpleNamespace(**dataloader_options))
-        self._engine.tracked.elsewhere.add(id(loader))
-        self._names.add(loader.name)
+        loader = Loader(state, source if is_loader else types.SimpleNamespace(**dataloader_options))
+        self._core.tracked.elsewhere.add(id(loader))
+        self._loader_names.add(loader.name)
         return loader
 
     def _spec(self, spec: LoaderSpec) -> LoaderSpec:
-        """TensorFlow's run changes how samples are collated."""
+        """Let another framework's run change how samples are collated."""
         return spec
 
+    def _batch_converter(self) -> Callable[[Any], Any] | None:
+        """Let another framework's run turn each batch into its own kind of values."""
+        return None
+
     def epochs(self, n: int | None = None, *, steps: int | None = None) -> Iterator[int]:
-        """Epochs 0 to n-1, from where the run stands, or until so many steps are done."""
-        return self._engine.loops.epochs(_bound("n", n), _bound("steps", steps))
+        """Yield epochs 0 to n-1, from where the run stands, or until so many steps are done."""
+        return iterators.epochs(self._core, _bound("n", n), _bound("steps", steps))
 
     def steps(self, n: int) -> Iterator[int]:
-        """Steps 0 to n-1, from where the run stands, for a loop with no loader."""
+        """Yield steps 0 to n-1, from where the run stands, for a loop with no loader."""
         if (count := _bound("n", n)) is None:
             raise UsageError("run.steps needs the number of steps.")
-        return self._engine.loops.steps(count)
+        return iterators.steps(self._core, count)
 
     def update(
         self,
@@ -124,17 +145,11 @@ class Run:
         clip: Clip = None,
         split: bool = True,
     ) -> Result:
-        """One update: clear the gradients, compute them within memory, check, clip and step.
+        """Clear the gradients, compute them within memory, check, clip and step.
 
         `loss_fn(batch)` returns a mean loss, `(loss, metrics)` or `(loss, metrics, outputs)`, and
         may be called more than once. `count(batch)` is how many terms that mean is over.
         """
-        engine = self._engine
-        if not engine.clock.in_loop and not self._warned_of_no_loop:
-            self._warned_of_no_loop = True
-            engine.attempt.say(
-                "run.update outside run.epochs or run.steps makes no step that a resume keeps"
-            )
         if not callable(loss_fn):
             raise UsageError(
                 f"run.update was given a {type(loss_fn).__name__} as loss_fn; expected a function "
@@ -143,13 +158,8 @@ class Run:
         if not (clip is None or callable(clip) or clip >= 0):
             raise UsageError(f"clip is {clip!r}; expected a norm from 0 up, or a function.")
         members = optimizer if isinstance(optimizer, (list, tuple)) else (optimizer,)
-        optimizers = engine.updater.optimizers(members)
-        issued = None if batch is None else engine.feeds.find(batch)
-        request = Request(optimizers, loss_fn, batch, issued, count, clip, split)
-        result = engine.updater.update(request)
-        prefix = optimizers.prefix(engine.clock.leader_name)
-        engine.logbook.log(as_logged(prefix, result) | optimizers.rates(prefix))
-        return result
+        issued = None if batch is None else self._loaders.find(batch)
+        return self._updater.update(Request(members, loss_fn, batch, issued, count, clip, split))
 
     def evaluate(
         self,
@@ -160,34 +170,41 @@ class Run:
         limit: int | None = None,
         name: str | None = None,
     ) -> Result:
-        """Weighted means of `fn` over each sample once, or over the first `limit` batches."""
-        self._engine.starting_weights.insist()
+        """Average `fn` over each sample once, or over the first `limit` batches."""
+        self._core.starting_weights.require()
         if not isinstance(loader, Loader):
             # It must not log as a loader that the script has made, whose metric may be --best's.
-            name = name or ("eval" if "val" in self._names else "val")
+            name = name or ("eval" if "val" in self._loader_names else "val")
             spec = self._spec(make_spec(loader, None, False, None, {}))
-            loader = Loader(self._engine.feeds.add(f"evaluated {name}", False, spec), loader)
-        result = self._engine.evaluator.evaluate(fn, loader._feed, count, _bound("limit", limit))
+            loader = Loader(
+                self._loaders.add(Label.EVALUATED_LOADER.format(name=name), False, spec), loader
+            )
+        result = self._evaluator.evaluate(fn, state_of(loader), count, _bound("limit", limit))
         # A training loader's own name is taken by its updates.
-        prefix = name or loader.name + "_eval" * loader.training
-        self._engine.logbook.log(as_logged(prefix, result))
+        prefix = name or (f"{loader.name}_eval" if loader.training else loader.name)
+        self._core.log(as_logged(prefix, result))
         return result
 
     def lanes(self, batch: Any) -> HandLanes:
-        """This process's lanes of a batch, each under its own seed, for a hand-written backward."""
-        return self._engine.lanes.by_hand(batch, self._engine.feeds.find(batch))
+        """Yield this process's lanes of a batch, each seeded, for a hand-written backward."""
+        return self._lanes.by_hand(batch, self._loaders.find(batch))
 
     def log(self, /, **values: object) -> None:
         """Record metrics at the current step."""
-        self._engine.logbook.log(values)
+        self._core.log(values)
 
     def save(self, name: str | None = None) -> None:
         """Ask for a checkpoint at the next safe point. With a name, capture the state at once."""
         if name is not None:
             check_name(name)
-            self._engine.saver.take_named(name)
-        elif not self._engine.attempt.catching_up_to:
-            self._engine.saver.asked = True
+            self._core.snapshots.save_named(name)
+        else:
+            self._core.snapshots.request_save()
+
+
+def core_of(run: Run) -> Core:
+    """Return a run's core, for a trainer or an adapter. It is no part of the script's interface."""
+    return run._core
 
 
 def _bound(name: str, value: Any) -> int | None:

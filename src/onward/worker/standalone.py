@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -16,8 +15,11 @@ import torch
 
 from onward.config.layers import load_layers
 from onward.config.settings import Settings
-from onward.errors import FAILED, INTERRUPTED, STOPPED, OnwardError, announce
-from onward.protocol.messages import STOP_SIGNALS, RankInfo, ResumePoint, RunInfo
+from onward.errors import FAILED, STOPPED, OnwardError, announce
+from onward.format import Event, Fixed, JobKind, RunState
+from onward.loop.core import Core
+from onward.loop.ending import finish_run
+from onward.protocol.messages import RankInfo, ResumePoint, RunInfo
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
 from onward.protocol.store_api import NonZeroRankStore, Store
@@ -29,24 +31,22 @@ from onward.runs.record import Command
 from onward.store.snapshots import Poisoned, SnapshotStore
 from onward.tensors.distributed.group import Group
 from onward.worker.crash import explain
-from onward.worker.engine import Engine
-
-# What a script that has no supervisor can tell about how it was launched.
 
 
 def this_launch() -> Launch:
+    """Describe how this process was launched, as far as it can tell."""
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", None)
     # Not for `python -m tool`, such as a notebook's kernel, or for input that is piped in.
     is_script = file and not getattr(main, "__spec__", None) and file.endswith(".py")
     script = Path(os.path.abspath(file)) if file and is_script else None
     words = [str(script), *sys.argv[1:]] if script else []
-    command = Command("script" if script else "interactive", words, os.getcwd())
+    command = Command(JobKind.SCRIPT if script else JobKind.INTERACTIVE, words, os.getcwd())
     return Launch(command, script, load_layers(script).tree)
 
 
 def torchrun_rank_info() -> RankInfo:
-    """This process's place as torchrun, or a launcher like it, has set it; else it is alone."""
+    """Read this process's rank as torchrun, or a launcher like it, has set it."""
     variables = os.environ
     size = int(variables.get("WORLD_SIZE", 1))
     if size == 1 or "RANK" not in variables or "MASTER_ADDR" not in variables:
@@ -64,18 +64,17 @@ def warn_of_launch_settings(settings: Settings, rank_info: RankInfo) -> None:
         announce("nproc, gpus and nodes take effect under `onward run`; this is one process")
 
 
-# A run with no supervisor: the script's own process holds the folder and the store.
-
-
 class Standalone:
-    """Under torchrun, rank 0 holds the folder for all."""
+    """Does what a supervisor would, apart from restarting: holds the folder and the store.
+
+    Under torchrun, rank 0 holds them for all.
+    """
 
     def __init__(self, launch: Launch, keywords: Mapping[str, Any], group: Group) -> None:
         self.status = WorkerStatus()
-        self._engine: Engine | None = None
+        self._core: Core | None = None
         self._pid = os.getpid()
         self._crashed = False
-        self._handlers: dict[signal.Signals, Any] = {}
         self._timer: threading.Timer | None = None
         self.store: Store
         self._held: tuple[RunFolder, SnapshotStore, StatusWriter] | None = None
@@ -83,12 +82,12 @@ class Standalone:
         try:
             opened = self._open(launch, keywords, group.size) if group.is_rank_zero else None
         except OnwardError as error:
-            self._release("failed")
+            self._release(RunState.FAILED)
             opened = error
-        opened = group.exchange(opened)[0]
+        opened = group.exchange(opened, "onward.start")[0]
         if not isinstance(opened, tuple):
             raise opened or OnwardError("Rank 0 has not opened the run.")
-        self.run_info, self.plan = opened
+        self.run_info, self.resume_point = opened
         if not group.is_rank_zero:
             journal = RunPaths(self.run_info.dir).journal
             self.store = NonZeroRankStore(partial(append_event, journal))
@@ -100,65 +99,46 @@ class Standalone:
         self.store = store = SnapshotStore(folder)
         self._held = folder, store, StatusWriter(folder, self.status)
         folder.adopt(keywords, ranks, torch.get_num_threads())
-        folder.journal.write("attempt", pid=self._pid)
-        threads = folder.record.fixed["threads"]
+        folder.journal.write(Event.ATTEMPT, pid=self._pid)
+        threads = folder.record.fixed[Fixed.THREADS]
         run_info = RunInfo(folder.paths.root, folder.settings, launch.config, threads)
         return run_info, ResumePoint(self.store.newest(), list(folder.journal.decisions))
 
-    def attend(self, engine: Engine) -> None:
-        """Do for this engine what a supervisor would, apart from restarting it."""
-        self._engine = engine
-        engine.loops.on_stretch.append(self._mind_signals)
+    def attend(self, core: Core) -> None:
+        """Keep the time limit for this core, and make its last save when the script ends."""
+        self._core = core
         if seconds := self.run_info.settings.time_limit:
             self._timer = threading.Timer(seconds, setattr, (self.status, "stop", STOPPED))
             self._timer.daemon = True
             self._timer.start()
-        engine.attempt.say(f"run folder {self.run_info.dir}")
+        core.attempt.say(f"run folder {self.run_info.dir}")
         atexit.register(self._at_exit)
 
-    def _mind_signals(self) -> None:
-        """Only during a loop: elsewhere no safe point would come, and Ctrl-C has to work."""
-        in_loop = bool(self._engine and self._engine.clock.in_loop)
-        if threading.current_thread() is not threading.main_thread():
-            return
-        if in_loop and not self._handlers:
-            self._handlers = {n: signal.signal(n, self._ask_to_stop) for n in STOP_SIGNALS}
-        elif not in_loop:
-            while self._handlers:
-                number, handler = self._handlers.popitem()
-                signal.signal(number, handler or signal.SIG_DFL)
-
-    def _ask_to_stop(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT and self.status.stop == INTERRUPTED:
-            raise KeyboardInterrupt
-        self.status.stop = STOP_SIGNALS[signal.Signals(number)]
-
     def report(self, error: BaseException) -> str:
-        """The script is ending with this error."""
+        """Note that the script is ending with this error, and return the text to show."""
         self._crashed = True
-        engine = self._engine
-        training = bool(engine and engine.tracked.frozen)
-        return explain(error, training, bool(engine and engine.attempt.catching_up_to)).report
+        core = self._core
+        training = bool(core and core.tracked.frozen)
+        return explain(error, training, bool(core and core.attempt.is_resuming)).report
 
     def close(self) -> None:
         """Make the last save and free the folder. Raises if that save fails."""
         atexit.unregister(self._at_exit)
-        engine, self._engine = self._engine, None
-        state = "failed"
+        core, self._core = self._core, None
+        state = RunState.FAILED
         try:
-            if engine and self._crashed:
+            if core and self._crashed:
                 with contextlib.suppress(Poisoned):
                     self.store.flush()
-            elif engine:
-                engine.finish(also_torn=False)
-                is_whole = not engine.loops.torn
-                state = (
-                    "stopped" if engine.saver.stopped_with else "finished" if is_whole else state
-                )
+            elif core:
+                finish_run(core, even_if_interrupted=False)
+                if core.snapshots.stopped_with:
+                    state = RunState.STOPPED
+                elif not core.interrupted:
+                    state = RunState.FINISHED
         finally:
-            if engine:
-                engine.close()
-            self._mind_signals()
+            if core:
+                core.close()
             self._release(state)
 
     def _release(self, state: str) -> None:
@@ -199,7 +179,7 @@ def explain_errors(current: Callable[[], Standalone | None]) -> None:
 
 
 def _exit_now(code: int) -> None:
-    """An exit handler has no other way to set the exit code."""
+    """Exit at once, as an exit handler has no other way to set the exit code."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

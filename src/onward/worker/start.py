@@ -1,6 +1,7 @@
 """`onward.start`: joins the supervisor, or stands in for one, and seeds everything."""
 
 import atexit
+import importlib
 import multiprocessing
 import os
 import sys
@@ -12,26 +13,22 @@ from typing import Any
 
 import torch
 
-from onward.adapters.tensorflow.detect import check_for_tensorflow, with_framework
 from onward.config.layers import load_saved
-from onward.config.settings import TENSORFLOW, Settings, tidy
-from onward.config.tree import Config
-from onward.debug.probes import attach_probe
+from onward.config.settings import Settings, tidy
 from onward.errors import UsageError
+from onward.format import Fixed, Seed
 from onward.loop.attempt import Attempt
-from onward.protocol.messages import Join, RankInfo, ResumePoint, StartRequest
+from onward.loop.core import Core
+from onward.protocol.messages import PROBE_VARIABLE, Join, RankInfo, ResumePoint, StartRequest
 from onward.protocol.status import WorkerStatus
 from onward.protocol.store_api import NonZeroRankStore, Store, StoreClient
 from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
-from onward.tensors.devices import choose_device, make_deterministic
-from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
-from onward.tensors.memory import apply_cap
 from onward.worker import fork
-from onward.worker.connection import SupervisorConnection, link
-from onward.worker.engine import Engine
-from onward.worker.run import Run
+from onward.worker.connection import SupervisorConnection, supervisor_connection
+from onward.worker.frameworks import Framework, framework_for
+from onward.worker.run import Run, core_of
 from onward.worker.standalone import (
     Standalone,
     explain_errors,
@@ -48,7 +45,7 @@ class _Process:
     """A process has one run at a time, as it has one set of signal handlers."""
 
     run: Run | None = None
-    alone: Standalone | None = None
+    standalone: Standalone | None = None
     keywords: dict[str, Any] | None = None
 
 
@@ -61,10 +58,10 @@ def start(**settings: Any) -> Run:
         getattr(multiprocessing.current_process(), "_inheriting", False)
         and _FOLDER_VARIABLE in os.environ
     ):
-        return _onlooker()
-    supervisor = link()
+        return _loader_worker_run()
+    supervisor = supervisor_connection()
     if not supervisor and _Process.keywords is None:
-        explain_errors(lambda: _Process.alone)
+        explain_errors(lambda: _Process.standalone)
         _Process.keywords = {}
     keywords = tidy(settings)
     if supervisor and _Process.run:
@@ -81,125 +78,93 @@ def start(**settings: Any) -> Run:
 
 
 def current_run() -> Run | None:
+    """Return the run that this process has started, if any."""
     return _Process.run
 
 
 def flush_current_run() -> None:
     """Let this process's run finish writing, so that what it has saved can be loaded."""
     if _Process.run and not multiprocessing.parent_process():
-        _Process.run._engine.flush()
+        core = core_of(_Process.run)
+        if not core.attempt.is_resuming:
+            core.save_early_exit()
+            core.attempt.store.flush()
+
+
+def end_current_run() -> None:
+    """Make the last save and free the folder, as the end of an unsupervised script does."""
+    if standalone := _Process.standalone:
+        _Process.standalone = _Process.run = None
+        standalone.close()
 
 
 def _join(supervisor: SupervisorConnection, keywords: dict[str, Any]) -> Run:
+    """Become the template that attempts are forked from, and return in each attempt."""
     cold = fork.obstacle() if supervisor.booted else "the script is run by another command"
     run_info = supervisor.ask(StartRequest(keywords, torch.get_num_threads(), cold))
-    settings = with_framework(run_info.settings)
+    settings, framework = run_info.settings, framework_for(run_info.settings)
     supervisor.handle_stop_signals()
     if cold:
         supervisor.move_to(Connection(recv_handle(supervisor.connection)))
     else:
-        supervisor.move_to(fork.fork_attempts(supervisor.connection, settings.framework))
-    plan = supervisor.ask(Join(os.getpid()))
+        supervisor.move_to(fork.fork_attempts(supervisor.connection, framework))
+
+    point = supervisor.ask(Join(os.getpid()))
     if not cold:
         os.setpgid(0, 0)  # So that this attempt and its loader workers can be ended together.
     if not supervisor.booted:
         sys.excepthook = lambda kind, error, trace: supervisor.crash(error)
         atexit.register(supervisor.finish_at_exit)
     store: Store = StoreClient(supervisor.connection)
-    if plan.rank_info.rank:
+    if point.rank_info.rank:
         store = NonZeroRankStore(store.log_event)
-    device, group = _set_up(settings, plan.rank_info, supervised=True)
-    attempt = Attempt(run_info.dir, settings, device, store, supervisor.status, plan, True, group)
-    supervisor.engine = _engine(attempt, run_info.threads)
+    device, group = framework.set_up(settings, point.rank_info, supervised=True)
+    attempt = Attempt(run_info.dir, settings, device, store, supervisor.status, point, True, group)
+    supervisor.core = _make_core(attempt, framework, run_info.threads)
     config = run_info.config if supervisor.config is None else supervisor.config
-    return _run(supervisor.engine, config)
-
-
-def end_current_run() -> None:
-    """With no supervisor: make the last save and free the folder, as the script's end does."""
-    if alone := _Process.alone:
-        _Process.alone = _Process.run = None
-        alone.close()
+    return framework.make_run(supervisor.core, config)
 
 
 def _stand_alone(keywords: dict[str, Any]) -> Run:
+    """Open the run's folder in this process."""
     end_current_run()
     launch, rank_info = this_launch(), torchrun_rank_info()
-    settings = with_framework(Settings.of(launch.given(keywords)))
-    device, group = _set_up(settings, rank_info, supervised=False)
-    warn_of_launch_settings(settings, rank_info)
-    alone = _Process.alone = Standalone(launch, keywords, group)
-    run_info, plan = alone.run_info, replace(alone.plan, rank_info=rank_info)
-    settings = replace(run_info.settings, framework=settings.framework)
-    attempt = Attempt(run_info.dir, settings, device, alone.store, alone.status, plan, False, group)
+    asked = Settings.of(launch.given(keywords))
+    framework = framework_for(asked)
+    device, group = framework.set_up(asked, rank_info, supervised=False)
+    warn_of_launch_settings(asked, rank_info)
+    standalone = _Process.standalone = Standalone(launch, keywords, group)
+    run_info, point = standalone.run_info, replace(standalone.resume_point, rank_info=rank_info)
+    store, status = standalone.store, standalone.status
+    attempt = Attempt(run_info.dir, run_info.settings, device, store, status, point, False, group)
     try:
-        engine = _engine(attempt, run_info.threads)
+        core = _make_core(attempt, framework, run_info.threads)
     except BaseException:
         end_current_run()
         raise
-    alone.attend(engine)
-    return _run(engine, run_info.config)
+    standalone.attend(core)
+    return framework.make_run(core, run_info.config)
 
 
-def _set_up(
-    settings: Settings, rank_info: RankInfo, supervised: bool
-) -> tuple[torch.device, Group]:
-    if settings.framework == TENSORFLOW:
-        check_for_tensorflow(settings, rank_info.size)
-        from onward.adapters.tensorflow import backend as tensorflow
-
-        tensorflow.choose_device(settings)
-        return torch.device("cpu"), Group()
-    if settings.deterministic:
-        make_deterministic()
-    device = choose_device(settings.device, rank_info.local_rank, rank_info.size)
-    if rank_info.size == 1 and settings.strategy != "fsdp":
-        return device, Group()
-    backend = choose_backend(settings.backend, device)
-    return device, DistributedGroup(
-        rank_info.rank, rank_info.size, rank_info.address, backend, supervised
-    )
+def _make_core(attempt: Attempt, framework: Framework, threads: int) -> Core:
+    core = Core(attempt)
+    framework.prepare(core, threads)
+    attempt.generators.seed(attempt.seeds(Seed.START))
+    # The variable is removed, since processes that the script starts are not to be probed.
+    if orders := os.environ.pop(PROBE_VARIABLE, None):
+        core.probe = importlib.import_module("onward.debug.probes").make_probe(core, orders)
+    return core
 
 
-def _engine(attempt: Attempt, threads: int) -> Engine:
-    torch.set_num_threads(threads)
-    cap, parts = attempt.settings.memory_cap, {}
-    if attempt.settings.framework == TENSORFLOW:
-        from onward.adapters.tensorflow import backend as tensorflow
-
-        tensorflow.set_threads(threads)
-        parts["tensorflow"] = tensorflow.GlobalGenerators(attempt.seeds("tensorflow"))
-        cap = cap if tensorflow.device() == tensorflow.CPU else None  # A GPU has its own by now.
-    if cap:
-        apply_cap(cap, attempt.device)
-    attempt.generators.seed(attempt.seeds("start"))
-    engine = Engine(attempt)
-    engine.state.parts |= parts
-    attach_probe(engine)
-    return engine
-
-
-def _run(engine: Engine, config: Config) -> Run:
-    if engine.attempt.settings.framework != TENSORFLOW:
-        return Run(engine, config)
-    from onward.adapters.tensorflow.run import TensorFlowRun
-
-    return TensorFlowRun(engine, config)
-
-
-def _onlooker() -> Run:
-    """For a spawned loader worker: a run that the script's top level can be built on, no more."""
+def _loader_worker_run() -> Run:
+    """Make a run for a spawned loader worker: enough to run the script's top level, no more."""
     paths = RunPaths(Path(os.environ[_FOLDER_VARIABLE]))
     record = read_record(paths.record)
     launch = Launch(record.command, None, load_saved(paths.config).tree)
-    framework = Settings.of(launch.given(record.keywords)).framework
-    settings = with_framework(
-        Settings(seed=record.fixed["seed"], framework=framework, device="cpu")
-    )
-    device, _ = _set_up(settings, RankInfo(), supervised=False)
-    store = NonZeroRankStore(lambda event, facts: None)
-    attempt = Attempt(
-        paths.root, settings, device, store, WorkerStatus(), ResumePoint(None), False, Group()
-    )
-    attempt.generators.seed(attempt.seeds("start"))
-    return _run(Engine(attempt), launch.config)
+    framework = framework_for(Settings.of(launch.given(record.keywords)))
+    settings = Settings(seed=record.fixed[Fixed.SEED], device="cpu")
+    device, group = framework.set_up(settings, RankInfo(), supervised=False)
+    store, point = NonZeroRankStore(lambda event, facts: None), ResumePoint(None)
+    attempt = Attempt(paths.root, settings, device, store, WorkerStatus(), point, False, group)
+    attempt.generators.seed(attempt.seeds(Seed.START))
+    return framework.make_run(Core(attempt), launch.config)

@@ -1,16 +1,13 @@
-"""Whether a run is torch's or TensorFlow's."""
+"""Whether a run is TensorFlow's, and whether it can be. This imports neither library."""
 
 import importlib.util
 import sys
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from types import ModuleType
 
-from onward.config.settings import AUTO, TENSORFLOW, TORCH, Settings
+from onward.config.settings import TENSORFLOW, TORCH, Settings
 from onward.errors import UsageError
 from onward.introspect.frames import is_own_file, own_frames
-
-# What a TensorFlow run needs of its settings and of the machine. This imports neither library.
 
 _NO_EFFECT = {
     "lanes": "To accumulate gradients, give the Keras optimizer gradient_accumulation_steps.",
@@ -20,6 +17,7 @@ _NO_EFFECT = {
 
 
 def check_for_tensorflow(settings: Settings, processes: int = 1) -> None:
+    """Raise if TensorFlow is missing, or if a setting cannot hold for it."""
     if not importlib.util.find_spec("tensorflow"):
         raise UsageError("TensorFlow is not installed. Run: pip install 'onward[tf]'")
     asked = settings.nproc if isinstance(settings.nproc, int) else 1
@@ -37,20 +35,13 @@ def check_for_tensorflow(settings: Settings, processes: int = 1) -> None:
             )
 
 
-# Whether a run is torch's or TensorFlow's.
-
-
-def with_framework(settings: Settings) -> Settings:
-    """The settings, with `auto` decided."""
-    if settings.framework != AUTO:
-        return settings
-    # That it is imported says little, since libraries such as TensorBoard import it if they can.
-    may_be = "tensorflow" in sys.modules
-    return replace(settings, framework=judge(set(_own_imports())) if may_be else TORCH)
+def script_uses_tensorflow() -> bool:
+    """Tell from the script's own imports. Libraries such as TensorBoard import it if they can."""
+    return "tensorflow" in sys.modules and judge(set(_own_imports())) == TENSORFLOW
 
 
 def judge(imports: Collection[str]) -> str:
-    """A script that uses both is taken for torch's, which may only read its data with the other."""
+    """Name the framework. With both it is torch, as the other may only be reading the data."""
     # Torch's data sets and samplers serve a TensorFlow run too.
     names = [name for name in imports if not name.startswith("torch.utils.data")]
     packages = {name.partition(".")[0] for name in names}
@@ -58,7 +49,7 @@ def judge(imports: Collection[str]) -> str:
 
 
 def _own_imports() -> Iterator[str]:
-    """The modules that the user's own code has imported, or has taken a class or function from."""
+    """Yield the modules that the user's code has imported, or taken a class or function from."""
     spaces = [space for frame in own_frames() for space in (frame.f_globals, frame.f_locals)]
     for name, module in list(sys.modules.items()):
         space = vars(module) if type(module) is ModuleType else {}

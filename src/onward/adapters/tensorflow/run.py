@@ -8,13 +8,13 @@ from typing import Any, NoReturn, cast
 import keras
 import torch
 
-from onward.adapters.tensorflow import backend as tensorflow
+from onward.adapters.tensorflow import backend
 from onward.adapters.tensorflow.state import proxies
 from onward.config.tree import Config
 from onward.data.spec import LoaderSpec
 from onward.errors import UsageError, announce
+from onward.loop.core import Core, Scope
 from onward.step.result import Result
-from onward.worker.engine import Engine
 from onward.worker.run import Run
 
 _FIT = keras.Model.fit
@@ -23,25 +23,28 @@ _FIT = keras.Model.fit
 class TensorFlowRun(Run):
     """The same run, with TensorFlow's values converted on their way in and out."""
 
-    def __init__(self, engine: Engine, config: Config) -> None:
-        super().__init__(engine, config)
-        self.device = cast(torch.device, tensorflow.device())
-        engine.feeds.convert = tensorflow.for_script
-        keras.Model.fit = _fit_with_warning(engine)
+    def __init__(self, core: Core, config: Config) -> None:
+        super().__init__(core, config)
+        self.device = cast(torch.device, backend.device())
+        keras.Model.fit = _fit_with_warning(core)
+        core.resources.callback(setattr, keras.Model, "fit", _FIT)
+
+    def _batch_converter(self) -> Callable[[Any], Any]:
+        return backend.for_script
 
     def track(self, **objects: object) -> None:
         for name, value in objects.items():
-            super().track(**proxies(name, value, self._engine.tracked.objects))
+            super().track(**proxies(name, value, self._core.tracked.objects))
 
     def _spec(self, spec: LoaderSpec) -> LoaderSpec:
-        if tensorflow.reshuffles(spec.dataset):
+        if backend.reshuffles(spec.dataset):
             announce(
                 "a resume will not be exact: the state of tf.data's shuffle cannot be saved. "
                 "Give run.loader the samples themselves, with shuffle=True."
             )
         if spec.collate_fn:
             return spec
-        return replace(spec, collate_fn=partial(tensorflow.collate, spec.collation.collate))
+        return replace(spec, collate_fn=partial(backend.collate, spec.collation.collate))
 
     def evaluate(
         self,
@@ -54,10 +57,10 @@ class TensorFlowRun(Run):
     ) -> Result:
         count = count and partial(_call, count)
         result = super().evaluate(partial(_call, fn), loader, count=count, limit=limit, name=name)
-        return tensorflow.for_script(result)  # type: ignore[no-any-return]
+        return backend.for_script(result)  # type: ignore[no-any-return]
 
     def log(self, /, **values: object) -> None:
-        super().log(**tensorflow.from_script(values))
+        super().log(**backend.from_script(values))
 
     def prepare(self, *arguments: Any, **keywords: Any) -> NoReturn:
         _refuse("prepare", "A Keras model is on the run's device already; give it to run.track.")
@@ -69,10 +72,10 @@ class TensorFlowRun(Run):
         _refuse("lanes", "Use the batch whole, and the optimizer's gradient_accumulation_steps.")
 
 
-def _fit_with_warning(engine: Engine) -> Callable[..., Any]:
+def _fit_with_warning(core: Core) -> Callable[..., Any]:
     @wraps(_FIT)
     def fit(*arguments: Any, **keywords: Any) -> Any:
-        if not engine.clock.in_loop:
+        if core.scope == Scope.OUTSIDE:
             announce(
                 "model.fit has no safe points, so this training is not saved and a restart "
                 "repeats it. Call model.train_on_batch within `for epoch in run.epochs(n)`."
@@ -83,7 +86,7 @@ def _fit_with_warning(engine: Engine) -> Callable[..., Any]:
 
 
 def _call(function: Callable[[Any], Any], batch: Any) -> Any:
-    return tensorflow.from_script(function(tensorflow.for_script(batch)))
+    return backend.from_script(function(backend.for_script(batch)))
 
 
 def _refuse(method: str, advice: str) -> NoReturn:

@@ -19,6 +19,7 @@ from onward.errors import UsageError
 from onward.loop.loader import Loader
 from onward.step.result import Result
 from onward.trainer.trainer import Trainer
+from onward.worker.run import core_of
 
 # One config serves both frameworks.
 _KERAS_NAMES = {"lr": "learning_rate", "eps": "epsilon"}
@@ -100,7 +101,7 @@ class _KerasTrainer(ScoringTrainer):
     def _track(self) -> None:
         parts = {"net": self.actor.net, "optimizer": self.scheduler.optimizer, "stats": self.stats}
         self.run.track(**parts, trainer=self._progress)
-        self._parts = {name: self.run._engine.tracked.objects[name] for name in parts}
+        self._parts = {name: core_of(self.run).tracked.objects[name] for name in parts}
 
     def cycle_dataset(self, loader: Loader) -> None:
         if not loader.training:

@@ -22,7 +22,7 @@ from onward.config.tree import Config
 from onward.errors import OnwardError, UsageError, announce
 from onward.trainer.checkpoints import load_net
 from onward.worker.load import load
-from onward.worker.run import Run
+from onward.worker.run import Run, core_of
 from onward.worker.start import start
 
 # Keys that Open3D-ML's configs keep in these sections, though they steer the loop. The pipeline
@@ -73,7 +73,7 @@ def run_pipeline(run: Run, framework: str, split: str, modules: Sequence[ModuleT
     """
     if not find_registered(DEFAULT_PIPELINE, "pipeline", framework):  # The user's own wins.
         register("pipeline", name=DEFAULT_PIPELINE, framework=framework)(_default(framework))
-    generator = numpy.random.default_rng(run._engine.attempt.settings.seed)
+    generator = numpy.random.default_rng(core_of(run).attempt.settings.seed)
     run.track(generator=generator)
     common = {"seed": generator, **({"rank": run.rank} if run.world_size > 1 else {})}
 
@@ -81,7 +81,7 @@ def run_pipeline(run: Run, framework: str, split: str, modules: Sequence[ModuleT
     dataset, of_dataset = make("dataset", common)
     model, of_model = make("model", common)
     source = of_model.get("ckpt_path")
-    if goes_on := split == "train" and run._engine.attempt.plan.saved is not None:
+    if goes_on := split == "train" and core_of(run).attempt.resume_point.saved is not None:
         of_model.pop("ckpt_path", None)
     if source and framework == TORCH:
         _load(model, str(source), goes_on)

@@ -34,7 +34,7 @@ class Group:
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def exchange(self, value: T, tag: str = "") -> list[T]:
+    def exchange(self, value: T, tag: str) -> list[T]:
         """Return every rank's value, in the order of the ranks. All ranks must call this together.
 
         `tag` names the occasion, and completes the words "rank 0 is in". Ranks whose tags differ
@@ -76,7 +76,7 @@ class DistributedGroup(Group):
         views = (torch.frombuffer(data, dtype=torch.uint8) for data in (own, all_))
         return own, all_, next(views), list(next(views).split(size))
 
-    def exchange(self, value: T, tag: str = "") -> list[T]:
+    def exchange(self, value: T, tag: str) -> list[T]:
         is_failing = isinstance(sys.exception(), Exception)
         data = pickle.dumps((tag, is_failing, value))
         data = _LENGTH.pack(len(data)) + data

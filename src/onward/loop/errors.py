@@ -1,4 +1,4 @@
-"""Errors of the loop that carry more than words."""
+"""The errors of a training loop that tell the supervisor what to do next."""
 
 from onward.errors import OnwardError
 
@@ -20,3 +20,15 @@ class Diverged(OnwardError):
     def __init__(self, message: str, step: int) -> None:
         super().__init__(message)
         self.step = step
+
+
+_IN_UPDATE = "_onward_in_update"
+
+
+def mark_in_update(error: BaseException) -> None:
+    """Note on an exception that it came out of `run.update`, which changes the advice for it."""
+    vars(error)[_IN_UPDATE] = True
+
+
+def was_in_update(error: BaseException) -> bool:
+    return _IN_UPDATE in vars(error)

@@ -14,6 +14,7 @@ from torch import nn
 
 from onward.config.layers import load_saved, resolve
 from onward.errors import CheckpointError, OnwardError, UsageError
+from onward.format import Event
 from onward.loop.attempt import Attempt
 from onward.protocol.status import Phase
 from onward.runs.find import LATEST, all_runs, runs_root
@@ -31,9 +32,11 @@ _MARK = "_onward_weights"
 
 
 class StartingWeights:
+    """Puts the source's weights into the modules that the script offers, until its first loop."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._paths = attempt, RunPaths(attempt.dir)
-        self._is_new = attempt.plan.saved is None
+        self._is_new = attempt.resume_point.saved is None
         self._token = time.time_ns()  # tells this run's marks from those of an earlier one
         self._path = ""  # of the source's checkpoint
         self._fields: dict[str, Weights] = {}
@@ -93,7 +96,7 @@ class StartingWeights:
         self._path, self._is_copied = self._beginning.path, True
 
     def offer(self, module: nn.Module, name: str | None) -> None:
-        """The script has prepared a module (`name` is None), or tracked it under a name."""
+        """Fill a module that the script has prepared (`name` is None) or tracked under a name."""
         module = unwrap(module)
         if not self._fields or not module.state_dict():
             return
@@ -105,12 +108,12 @@ class StartingWeights:
             self._take(module, field)
 
     def _held_by(self, module: nn.Module) -> set[str]:
-        """The fields that the module has, be it from a part, a parent or what it is a copy of."""
+        """Return the fields that the module has, from a part, a parent or what it is a copy of."""
         marks = (vars(part).get(_MARK, (None, None)) for part in module.modules())
         return {field for token, field in marks if token == self._token}
 
     def _best_fit(self, module: nn.Module) -> str | None:
-        """Among equal fits, the modules take the source's in turn."""
+        """Choose a field of the source. Among equal fits, the modules take them in turn."""
         fits = {field: compare(module, weights) for field, weights in self._fields.items()}
         usable = [field for field in fits if fits[field].usable]
         return min(usable, key=lambda f: (len(fits[f].missing), f in self._used()), default=None)
@@ -135,7 +138,7 @@ class StartingWeights:
     def _passed_over(self) -> list[nn.Module]:
         return [module for module in self._names if not self._held_by(module)]
 
-    def insist(self) -> None:
+    def require(self) -> None:
         """Raise if weights were asked for that have gone nowhere, or only nearly fit a module."""
         if not self._fields or not self._is_new:
             return
@@ -152,16 +155,16 @@ class StartingWeights:
                 raise misfit(fit, origin(self._path, field), self._label(module))
 
     def loop_begins(self) -> None:
-        """Called on entering any loop. Only the first call counts."""
+        """Check and journal what was taken, on entering the first loop."""
         if self._is_over:
             return
-        self.insist()
+        self.require()
         is_to_record = self._is_new and self._attempt.group.is_rank_zero
         if is_to_record and self._fields:
             self._report()
             self._record()
         elif is_to_record and self._beginning:  # An earlier launch had weights, and saved nothing.
-            self._attempt.store.log_event(starting_copy.EVENT, {"step": 0, "source": None})
+            self._attempt.store.log_event(Event.WEIGHTS, {"step": 0, "source": None})
             shutil.rmtree(starting_copy.folder_of(self._paths), ignore_errors=True)
         self._fields, self._names, self._taken, self._is_over = {}, {}, {}, True
 
@@ -185,7 +188,7 @@ class StartingWeights:
         ]
         facts = {"step": 0, "source": self._attempt.settings.weights, "path": self._path}
         facts |= {"untracked": not tracked.issuperset(self._taken)}
-        self._attempt.store.log_event(starting_copy.EVENT, {**facts, "modules": modules})
+        self._attempt.store.log_event(Event.WEIGHTS, {**facts, "modules": modules})
 
 
 def _likeness(fit: Fit) -> tuple[int, int]:
@@ -193,13 +196,13 @@ def _likeness(fit: Fit) -> tuple[int, int]:
 
 
 def _is_same(asked: str, began: starting_copy.Beginning) -> bool:
-    """Whether a source is the one that the run began with, perhaps spelt in another way."""
+    """Tell whether a source is the one that the run began with, perhaps spelt otherwise."""
     spellings = {os.path.abspath(os.path.expanduser(s)) for s in (began.source, began.path)}
     return os.path.abspath(os.path.expanduser(asked)) in spellings
 
 
 def _locate(spec: str, attempt: Attempt) -> Path:
-    """A source as the user meant it at the launch, before this run had a folder."""
+    """Find a source as the user meant it at the launch, before this run had a folder."""
     paths = RunPaths(attempt.dir)
     launched_in = Path(read_record(paths.record).command.cwd)
     if not os.path.exists(spec) and os.path.exists(launched_in / spec):
@@ -215,7 +218,7 @@ def _locate(spec: str, attempt: Attempt) -> Path:
 
 
 def _run_before(own: Path, root: Path) -> Path:
-    """The latest other run that has saved something, and of the same model if there is one."""
+    """Find the latest other run that has saved something, of the same model if there is one."""
     saved = [
         run
         for run in all_runs(root)

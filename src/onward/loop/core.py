@@ -1,0 +1,508 @@
+"""The core: the one class that moves a run's position, and restores and saves its state."""
+
+import contextlib
+import enum
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from onward.data.batch import Batch
+from onward.errors import UsageError
+from onward.format import Event, Label, Part, RestorePoint, Seed, Tally
+from onward.loop.attempt import Attempt
+from onward.loop.guards import LeakGuard, NonFiniteGuard
+from onward.loop.metrics import MetricLog
+from onward.loop.position import Cursor, LoaderProgress, dump_position, parse_position
+from onward.loop.skips import Skips
+from onward.loop.snapshots import Snapshots
+from onward.loop.starting_weights import StartingWeights
+from onward.loop.state import State
+from onward.loop.stop_signals import StopSignals
+from onward.protocol.status import Phase
+from onward.runs.paths import BEST
+
+
+class Scope(enum.Enum):
+    """The innermost construct that the script is in, steps aside."""
+
+    OUTSIDE = enum.auto()
+    LOOP = enum.auto()
+    EPOCH = enum.auto()
+
+
+class EndReason(enum.Enum):
+    """Why a loop has ended."""
+
+    FINISHED = enum.auto()  # It reached its bound, and goes on if the bound is raised.
+    BREAK = enum.auto()  # The script left it, for good.
+    ERROR = enum.auto()  # An exception left it, so the state is from the middle of a step.
+    UNKNOWN = enum.auto()  # It counts as BREAK once the script is seen to live on.
+
+
+@dataclass(frozen=True, eq=False)
+class OpenLoop:
+    """One entry into a loop."""
+
+    max_steps: int | None
+    site: object  # equal for two entries into the same loop of the script
+
+
+class Probe(Protocol):
+    """Looks into a worker for `onward check` or `onward replay`."""
+
+    def at_safe_point(self) -> None: ...
+
+    def on_crash(self, error: BaseException) -> None: ...
+
+
+class Core:
+    """Owns the position, and is told what the training loop does.
+
+    `run.epochs`, `run.steps` and the loaders make these calls, and so may any other trainer, on
+    all ranks alike. `scope` is the state that they move through:
+
+        OUTSIDE --begin_loop--> LOOP --begin_epoch--> EPOCH
+        OUTSIDE <--end_loop---- LOOP <--end_epoch---- EPOCH
+
+    In LOOP, a step is `safe_point`, `begin_step`, `end_step`. In EPOCH, steps belong to a pass:
+    `begin_pass`, then for each step `request_step`, `begin_step`, `end_step`, and last `end_pass`.
+    While a step is open, `step_owner` is set. `end_loop` may come in any state but OUTSIDE.
+
+    Across these lies a second state: an attempt with saved state begins by *resuming*.
+    `begin_loop` restores the state, and turns away the loops that were over. If the state was
+    taken within a pass, `begin_pass` turns away the passes before it and restores once more.
+    `finish_resume` ends the resuming; only from then on is anything logged or saved.
+
+    Snapshots, stops and the guards' checks happen only at safe points, when no step is open.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt, self.position, self._status = attempt, attempt.position, attempt.status
+        self.state = State(attempt)
+        self.tracked = self.state.tracked
+        self.metrics = MetricLog(attempt)
+        self.snapshots = Snapshots(attempt, self.state, self.metrics)
+        self.skips = Skips(attempt)
+        self.nonfinite = NonFiniteGuard(attempt, self.tracked, self.skips)
+        self.leaks = LeakGuard(attempt, self.snapshots)
+        self.starting_weights = StartingWeights(attempt)
+        self.probe: Probe | None = None
+        self.resources = contextlib.ExitStack()  # closed by `close`
+        self.state.add_part(Part.POSITION, self)
+        self.state.add_part(Part.METRICS, self.metrics)
+        self.state.add_part(Part.SKIPS, self.skips, per_rank=True)
+
+        self.scope = Scope.OUTSIDE
+        self.scope_number = 0  # rises with every change of scope
+        self.loop: OpenLoop | None = None
+        self.loops_entered = 0
+        self.interrupted: OpenLoop | None = None  # a loop that an exception has ended
+        # For a caller that enters an interrupted loop again: its first step needs a way back too.
+        self.snapshot_on_entry = False
+        self.step_owner: object = None  # whoever began the open step
+        self.step_name: str = Label.TRAINING_LOADER  # the prefix of its metrics
+        self.is_validating = False
+        # Rises with every change of scope and every restore. Open passes then look their cursors
+        # up again, since those may have been replaced.
+        self.generation = 0
+
+        self._stop_signals = StopSignals(attempt)
+        self._hand_written = self.tracked.hand_written
+        self._step_seeds = attempt.seeds(Seed.STEP)
+        self._skipped_steps = attempt.decisions(Event.SKIPPED_STEP)
+        self._max_steps: int | None = None
+        self._epochs_left: int | None = None  # this one included
+        self._resume_pass: str | None = None  # the pass at which resuming ends
+        self._occurrences: Counter[str] = Counter()
+        # By loader and pass number: who reads an open cursor, and in which generation.
+        self._readers: dict[tuple[str, int], tuple[object, int]] = {}
+        self._unsaved_exit: Scope | None = None  # where a loop was left early, until that is saved
+        self._pass_has_raised = False  # since the last safe point
+        self._warned_of_no_loop = False
+
+    # Loops
+
+    def begin_loop(self, max_steps: int | None = None, site: object = None) -> OpenLoop | None:
+        """Enter a loop, restoring saved state if there is any. None if it is over for good.
+
+        Entering an interrupted loop again, at the same `site`, goes back to the newest snapshot.
+        """
+        attempt, position = self.attempt, self.position
+        self.abandon_loop()
+        if self.interrupted and (self.snapshots.stopped_with or self.interrupted.site == site):
+            self._rewind()
+        self.save_early_exit(even_if_interrupted=True)
+        number = self.loops_entered
+        self.loops_entered += 1
+        if not self.tracked.frozen:
+            self.tracked.freeze(is_new=not attempt.is_resuming)
+        self.starting_weights.loop_begins()
+        self._hand_written.forget()
+        self.state.note_identities(RestorePoint.LOOP)
+        if attempt.is_resuming:
+            self._restore(RestorePoint.LOOP)
+            if position.loop > number or position.loop_left:
+                if position.loop == number:
+                    self.finish_resume()
+                self._close_loop()
+                return None
+        elif number == 0:
+            self._begin_training()
+            self.state.warn_of_lost_weights()
+        if position.loop != number:
+            position.loop, position.loop_step, position.loop_epoch = number, 0, 0
+            position.loop_left, position.within, position.cut = False, None, None
+            position.epoch_began_at = position.step
+            position.steps_in_epoch.clear()
+        self.loop = OpenLoop(max_steps, site)
+        self._max_steps, self._epochs_left = max_steps, None
+        self._status.in_loop = True
+        self._enter(Scope.LOOP)
+        if self.snapshot_on_entry and not attempt.is_resuming:
+            self.snapshots.take_waiting()
+        return self.loop
+
+    def end_loop(self, reason: EndReason) -> None:
+        """Leave the open loop, and save its end unless that may be the middle of a step."""
+        if reason == EndReason.FINISHED:
+            self._close_loop()
+            self._save_end_of_loop()
+            return
+        if reason == EndReason.UNKNOWN and (self.snapshots.stopped_with or self._pass_has_raised):
+            reason = EndReason.ERROR
+        self.interrupted = self.loop if reason == EndReason.ERROR else None
+        self._unsaved_exit = self.scope
+        self._close_loop()
+        if reason == EndReason.BREAK:
+            # Python discards what a closing generator raises. The next such call tries again.
+            with contextlib.suppress(Exception):
+                self.save_early_exit()
+
+    def abandon_loop(self) -> None:
+        """End the open loop, if any: the script has moved on, though it holds the iterator."""
+        if self.loop:
+            self.end_loop(EndReason.UNKNOWN)
+
+    def save_early_exit(self, even_if_interrupted: bool = False) -> None:
+        """Save the end of a loop that the script has left early, if that is still to do."""
+        if self._unsaved_exit is None or (self.interrupted and not even_if_interrupted):
+            return
+        self.interrupted = None
+        if self._unsaved_exit == Scope.EPOCH:
+            self._count_epoch()
+            self._unsaved_exit = Scope.LOOP
+        self.position.loop_left = True
+        self.position.revision += 1
+        self._save_end_of_loop()
+        self._unsaved_exit = None
+
+    @property
+    def out_of_steps(self) -> bool:
+        return self._max_steps is not None and self.position.loop_step >= self._max_steps
+
+    def _close_loop(self) -> None:
+        self.loop = None
+        self._enter(Scope.OUTSIDE)
+        self._status.alive(Phase.SCRIPT)
+        self._seed(Seed.AFTER_LOOP, offset=self.loops_entered)
+
+    def _save_end_of_loop(self) -> None:
+        self._run_guards()
+        self.snapshots.save_if_stale()
+        self._status.in_loop = self.snapshots.flush() is not None
+
+    def _enter(self, scope: Scope) -> None:
+        if self.step_owner is not None:
+            self.end_step()
+        self.scope = scope
+        self.scope_number += 1
+        self.generation += 1
+        self._occurrences.clear()
+        self.state.forget_buffers()
+        self._stop_signals.catch(scope != Scope.OUTSIDE)
+
+    # Epochs
+
+    def begin_epoch(self, max_epochs: int | None) -> bool:
+        """Begin the next epoch, or go back into an interrupted one. False at the loop's bound."""
+        position = self.position
+        out_of_epochs = max_epochs is not None and position.loop_epoch >= max_epochs
+        if out_of_epochs or (self.out_of_steps and not position.within):
+            self.finish_resume()
+            return False
+        if self.attempt.is_resuming and (position.within or position.cut):
+            self._resume_pass = position.within or position.cut
+        else:
+            self.safe_point()
+        if not self.out_of_steps:
+            position.cut = None
+        self._epochs_left = max_epochs and max_epochs - position.loop_epoch
+        self._enter(Scope.EPOCH)
+        self._status.alive(Phase.SCRIPT)
+        self._seed(Seed.EPOCH, offset=position.epoch)
+        return True
+
+    def end_epoch(self) -> None:
+        """End the open epoch. One that the bound on the steps has cut short does not count."""
+        self._enter(Scope.LOOP)
+        self._count_epoch()
+
+    def _count_epoch(self) -> None:
+        position = self.position
+        if self.attempt.is_resuming:
+            self.attempt.say(
+                f"the run was saved within the pass {self._resume_pass}, "
+                "which the script did not come to again; going on after that epoch"
+            )
+            self._restore(RestorePoint.LOOP)
+            self.finish_resume()
+        position.within = None
+        position.revision += 1
+        if not position.cut:
+            position.epoch += 1
+            position.loop_epoch += 1
+            position.epoch_began_at = position.step
+            position.steps_in_epoch.clear()
+
+    # Passes whose turns are steps
+
+    def label(self, name: str) -> str:
+        """Number this use of a name, to tell it from the others in the same scope."""
+        self._occurrences[name] += 1
+        return Label.OCCURRENCE.format(name=name, number=self._occurrences[name] - 1)
+
+    def begin_pass(self, name: str) -> str | None:
+        """Begin a pass of the open epoch and return its label, or None if it was over before."""
+        label = self.label(name)
+        self.state.note_identities(RestorePoint.PASS)
+        if self.attempt.is_resuming:
+            if label != self._resume_pass:
+                return None
+            self._restore(RestorePoint.PASS)  # It undoes what the top of the epoch has done twice.
+            self.finish_resume()
+        return label
+
+    def request_step(self, label: str, exhausted: bool) -> bool:
+        """Pass the safe point before a pass's next step. False if the loop's bound cuts it off."""
+        if not self.out_of_steps:
+            self.position.cut = None
+        elif not exhausted:
+            self.position.cut = self.position.cut or label
+            return False
+        self.safe_point(label, exhausted)
+        return True
+
+    def count_inner_step(self, label: str) -> None:
+        """Move on a pass that has no loader, and so no cursor."""
+        steps = self.position.steps_in_epoch
+        steps[label] = steps.get(label, 0) + 1
+
+    def end_pass(self, label: str) -> None:
+        """End a pass, and seed the code that follows it."""
+        self._status.alive(Phase.SCRIPT)
+        self._seed(Seed.AFTER_PASS, label, offset=self.position.epoch)
+
+    def pass_failed(self) -> None:
+        """Note that a pass has raised, so that the loop's end is not taken for a `break`."""
+        self._pass_has_raised = True
+
+    # Steps
+
+    def safe_point(self, within: str | None = None, pass_ended: bool = False) -> None:
+        """Let the guards check, take a snapshot if one is due, and stop if that was asked for."""
+        if self.attempt.resume_target:
+            self.finish_resume()
+        self.position.within, self._pass_has_raised = within, False
+        self._run_guards()
+        self.snapshots.at_safe_point(pass_ended)
+
+    def begin_step(self, owner: object, name: str = Label.TRAINING_LOADER) -> bool:
+        """Open a step and seed it. False, the step being over, if the journal says to skip it."""
+        self.step_owner, self.step_name, self.is_validating = owner, name, False
+        self._hand_written.stepped = False
+        self._status.phase = Phase.STEP
+        if self.position.step in self._skipped_steps:
+            self.nonfinite.count_skipped_step()
+            self.end_step()
+            return False
+        self.attempt.generators.seed(self._step_seeds + self.position.step)
+        return True
+
+    def end_step(self) -> None:
+        """Close the open step, and count it."""
+        position = self.position
+        position.step += 1
+        position.loop_step += 1
+        position.revision += 1
+        position.tally.clear()
+        self._status.steps_here += 1
+        self.step_owner = None
+
+    def count(self, what: str) -> int:
+        """Count something that can happen several times in a step, and return its number."""
+        tally = self.position.tally
+        number = tally.get(what, 0)
+        tally[what] = number + 1
+        return number
+
+    def log(self, values: Mapping[str, object]) -> None:
+        """Record metrics at the current step, and keep the state if they are the best so far."""
+        if self.metrics.log(values):
+            self.snapshots.save_named(BEST)
+
+    def _run_guards(self) -> None:
+        self.show()
+        self.nonfinite.at_safe_point()
+        self.leaks.at_safe_point()
+        if self.probe:
+            self.probe.at_safe_point()
+
+    def _seed(self, *stream: str, offset: int) -> None:
+        self.attempt.generators.seed(self.attempt.seeds(*stream) + offset)
+
+    # Cursors: how far each open pass over a training loader has come
+
+    def take_cursor(self, loader: str, reader: object) -> tuple[Cursor, bool]:
+        """Give `reader` an open cursor that nobody reads, as after a restore, or else a new one.
+
+        Also returns whether the cursor was open before. It is valid for this `generation`.
+        """
+        progress = self._progress(loader)
+        cursor = next((c for c in progress.open if not self._is_read(loader, c)), None)
+        was_open = cursor is not None
+        if cursor is None:
+            cursor = Cursor(progress.passes, progress.batches)
+            progress.passes += 1
+            progress.open.append(cursor)
+        self._readers[loader, cursor.number] = (reader, self.generation)
+        return cursor, was_open
+
+    def consume(self, loader: str, cursor: Cursor, batch: Batch | None) -> None:
+        """Move a cursor past a batch that is now being used. None stands for the pass's end."""
+        cursor.exhausted = batch is None or batch.last
+        if batch is not None:
+            cursor.batches += 1
+            cursor.samples += batch.samples
+            self.position.loaders[loader].batches += 1
+
+    def release_cursor(self, loader: str, cursor: Cursor, reader: object, keep: bool) -> None:
+        """Take a cursor back from its reader, and close it for good unless `keep` is set."""
+        holder, generation = self._readers.get((loader, cursor.number), (None, None))
+        if holder is not reader:
+            return
+        del self._readers[loader, cursor.number]
+        if keep or generation != self.generation:
+            return
+        progress = self._progress(loader)
+        progress.open = [other for other in progress.open if other is not cursor]
+        if self._was_only_a_look() and not progress.open and progress.passes == cursor.number + 1:
+            progress.passes, progress.batches = cursor.number, cursor.first_batch
+
+    def drop_unread_cursors(self, loader: str) -> None:
+        """Close the passes that earlier epochs left open, before a new one begins."""
+        progress = self._progress(loader)
+        progress.open = [cursor for cursor in progress.open if self._is_read(loader, cursor)]
+
+    def _progress(self, loader: str) -> LoaderProgress:
+        return self.position.loaders.setdefault(loader, LoaderProgress())
+
+    def _is_read(self, loader: str, cursor: Cursor) -> bool:
+        _, generation = self._readers.get((loader, cursor.number), (None, None))
+        return generation == self.generation
+
+    def _was_only_a_look(self) -> bool:
+        """Tell whether a pass lay outside any loop and trained nothing, and so need not count."""
+        if self.scope != Scope.OUTSIDE:
+            return False
+        if self.loops_entered or not self._hand_written.stepped:
+            return True
+        if not self._warned_of_no_loop:
+            self._warned_of_no_loop = True
+            self.attempt.say("this training is not saved: write `for epoch in run.epochs(n)`")
+        return False
+
+    # Validation: a pass that makes no steps, and starts over after a resume
+
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """Run a validation pass, whose random draws leave the training's alone."""
+        before, self.is_validating = self.is_validating, True
+        try:
+            with self.attempt.generators.preserved(), self._status.during(Phase.VALIDATION):
+                yield
+        finally:
+            self.is_validating = before
+
+    def validated_batch(self, on_all_ranks: bool) -> None:
+        """Count a batch of a validation, and stop here if a stop should not wait for its end."""
+        self.count(Tally.VALIDATED_BATCH)
+        self._status.validated_here += 1
+        self.show()
+        self.snapshots.during_validation(on_all_ranks)
+
+    # Resuming
+
+    def finish_resume(self) -> None:
+        """Check that the restored state fits, and turn logging and saving back on."""
+        if self.attempt.is_resuming:
+            self._begin_training()
+
+    def _begin_training(self) -> None:
+        self.state.confirm(self.attempt.resume_target)
+        self.attempt.resume_target = self._resume_pass = None
+        self.snapshots.begin()
+        self._status.alive(Phase.SCRIPT)
+
+    def _restore(self, point: str) -> None:
+        assert self.attempt.resume_target
+        self._status.alive(Phase.STARTUP)
+        self.state.restore(self.attempt.resume_target, point)
+        self.state.forget_buffers()
+        self.generation += 1
+        self.show()
+
+    def _rewind(self) -> None:
+        """Go back to the newest snapshot within this process, as a notebook or a retry needs."""
+        self.interrupted = self._unsaved_exit = None
+        self.loops_entered -= 1
+        self._status.stop = 0
+        self.state.forget_file()
+        self.attempt.resume_target = self.attempt.store.newest()
+        if not self.attempt.resume_target:
+            raise UsageError(
+                "The loop was entered again after an exception, but no snapshot had been taken "
+                "yet. Begin again from onward.start()."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return dump_position(self.position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self.position).update(parse_position(state))
+
+    # What the supervisor sees
+
+    def show(self) -> None:
+        """Copy the position to the status page, with a heartbeat."""
+        status, position = self._status, self.position
+        status.step, status.epoch = position.step, position.epoch
+        status.validated = position.tally.get(Tally.VALIDATED_BATCH, 0)
+        status.heartbeat += 1
+
+    def expect(self, steps_left: int | None = None, steps_per_epoch: int | None = None) -> None:
+        """Tell the progress bar where this loop will end, given what is left of the open pass."""
+        position, left = self.position, []
+        if self._max_steps is not None:
+            left.append(self._max_steps - position.loop_step)
+        if self._epochs_left and steps_left is not None and steps_per_epoch is not None:
+            left.append(steps_left + (self._epochs_left - 1) * steps_per_epoch)
+        self._status.last_step = position.step + min(left) if left else 0
+
+    def close(self) -> None:
+        """Give back the loaders' workers, the snapshot memory, the signals and the group."""
+        self.resources.close()
+        self.snapshots.close()
+        self.leaks.close()
+        self._stop_signals.catch(False)
+        self.attempt.group.close()

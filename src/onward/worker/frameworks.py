@@ -1,0 +1,74 @@
+"""What differs between a torch run and another framework's. Adapters override it."""
+
+import importlib
+from collections.abc import Iterator
+
+import torch
+
+from onward.config.settings import AUTO, TORCH, Settings
+from onward.config.tree import Config
+from onward.loop.core import Core
+from onward.protocol.messages import RankInfo
+from onward.tensors import torch_private
+from onward.tensors.devices import choose_device, make_deterministic
+from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
+from onward.tensors.memory import apply_cap
+from onward.worker.run import Run
+
+# Each has a `FRAMEWORK`, and does not import its library until that is set up.
+_ADAPTERS = ("onward.adapters.tensorflow.framework",)
+
+
+class Framework:
+    """Sets a process up for a run with torch."""
+
+    name = TORCH  # the value of `--framework`
+    slow_import = torch_private.COMPILER_MODULE  # done once, before the attempts are forked
+
+    def is_used_by_script(self) -> bool:
+        """Tell whether `--framework auto` should choose this over torch."""
+        return False
+
+    def fork_obstacle(self) -> str | None:
+        """Name what the script has used that would not work in a fork, if it has."""
+        return "CUDA" if torch.cuda.is_initialized() else None
+
+    def advice_for(self, error: BaseException) -> str | None:
+        """Say what to do about an exception of this framework's own, if there is a known cure."""
+        return None
+
+    def set_up(
+        self, settings: Settings, rank_info: RankInfo, supervised: bool
+    ) -> tuple[torch.device, Group]:
+        """Choose the device, and join the other ranks."""
+        if settings.deterministic:
+            make_deterministic()
+        device = choose_device(settings.device, rank_info.local_rank, rank_info.size)
+        if rank_info.size == 1 and settings.strategy != "fsdp":
+            return device, Group()
+        backend = choose_backend(settings.backend, device)
+        rank, size, address = rank_info.rank, rank_info.size, rank_info.address
+        return device, DistributedGroup(rank, size, address, backend, supervised)
+
+    def prepare(self, core: Core, threads: int) -> None:
+        """Apply the thread count and the memory cap, and add the framework's own state."""
+        torch.set_num_threads(threads)
+        if cap := core.attempt.settings.memory_cap:
+            apply_cap(cap, core.attempt.device)
+
+    def make_run(self, core: Core, config: Config) -> Run:
+        return Run(core, config)
+
+
+def frameworks() -> Iterator[Framework]:
+    """Yield torch's, and then each adapter's."""
+    yield Framework()
+    for module in _ADAPTERS:
+        yield importlib.import_module(module).FRAMEWORK
+
+
+def framework_for(settings: Settings) -> Framework:
+    """Return the framework that the settings name, or that the script seems to use."""
+    if settings.framework != AUTO:
+        return next(each for each in frameworks() if each.name == settings.framework)
+    return next((each for each in frameworks() if each.is_used_by_script()), Framework())
