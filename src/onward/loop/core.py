@@ -135,7 +135,7 @@ class Core:
         self.save_early_exit(even_if_interrupted=True)
         number = self.loops_entered
         self.loops_entered += 1
-        if not self.tracked.frozen:
+        if self.tracked.is_open:
             self.tracked.freeze(is_new=not attempt.is_resuming)
         self.starting_weights.loop_begins()
         self._hand_written.forget()

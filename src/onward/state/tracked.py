@@ -1,7 +1,7 @@
 """The objects that a script asked Onward to save and restore."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -44,10 +44,11 @@ from onward.tensors.seeds import GENERATORS
 class Tracked:
     """Holds the objects of `run.track` by name, and encodes and restores them together.
 
-    It has two states. While it is open, `add` takes objects. `freeze` closes it when the first loop
-    begins, and notes what the script has declared: rates, frozen weights and other settings. A
-    restore compares those with the saved ones, to tell what the user has changed from what training
-    has.
+    It has two states. While it is open, `add` takes objects. `freeze` closes it when a loop begins,
+    and notes what the script has declared for the new ones: rates, frozen weights and other
+    settings. A restore compares those with the saved ones, to tell what the user has changed from
+    what training has. `reopen` opens it when the loop has ended, and from then on `add` may put a
+    new object under an old name, as each fold of a cross-validation does.
 
     A restore loads into the script's own objects, so that its variables stay valid.
     """
@@ -58,10 +59,12 @@ class Tracked:
         self.hand_written = HandWrittenSteps()
         # Objects, by `id`, that are no part of the state of a plain object that refers to them.
         self.elsewhere: set[int] = set()
-        self.frozen = False
+        self.is_open = True
+        self.frozen = False  # whether any loop has begun
         self.generators: list[Any] = []
         # Plain objects' attributes that the script now sets otherwise, and that a restore undid.
         self.overruled: list[Change] = []
+        self._new: set[str] = set()  # the names that `add` has taken since the last `freeze`
         self._nested: dict[str, Any] = {}
         self._settings: dict[str, dict[str, Any]] = {}
         self._declared: dict[str, Any] = {}
@@ -69,7 +72,7 @@ class Tracked:
 
     def add(self, name: str, value: object) -> None:
         """Track an object under a name, or raise if it cannot be restored."""
-        if self.frozen:
+        if not self.is_open:
             raise UsageError(
                 f"run.track({name}=...) came after the loop had begun, too late for a resume. "
                 "Build and track it before the first run.epochs or run.steps."
@@ -84,13 +87,37 @@ class Tracked:
                 f"run.track({name}=...) was given a {type(value).__name__}, which cannot be "
                 f"restored in place. Keep it in run.state[{name!r}] instead."
             )
-        if self.objects.get(name, value) is not value:
-            raise UsageError(f"Another object is tracked as {name!r} already. Choose a new name.")
+        if name in self.objects:
+            if _original(self.objects[name]) is _original(value):
+                return
+            if not self.frozen:
+                raise UsageError(
+                    f"Another object is tracked as {name!r} already. Choose a new name."
+                )
+            self._release(name)
         self.objects[name] = value
-        self.elsewhere |= {id(value), id(unwrap(value))}
-        if isinstance(value, Proxy):
-            self.elsewhere.add(id(value.original))
+        self.elsewhere |= {id(value), id(_original(value))}
+        self._new.add(name)
         self._register(name, value)
+        if self.frozen:  # A snapshot may be taken before the next loop begins.
+            self._declare(name)
+
+    def _release(self, name: str) -> None:
+        """Let go of the object under a name, which is about to be replaced, and of its parts."""
+        old = self.objects[name]
+        self.objects[name] = None  # The name keeps its place in the order.
+        parts = {path: self._nested.pop(path) for path in _within(name, self._nested)}
+        kept = {id(_original(v)) for v in (*self.objects.values(), *self._nested.values())}
+        gone = {id(_original(v)) for v in (old, *parts.values())} - kept
+        if not any(value is old for value in self.objects.values()):
+            self.elsewhere.discard(id(old))
+        self.elsewhere -= gone
+        self.prepared[:] = [module for module in self.prepared if id(module) not in gone]
+        self.generators[:] = [value for value in self.generators if id(value) not in gone]
+        for path in (name, *parts):
+            self.hand_written.unfollow(path)
+        stale = _within(name, self._unchecked)
+        self._unchecked = [key for key in self._unchecked if key not in stale]
 
     def _register(self, path: str, value: object) -> None:
         if isinstance(value, torch.optim.Optimizer):
@@ -121,19 +148,34 @@ class Tracked:
 
     def freeze(self, is_new: bool) -> None:
         """Take no more objects, and note what the script declared before a restore undoes it."""
-        self.frozen = True
-        self._nested = self._find_nested()
+        self.is_open, self.frozen = False, True
+        known, self._nested = self._nested, self._find_nested()
         for path, value in self._nested.items():
-            self._register(path, value)
-        self._declared = {
-            name: value.declared() if isinstance(value, Proxy) else declared_values(value)
-            for name, value in self.objects.items()
-        }
-        self._settings = {name: settings_of(value) for name, value in self.objects.items()}
-        for name, module in self.named_modules().items():
-            self._settings[name] = {Hidden.FROZEN: hidden_state(module)[Hidden.FROZEN]}
-        if is_new:
-            self._unchecked = list(self.nonfinite_weights())
+            if known.get(path) is not value:
+                self._register(path, value)
+        for name in self.objects:
+            if name in self._new:
+                self._declare(name)
+        if is_new and self._new:
+            # What an earlier loop has trained is not infinite by design.
+            old = self.objects.keys() - self._new
+            found = list(self.nonfinite_weights())
+            trained = {key for name in old for key in _within(name, found)}
+            self._unchecked = self._unchecked + [key for key in found if key not in trained]
+        self._new.clear()
+
+    def reopen(self) -> None:
+        """Take objects again, now that a loop has ended."""
+        self.is_open = True
+
+    def _declare(self, name: str) -> None:
+        value = self.objects[name]
+        is_proxy = isinstance(value, Proxy)
+        self._declared[name] = value.declared() if is_proxy else declared_values(value)
+        if isinstance(value, nn.Module):
+            self._settings[name] = {Hidden.FROZEN: hidden_state(unwrap(value))[Hidden.FROZEN]}
+        else:
+            self._settings[name] = settings_of(value)
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, module in self.named_modules().items():
@@ -176,7 +218,7 @@ class Tracked:
         for name, parameter in self._loose_parameters():
             if name not in self._unchecked and (stored := encoder.name_of(parameter)):
                 weights.append(stored)
-        for path, value in self._find_nested().items() if self.frozen else ():
+        for path, value in () if self.is_open else self._find_nested().items():
             if path not in self._nested and not isinstance(value, GENERATORS):
                 raise CheckpointError(
                     f"{path} cannot be stored: it is a {type(value).__name__} that was made after "
@@ -261,3 +303,13 @@ class Tracked:
             is_alone = drivers[id(scheduler.optimizer)] == 1
             if is_alone and touched & {id(scheduler), id(scheduler.optimizer)}:
                 recompute_rates(scheduler)
+
+
+def _original(value: object) -> object:
+    """Return the script's own object behind a proxy or a module's wrapper."""
+    return value.original if isinstance(value, Proxy) else unwrap(value)
+
+
+def _within(name: str, paths: Iterable[str]) -> list[str]:
+    """List the paths that lead to the object of this name, or into it."""
+    return [path for path in paths if path == name or path.startswith(f"{name}/")]

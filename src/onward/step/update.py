@@ -56,6 +56,7 @@ class Updater:
         self._lanes, self._splitter, self._precision = lanes, splitter, precision
         self._group, self._status = core.attempt.group, core.attempt.status
         self._known: dict[tuple[int, ...], Optimizers] = {}
+        self._revision = 0  # of the tracked optimizers, for which `_known` holds
         self._scales: dict[str, LossScale] = {}
         self._pieces: list[Piece] = []  # of the update in hand
         self._warned: set[str] = set()
@@ -196,7 +197,9 @@ class Updater:
             hand_written.in_update = False
 
     def _look_up(self, members: Sequence[Optimizer]) -> "Optimizers":
-        key = (len(self._tracked.hand_written.optimizers), *map(id, members))
+        if self._revision != self._tracked.hand_written.revision:
+            self._known, self._revision = {}, self._tracked.hand_written.revision
+        key = tuple(map(id, members))
         if not (found := self._known.get(key)):
             found = Optimizers.of(tuple(members), self._tracked)
             if all(found.names):  # Any other may be made anew for each step, and must not pile up.

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from onward.errors import UsageError
 from onward.tensors import torch_private
@@ -165,6 +166,8 @@ class HandWrittenSteps:
 
     def __init__(self) -> None:
         self.optimizers: dict[str, Optimizer] = {}
+        self.revision = 0  # rises whenever `optimizers` changes
+        self._hooks: dict[str, RemovableHandle] = {}
         # `run.update` clears an optimizer's gradients before use, so those are never state.
         self._managed: set[int] = set()
         self.in_update = False
@@ -174,8 +177,16 @@ class HandWrittenSteps:
     def follow(self, name: str, optimizer: Optimizer) -> None:
         """Watch a tracked optimizer's steps, if it takes hooks."""
         if torch_private.takes_step_hooks(optimizer):
+            self.unfollow(name)
             self.optimizers[name] = optimizer
-            optimizer.register_step_post_hook(self._after_step)
+            self._hooks[name] = optimizer.register_step_post_hook(self._after_step)
+
+    def unfollow(self, name: str) -> None:
+        """Let go of the optimizer of this name, if there is one."""
+        self.revision += 1
+        if name in self.optimizers:
+            self._managed.discard(id(self.optimizers.pop(name)))
+            self._hooks.pop(name).remove()
 
     def manage(self, optimizers: Iterable[Optimizer]) -> None:
         """Note that `run.update` steps these optimizers."""
