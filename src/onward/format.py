@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 # The version of everything in a run folder, checkpoints included.
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 
 class Fields:
@@ -456,6 +456,7 @@ class Fixed:
     LANES: Final = "lanes"
     THREADS: Final = "threads"
     HASH_SEED: Final = "hash_seed"
+    FORMAT: Final = "format"  # under which the run was begun; format 1 did not write it
 
 
 class Activity:

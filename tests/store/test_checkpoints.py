@@ -6,10 +6,13 @@ import safetensors.torch
 import torch
 
 import onward
+from onward.format import FORMAT
 from onward.runs.record import read_record
 from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.store.slots import affordable_slots
 from onward.worker.start import end_current_run
+
+LATER = FORMAT + 1
 
 
 def count_up(run, steps, each=lambda step: None):
@@ -38,7 +41,7 @@ def test_the_safetensors_library_opens_a_checkpoint(start):
     assert safetensors.torch.load_file(checkpoint / "state.safetensors")["model/weight"] == 2
     manifest = json.loads((checkpoint / "manifest.json").read_text())
     assert (manifest["format"], manifest["step"], [*manifest["files"]]) == (
-        1,
+        2,
         2,
         ["state.safetensors"],
     )
@@ -110,15 +113,15 @@ def test_a_kill_between_the_two_renames_of_a_replacement_loses_nothing(start):
 
 def test_a_newer_format_is_refused_and_left_alone(start):
     count_up(run := start(), 1)
-    (run.dir / "checkpoints/step-000000001/manifest.json").write_text('{"format": 2}')
+    (run.dir / "checkpoints/step-000000001/manifest.json").write_text(json.dumps({"format": LATER}))
     with pytest.raises(onward.CheckpointError, match="Upgrade Onward"):
         start()
     assert names(run.dir) == ["step-000000001"]
 
 
 def raise_the_format(patch):
-    patch.setattr("onward.store.checkpoints.FORMAT", 2)
-    patch.setattr("onward.runs.record.FORMAT", 2)
+    patch.setattr("onward.store.checkpoints.FORMAT", LATER)
+    patch.setattr("onward.runs.record.FORMAT", LATER)
 
 
 def format_of(path):
@@ -137,18 +140,18 @@ def test_a_release_with_a_later_format_goes_on_from_an_earlier_one(start, monkey
         assert (verify(old).step, weight(run.dir)) == (2, 4)
 
     files = [old / "manifest.json", new / "manifest.json", run.dir / "run.json"]
-    assert [format_of(path) for path in files] == [1, 2, 2]
-    with pytest.raises(onward.CheckpointError, match=r"has format 2.*Upgrade Onward"):
+    assert [format_of(path) for path in files] == [FORMAT, LATER, LATER]
+    with pytest.raises(onward.CheckpointError, match=rf"has format {LATER}.*Upgrade Onward"):
         verify(new)
-    with pytest.raises(onward.OnwardError, match=r"has format 2.*Upgrade Onward"):
+    with pytest.raises(onward.OnwardError, match=rf"has format {LATER}.*Upgrade Onward"):
         read_record(run.dir / "run.json")
 
 
-@pytest.mark.parametrize("number", [0, 2, 3])
+@pytest.mark.parametrize("number", [0, 1, LATER, LATER + 1])
 def test_a_changed_format_number_is_damage(start, monkeypatch, number):
     count_up(run := start(), 1)
     manifest = run.dir / "checkpoints/step-000000001/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', f'"format": {number}'))
+    manifest.write_text(manifest.read_text().replace(f'"format": {FORMAT}', f'"format": {number}'))
     raise_the_format(monkeypatch)
 
     with pytest.raises(Damaged, match="does not match its checksum"):

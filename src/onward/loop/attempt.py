@@ -35,6 +35,7 @@ class Attempt:
     resume_point: ResumePoint
     supervised: bool
     group: Group
+    first_format: int  # under which the run was begun
     position: Position = field(default_factory=Position)
 
     def __post_init__(self) -> None:

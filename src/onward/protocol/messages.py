@@ -63,6 +63,7 @@ class RunInfo:
     settings: Settings
     config: Config
     threads: int
+    first_format: int  # under which the run was begun
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from onward.config.merging import SETTINGS_SECTION
 from onward.config.tree import dotted, leaves
 from onward.config.units import counted, format_duration
 from onward.errors import CheckpointError, OnwardError
-from onward.format import Event, Part, Tree
+from onward.format import Event, Fixed, Part, Tree
 from onward.report.curves import Curve, read_curves
 from onward.report.listing import Listed, listed
 from onward.runs.journal import read_journal
@@ -156,7 +156,8 @@ def _config(status: RunStatus) -> dict[str, Any]:
     tree = load_saved(paths.config).tree if paths.config.exists() else {}
     config = {dotted(path): value for path, value in leaves(tree)}
     for key, value in (record.keywords | record.fixed).items():
-        config.setdefault(f"{SETTINGS_SECTION}.{key}", value)
+        if key != Fixed.FORMAT:  # It is no setting.
+            config.setdefault(f"{SETTINGS_SECTION}.{key}", value)
     return config
 
 

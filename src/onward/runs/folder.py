@@ -157,6 +157,7 @@ class RunFolder:
             Fixed.SEED: self.settings.seed,
             Fixed.LANES: lanes,
             Fixed.THREADS: threads,
+            Fixed.FORMAT: self.record.first_format,
         }
         if hash_seed is not None:
             fixed[Fixed.HASH_SEED] = hash_seed

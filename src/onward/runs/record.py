@@ -47,6 +47,11 @@ class Record:
     pid: int = 0
     updated: float = 0.0
 
+    @property
+    def first_format(self) -> int:
+        """Return the format under which the run was begun, whose random draws it keeps."""
+        return int(self.fixed.get(Fixed.FORMAT, 1)) if self.fixed else FORMAT
+
     def render(self) -> bytes:
         """Return the content of `run.json`, in today's format."""
         stored = {
@@ -115,6 +120,7 @@ def _is_valid_fixed(fixed: dict[str, Any]) -> bool:
     return not fixed or (
         all(type(fixed[name]) is int for name in (Fixed.SEED, Fixed.LANES, Fixed.THREADS))
         and fixed[Fixed.SEED] >= 0
+        and type(fixed.get(Fixed.FORMAT, 1)) is int
         and all(0 < fixed[name] < 1 << 31 for name in (Fixed.LANES, Fixed.THREADS))
         and bool(re.fullmatch("[0-9]{1,10}", fixed.get(Fixed.HASH_SEED, "0")))
     )

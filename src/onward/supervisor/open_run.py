@@ -154,7 +154,9 @@ class OpenRun:
 
     def current_run_info(self) -> RunInfo:
         """Return the folder, settings and config as they stand, settled or not."""
-        return RunInfo(self.folder.paths.root, self.folder.settings, self._launch.config, threads=0)
+        folder, config = self.folder, self._launch.config
+        first_format = folder.record.first_format
+        return RunInfo(folder.paths.root, folder.settings, config, 0, first_format)
 
     def run_info(self, start_request: StartRequest, ranks: int) -> RunInfo:
         """Settle the settings, now that the script's own are known."""

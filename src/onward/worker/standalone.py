@@ -100,8 +100,8 @@ class Standalone:
         self._held = folder, store, StatusWriter(folder, self.status)
         folder.adopt(keywords, ranks, torch.get_num_threads())
         folder.journal.write(Event.ATTEMPT, pid=self._pid)
-        threads = folder.record.fixed[Fixed.THREADS]
-        run_info = RunInfo(folder.paths.root, folder.settings, launch.config, threads)
+        threads, first_format = folder.record.fixed[Fixed.THREADS], folder.record.first_format
+        run_info = RunInfo(folder.paths.root, folder.settings, launch.config, threads, first_format)
         return run_info, ResumePoint(self.store.newest(), list(folder.journal.decisions))
 
     def attend(self, core: Core) -> None:

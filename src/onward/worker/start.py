@@ -119,7 +119,10 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any]) -> Run:
     if point.rank_info.rank:
         store = NonZeroRankStore(store.log_event)
     device, group = framework.set_up(settings, point.rank_info, supervised=True)
-    attempt = Attempt(run_info.dir, settings, device, store, supervisor.status, point, True, group)
+    status, first_format = supervisor.status, run_info.first_format
+    attempt = Attempt(
+        run_info.dir, settings, device, store, status, point, True, group, first_format
+    )
     supervisor.core = _make_core(attempt, framework, run_info.threads)
     config = run_info.config if supervisor.config is None else supervisor.config
     return framework.make_run(supervisor.core, config)
@@ -136,7 +139,17 @@ def _stand_alone(keywords: dict[str, Any]) -> Run:
     standalone = _Process.standalone = Standalone(launch, keywords, group)
     run_info, point = standalone.run_info, replace(standalone.resume_point, rank_info=rank_info)
     store, status = standalone.store, standalone.status
-    attempt = Attempt(run_info.dir, run_info.settings, device, store, status, point, False, group)
+    attempt = Attempt(
+        run_info.dir,
+        run_info.settings,
+        device,
+        store,
+        status,
+        point,
+        False,
+        group,
+        run_info.first_format,
+    )
     try:
         core = _make_core(attempt, framework, run_info.threads)
     except BaseException:
@@ -165,6 +178,16 @@ def _loader_worker_run() -> Run:
     settings = Settings(seed=record.fixed[Fixed.SEED], device="cpu")
     device, group = framework.set_up(settings, RankInfo(), supervised=False)
     store, point = NonZeroRankStore(lambda event, facts: None), ResumePoint(None)
-    attempt = Attempt(paths.root, settings, device, store, WorkerStatus(), point, False, group)
+    attempt = Attempt(
+        paths.root,
+        settings,
+        device,
+        store,
+        WorkerStatus(),
+        point,
+        False,
+        group,
+        record.first_format,
+    )
     attempt.generators.seed(attempt.seeds(Seed.START))
     return framework.make_run(Core(attempt), launch.config)
