@@ -1,8 +1,10 @@
 """The examples, command lines and links in the README and the manual."""
 
 import ast
+import os
 import re
 import shlex
+import signal
 import textwrap
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from tests.faults.harness import events
 
 PROJECT = Path(__file__).parents[2]
 PAGES = sorted(
-    [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md"), *PROJECT.glob("examples/*/*.md")]
+    [*PROJECT.glob("*.md"), *PROJECT.glob("docs/**/*.md"), *PROJECT.glob("examples/*/*.md")]
 )
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # What follows the script or program of these is that script's own.
@@ -103,12 +105,34 @@ def test_relative_links_resolve(page):
         assert not anchor or target.suffix != ".md" or anchor in anchors(target), link
 
 
+def script_of(page):
+    """The first block of a page that is a whole script on Onward."""
+    code = blocks((PROJECT / page).read_text(), "python")
+    return next(each for each in code if "import onward" in each)
+
+
 def test_the_readmes_script_runs_to_its_end(lab):
-    code = blocks((PROJECT / "README.md").read_text(), "python")
-    script = lab.write("train.py", next(each for each in code if "import onward" in each))
+    script = lab.write("train.py", script_of("README.md"))
 
     lab.onward("run", "--dir", "run", "--device", "cpu", "--set", "lr=3e-4", script).finish()
 
     (ending,) = events(lab.folder / "run", "finished", "failure")
-    assert ending["event"] == "finished"
-    assert ending["step"] > 0
+    assert (ending["event"], ending["step"]) == ("finished", 640)
+
+
+def test_the_tutorials_script_survives_a_kill_and_prints_what_the_page_shows(lab):
+    script = lab.write("train.py", script_of("docs/tutorial.md"))
+
+    launched = lab.onward("run", "--device", "cpu", "--set", "epochs=20", script)
+    launched.wait_until(lambda: events(lab.folder / "runs/train/000", "checkpoint"))
+    os.kill(int(re.search(r"training in process (\d+)", launched.output)[1]), signal.SIGKILL)
+    output = launched.finish()
+
+    page = (PROJECT / "docs/tutorial.md").read_text()
+    for line in [
+        r"onward: restart at step \d+: killed by SIGKILL; lost \d+ steps? and .+",
+        r"weights [0-9a-f]{12}",
+        r"onward: finished at step \d+ in .+, with 1 restart: runs/train/\d+",
+    ]:
+        assert re.search(line, output), output
+        assert re.search(line, page)
