@@ -7,10 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from torch.compiler import is_compiling
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
 from onward.data.batch import Batch
 from onward.errors import UsageError
 from onward.format import Event, Label, Part, RestorePoint, Seed, Tally
 from onward.loop.attempt import Attempt
+from onward.loop.fingerprints import WeightSampler
 from onward.loop.guards import LeakGuard, NonFiniteGuard
 from onward.loop.metrics import MetricLog
 from onward.loop.position import Cursor, LoaderProgress, dump_position, parse_position
@@ -19,7 +23,7 @@ from onward.loop.snapshots import Snapshots
 from onward.loop.starting_weights import StartingWeights
 from onward.loop.state import State
 from onward.loop.stop_signals import StopSignals
-from onward.protocol.status import Phase
+from onward.protocol.status import FINGERPRINT, RING_SIZE, Phase
 from onward.runs.paths import BEST
 
 
@@ -89,6 +93,9 @@ class Core:
         self.starting_weights = StartingWeights(attempt)
         self.probe: Probe | None = None
         self.resources = contextlib.ExitStack()  # closed by `close`
+        self.weight_sampler = WeightSampler(attempt, self.tracked)
+        self._ring = memoryview(self._status.ring)
+        self.resources.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
         self.state.add_part(Part.POSITION, self)
         self.state.add_part(Part.METRICS, self.metrics)
         self.state.add_part(Part.SKIPS, self.skips, per_rank=True)
@@ -331,6 +338,9 @@ class Core:
 
     def end_step(self) -> None:
         """Close the open step, and count it."""
+        if not self._hand_written.stepped and not self._hand_written.optimizers:
+            for fingerprint in self.weight_sampler.after_step(self.generation):
+                self.add_fingerprint(*fingerprint)
         position = self.position
         position.step += 1
         position.loop_step += 1
@@ -489,6 +499,19 @@ class Core:
         status.step, status.epoch = position.step, position.epoch
         status.validated = position.tally.get(Tally.VALIDATED_BATCH, 0)
         status.heartbeat += 1
+
+    def add_fingerprint(self, step: int, part: int, value: float) -> None:
+        """Note something that a step has computed, for a restart to compare its own with."""
+        if self.step_owner is not None:
+            count = self._status.fingerprints
+            offset = count % RING_SIZE * FINGERPRINT.size
+            FINGERPRINT.pack_into(self._ring, offset, step, part, value)
+            self._status.fingerprints = count + 1
+
+    def _after_optimizer(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not (self._hand_written.in_update or is_compiling() or self.step_owner is None):
+            for fingerprint in self.weight_sampler.after_optimizer(optimizer, self.generation):
+                self.add_fingerprint(*fingerprint)
 
     def expect(self, steps_left: int | None = None, steps_per_epoch: int | None = None) -> None:
         """Tell the progress bar where this loop will end, given what is left of the open pass."""

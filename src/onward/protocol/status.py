@@ -5,11 +5,16 @@ import ctypes
 import enum
 import mmap
 import os
+import struct
 import tempfile
 from collections.abc import Iterator
 from typing import Any, Self
 
 from onward.store.memory_files import HAS_MEMORY_FILES, memory_file
+
+# What a step has computed: the step, a number for which part of it, and a loss or a hash.
+FINGERPRINT = struct.Struct("<qqd")
+RING_SIZE = 1 << 14  # fingerprints; far more than a worker makes between two looks at them
 
 
 class Phase(enum.IntEnum):
@@ -26,13 +31,14 @@ class Phase(enum.IntEnum):
 class WorkerStatus(ctypes.Structure):
     """A worker's status page, which costs no system call to write and survives a SIGKILL.
 
-    The fields have three uses:
+    The fields have four uses:
 
     - `stop` is a request to the worker, and the only field that it acts on.
     - `heartbeat` to `in_loop` are for monitoring only: the watchdog, the progress line, `run.json`,
       the wait after a stop, and telling how and where an attempt has ended.
     - `work_step` to `size` describe the piece in flight. If the kernel kills the worker for
       memory, the supervisor journals them as a decision to split it.
+    - `varies` to `ring` are for `SelfCheck`, which compares redone steps with the attempt before.
 
     The worker writes all but `stop` for others to read. What it computes must not depend on them.
     """
@@ -57,12 +63,15 @@ class WorkerStatus(ctypes.Structure):
         ("samples", ctypes.c_int64),  # 0 when nothing that could be split is in flight
         ("backward", ctypes.c_int64),
         ("size", ctypes.c_double),
+        ("varies", ctypes.c_int64),  # whether the device may give other bits for the same step
+        ("fingerprints", ctypes.c_int64),  # how many have been written to the ring
+        ("ring", ctypes.c_ubyte * (RING_SIZE * FINGERPRINT.size)),
     )
 
     @classmethod
     def open(cls, descriptor: int) -> Self:
         """Map the page in this shared file."""
-        return cls.from_buffer(mmap.mmap(descriptor, mmap.PAGESIZE))
+        return cls.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(cls)))
 
     def alive(self, phase: Phase) -> None:
         """Enter a phase, with a heartbeat."""
@@ -84,10 +93,20 @@ class WorkerStatus(ctypes.Structure):
         names = ("work", "first_sample", "samples", "size")
         return {"step": self.work_step, **{name: getattr(self, name) for name in names}}
 
+    def fingerprints_since(self, first: int) -> tuple[bytes, int]:
+        """Return those fingerprints from this number on that the ring still holds, and the next."""
+        ring, end, size = memoryview(self.ring), self.fingerprints, FINGERPRINT.size
+        first = max(first, end - RING_SIZE)
+        start, length = first % RING_SIZE * size, (end - first) * size
+        data = bytes(ring[start : start + length])
+        data += bytes(ring[: length - len(data)])
+        overwritten = max(self.fingerprints + 1 - RING_SIZE - first, 0)  # while they were copied
+        return data[overwritten * size :], end
+
     def clear(self) -> None:
         """Forget an attempt. A request to stop stays."""
         start = WorkerStatus.heartbeat.offset
-        ctypes.memset(ctypes.addressof(self) + start, 0, ctypes.sizeof(self) - start)
+        ctypes.memset(ctypes.addressof(self) + start, 0, WorkerStatus.ring.offset - start)
 
 
 def shared_file(size: int = 0) -> int:

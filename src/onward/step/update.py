@@ -78,7 +78,12 @@ class Updater:
             mark_in_update(error)
             raise
         prefix = optimizers.prefix(core.step_name)
-        core.log(as_logged(prefix, result) | optimizers.rates(prefix))
+        rates, fingerprint = optimizers.rates(prefix), result.loss
+        for rate in rates.values():  # A wrong one would show only in the next step's loss.
+            if isinstance(rate, float):
+                fingerprint += rate
+        core.add_fingerprint(core.position.step, core.position.tally[Tally.UPDATE], fingerprint)
+        core.log(as_logged(prefix, result) | rates)
         return result
 
     def _update(self, request: Request, optimizers: "Optimizers") -> Result:
@@ -148,6 +153,9 @@ class Updater:
             arguments = () if data is None and not _takes_argument(request.loss_fn) else (data,)
             loss, metrics, outputs = unpack(self._precision.call(request.loss_fn, *arguments))
             share = factor * piece.weight / total
+            if piece.whole and getattr(loss, "is_cpu", False):  # The kill may come in `backward`.
+                part = hash((number, piece.lane))
+                self._core.add_fingerprint(self._core.position.step, part, loss.item())
             self._status.backward = True
             backward(loss if share == 1 else loss * share)
             if piece.weight:

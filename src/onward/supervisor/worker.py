@@ -1,8 +1,8 @@
 """Launches, talks to and kills the processes of one rank."""
 
 import contextlib
+import ctypes
 import fcntl
-import mmap
 import os
 import queue
 import signal
@@ -60,7 +60,8 @@ class Worker:
     def __init__(self, rank: int, events: Events, relay: Relay, reaper: OrphanReaper) -> None:
         self.rank, self.relay = rank, relay
         self._events, self._reaper = events, reaper
-        self._status_file, self._stack_file = shared_file(mmap.PAGESIZE), shared_file()
+        self._status_file = shared_file(ctypes.sizeof(WorkerStatus))
+        self._stack_file = shared_file()
         fcntl.fcntl(self._stack_file, fcntl.F_SETFL, os.O_APPEND)
         self.status = WorkerStatus.open(self._status_file)
         self._process: subprocess.Popen[bytes] | None = None

@@ -48,8 +48,10 @@ class TensorFlow(Framework):
 
     def prepare(self, core: Core, threads: int) -> None:
         from onward.adapters.tensorflow import backend
+        from onward.adapters.tensorflow.fingerprints import VariableSampler
 
         attempt = core.attempt
+        core.weight_sampler = VariableSampler(attempt, core.tracked)
         torch.set_num_threads(threads)
         backend.set_threads(threads)
         generators = backend.GlobalGenerators(attempt.seeds(Seed.TENSORFLOW))
