@@ -16,11 +16,6 @@ from onward.runs.lines import Entry, LineWriter, read_entries
 
 DECISIONS = tuple(DECISION_FACTS)
 
-OUT_OF_MEMORY = Event.OUT_OF_MEMORY
-UNREADABLE_SAMPLE = Event.UNREADABLE_SAMPLE
-NONFINITE_UPDATE = Event.NONFINITE_UPDATE
-POISONOUS_STEP = Event.SKIPPED_STEP
-
 
 def read_journal(path: Path) -> Iterator[Entry]:
     """Yield the events, oldest first, without the lines that are torn or damaged."""

@@ -18,7 +18,6 @@ from onward.runs.paths import STARTING_WEIGHTS, STATE_FILE, RunPaths
 from onward.store.checkpoints import Checkpoints, Manifest, file_checksum
 
 NAME = STARTING_WEIGHTS
-EVENT = Event.WEIGHTS
 
 
 @dataclass(frozen=True)
