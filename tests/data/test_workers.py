@@ -97,7 +97,7 @@ def test_a_workers_seed_follows_the_position(start, tmp_path):
 def test_a_clean_up_that_fails_over_the_death_does_not_hide_it():
     error = KeyError("thread")
     error.__context__ = RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed.")
-    crash = explain(error, training=True, catching_up=False)
+    crash = explain(error, training=True, resuming=False)
 
     assert "DataLoader worker (pid 7)" in crash.cause
     assert "KeyError" in crash.report

@@ -1,1 +1,14 @@
-"""Reading the script's frames and bytecode."""
+"""Reading a running script: its frames, its variables and its bytecode.
+
+A script keeps much of its state in plain variables and in the iterators of its `for` statements,
+and Python offers no way to save those. This package finds them:
+
+- `frames.py` lists the script's own frames, and reads and writes their variables.
+- `bytecode.py` tells from a frame's code which variables can still be read, and where on its stack
+  the iterators of the open `for` statements lie.
+- `iterators.py` reads those iterators, and sets the count of an `enumerate` or the like.
+- `unwinding.py` tells a loop that `break` has ended from one that an exception has.
+
+All of it depends on CPython's internals, so `iterators.is_supported` tries it out first. It needs
+no torch: `tests/introspect` runs on any Python that has pytest.
+"""

@@ -1,12 +1,18 @@
-"""Tells the user's own code from Onward's and from libraries'."""
+"""The script's own frames, as against Onward's and libraries', and their variables."""
 
+import ctypes
+import functools
+import inspect
 import os
 import site
 import sys
 import sysconfig
+from collections.abc import Collection, Mapping
 from types import FrameType
+from typing import Any
 
 import onward
+from onward.introspect.bytecode import EVERYTHING, flow_of, read_by_closures
 
 _NOT_THE_SCRIPT = tuple(
     os.path.join(folder, "")
@@ -19,6 +25,7 @@ _NOT_THE_SCRIPT = tuple(
 )
 
 
+@functools.lru_cache(maxsize=4096)
 def is_own_file(file: str) -> bool:
     return not file.startswith(("<", *_NOT_THE_SCRIPT))
 
@@ -37,3 +44,44 @@ def own_frames() -> list[FrameType]:
             frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def is_function(frame: FrameType) -> bool:
+    """Tell whether a frame has locals of its own, where a module's has only its globals."""
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def live_names(frame: FrameType) -> Collection[str]:
+    """Return the names of the frame's variables that it, or a closure of its, may read again."""
+    code = frame.f_code
+    names = flow_of(code).live(frame.f_lasti)
+    if EVERYTHING in names:
+        own = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        return own if is_function(frame) else list(frame.f_globals)
+    return names | read_by_closures(code) if code.co_cellvars or code.co_freevars else names
+
+
+def read_locals(frame: FrameType, names: Collection[str]) -> dict[str, Any]:
+    """Return those of a function's variables that have a value."""
+    variables = frame.f_locals
+    found = {name: variables[name] for name in sorted(names) if name in variables}
+    _drop_copy(variables)
+    return found
+
+
+def write_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
+    """Assign a running function's variables, those that closures share included."""
+    variables = frame.f_locals
+    for name, value in values.items():
+        variables[name] = value
+    if sys.version_info < (3, 13):  # Until then, `f_locals` is only a copy.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    _drop_copy(variables)
+
+
+def _drop_copy(variables: Any) -> None:
+    """Empty the frame's copy of its locals, which would keep dead tensors and iterators alive."""
+    is_copy = sys.version_info < (3, 13) and sys.gettrace() is None
+    # The frame, the caller, this function and the call refer to it, unless the script does too.
+    if is_copy and sys.getrefcount(variables) <= 4:
+        variables.clear()
