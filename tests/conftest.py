@@ -39,9 +39,11 @@ def start(tmp_path, monkeypatch):
     """
     import torch
 
+    from onward.tensors.seeds import HOST
     from onward.worker.start import end_current_run, start
 
     torch.set_num_threads(1)
+    HOST.seed(1 << 62)  # What an earlier test has seeded would count as this script's own seed.
     monkeypatch.chdir(tmp_path)
     yield lambda **settings: start(**{"dir": tmp_path / "run", "device": "cpu", **settings})
     end_current_run()

@@ -107,6 +107,7 @@ class Event:
     CHANGED: Final = "changed"
     SOURCE_CHANGED: Final = "source_changed"
     WEIGHTS: Final = "weights"
+    UNSEEN_TRAINING: Final = "unseen_training"
 
     # Decisions: they change the result, so a restart replays each at its step.
     OUT_OF_MEMORY: Final = "out_of_memory"
@@ -154,6 +155,7 @@ class Seed:
     ORDER: Final = "order"
     SAMPLES: Final = "samples"
     SHARD: Final = "shard"
+    OWN: Final = "own"  # joins the script's own seeds to the run's
     TENSORFLOW: Final = "tensorflow"
 
 
@@ -179,6 +181,7 @@ class Label:
     IN_EPOCH: Final = "epoch {number} "
     BETWEEN_LOOPS: Final = "loop {number} "
     TRAINING_LIMIT: Final = "training {loader} {optimizer}"
+    LOADER_SEED: Final = "loader {seed}"  # among the script's own seeds
     EVALUATION_LIMIT: Final = "evaluation {loader}"
 
 
@@ -215,7 +218,18 @@ class Part:
     LIMITS: Final = "limits"
     LOSS_SCALES: Final = "loss_scales"
     EVALUATIONS: Final = "evaluations"
+    OWN_SEED: Final = "own_seed"
     TENSORFLOW: Final = "tensorflow"
+
+
+class OwnSeedState:
+    """The keys under `Part.OWN_SEED`. The script's seeds are by `GeneratorLibrary`."""
+
+    AT_START: Final = "at_start"
+    BY_LOOP: Final = "by_loop"
+    IN_EPOCH: Final = "in_epoch"
+    RESEEDED: Final = "reseeded"
+    PASSES: Final = "passes"
 
 
 class LoaderKey:

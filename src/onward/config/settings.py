@@ -176,7 +176,9 @@ class Settings:
     dir: str | None = _setting(None, _text, "PATH", "Start or continue the run in this folder.")
     name: str | None = _setting(None, _text, "NAME", "A suffix for the numbered run folder.")
     root: str | None = _setting(None, _text, "PATH", "Where numbered runs go. Default: runs.")
-    seed: int = _setting(0, _whole(0), "N", "Decides every random draw. Default: 0.")
+    seed: int = _setting(
+        0, _whole(0), "N", "Decides every random draw, with the script's own seed. Default: 0."
+    )
     device: str = _setting("auto", _device, "DEVICE", "auto (default), cpu, cuda, cuda:N or mps.")
     framework: str = _setting(
         AUTO, _framework, "NAME", "torch or tf. Default: the one that the script imports."

@@ -9,6 +9,7 @@ import torch
 
 from onward.config.settings import Settings
 from onward.errors import announce
+from onward.format import Seed
 from onward.loop.position import Position
 from onward.protocol.messages import ResumePoint
 from onward.protocol.status import WorkerStatus
@@ -40,6 +41,7 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.generators = Generators(self.device)
+        self.set_root_seed(self.settings.seed)
         self.own_lanes = range(self.group.rank, self.settings.lanes, self.group.size)
         # The state that the script is running up to. The core clears it on arrival.
         self.resume_target: SnapshotFiles | None = self.resume_point.saved
@@ -56,9 +58,14 @@ class Attempt:
         if self.group.is_rank_zero:
             announce(text)
 
+    def set_root_seed(self, seed: int) -> None:
+        """Set what all streams follow from: `--seed`, joined with the script's own if any."""
+        self.root_seed = seed
+        self.step_seeds = self.seeds(Seed.STEP)
+
     def seeds(self, *name: object) -> int:
         """Return the first seed of a named stream; see `format.Seed`."""
-        return stream(self.settings.seed, *name)
+        return stream(self.root_seed, *name)
 
     def log_event(self, event: str, **facts: Any) -> None:
         """Add an event to the journal, at the current step unless `step` is given."""

@@ -17,12 +17,14 @@ from onward.loop.attempt import Attempt
 from onward.loop.fingerprints import WeightSampler
 from onward.loop.guards import LeakGuard, NonFiniteGuard
 from onward.loop.metrics import MetricLog
+from onward.loop.own_seed import OwnSeed
 from onward.loop.position import Cursor, LoaderProgress, dump_position, parse_position
 from onward.loop.skips import Skips
 from onward.loop.snapshots import Snapshots
 from onward.loop.starting_weights import StartingWeights
 from onward.loop.state import State
 from onward.loop.stop_signals import StopSignals
+from onward.loop.unseen_training import UnseenTraining
 from onward.protocol.status import FINGERPRINT, RING_SIZE, Phase
 from onward.runs.paths import BEST
 
@@ -91,6 +93,8 @@ class Core:
         self.nonfinite = NonFiniteGuard(attempt, self.tracked, self.skips)
         self.leaks = LeakGuard(attempt, self.snapshots)
         self.starting_weights = StartingWeights(attempt)
+        self.own_seed = OwnSeed(attempt, self.state)
+        self.unseen_training = UnseenTraining(attempt, self.tracked)
         self.probe: Probe | None = None
         self.resources = contextlib.ExitStack()  # closed by `close`
         self.weight_sampler = WeightSampler(attempt, self.tracked)
@@ -116,7 +120,6 @@ class Core:
 
         self._stop_signals = StopSignals(attempt)
         self._hand_written = self.tracked.hand_written
-        self._step_seeds = attempt.seeds(Seed.STEP)
         self._skipped_steps = attempt.decisions(Event.SKIPPED_STEP)
         self._max_steps: int | None = None
         self._epochs_left: int | None = None  # this one included
@@ -126,7 +129,6 @@ class Core:
         self._readers: dict[tuple[str, int], tuple[object, int]] = {}
         self._unsaved_exit: Scope | None = None  # where a loop was left early, until that is saved
         self._pass_has_raised = False  # since the last safe point
-        self._warned_of_no_loop = False
 
     # Loops
 
@@ -142,6 +144,7 @@ class Core:
         self.save_early_exit(even_if_interrupted=True)
         number = self.loops_entered
         self.loops_entered += 1
+        self.own_seed.begin_loop(number)
         if self.tracked.is_open:
             self.tracked.freeze(is_new=not attempt.is_resuming)
         self.starting_weights.loop_begins()
@@ -213,6 +216,7 @@ class Core:
         self._enter(Scope.OUTSIDE)
         self._status.alive(Phase.SCRIPT)
         self._seed(Seed.AFTER_LOOP, offset=self.loops_entered)
+        self.own_seed.watch()
 
     def _save_end_of_loop(self) -> None:
         self._run_guards()
@@ -228,6 +232,8 @@ class Core:
         self._occurrences.clear()
         self.state.forget_buffers()
         self._stop_signals.catch(scope != Scope.OUTSIDE)
+        self.own_seed.change_scope()
+        self.unseen_training.watch(scope == Scope.OUTSIDE)
 
     # Epochs
 
@@ -248,6 +254,7 @@ class Core:
         self._enter(Scope.EPOCH)
         self._status.alive(Phase.SCRIPT)
         self._seed(Seed.EPOCH, offset=position.epoch)
+        self.own_seed.watch(in_epoch=True)
         return True
 
     def end_epoch(self) -> None:
@@ -282,6 +289,7 @@ class Core:
     def begin_pass(self, name: str) -> str | None:
         """Begin a pass of the open epoch and return its label, or None if it was over before."""
         label = self.label(name)
+        self.own_seed.begin_pass()
         self.state.note_identities(RestorePoint.PASS)
         if self.attempt.is_resuming:
             if label != self._resume_pass:
@@ -333,7 +341,7 @@ class Core:
             self.nonfinite.count_skipped_step()
             self.end_step()
             return False
-        self.attempt.generators.seed(self._step_seeds + self.position.step)
+        self.attempt.generators.seed(self.attempt.step_seeds + self.position.step)
         return True
 
     def end_step(self) -> None:
@@ -425,12 +433,7 @@ class Core:
         """Tell whether a pass lay outside any loop and trained nothing, and so need not count."""
         if self.scope != Scope.OUTSIDE:
             return False
-        if self.loops_entered or not self._hand_written.stepped:
-            return True
-        if not self._warned_of_no_loop:
-            self._warned_of_no_loop = True
-            self.attempt.say("this training is not saved: write `for epoch in run.epochs(n)`")
-        return False
+        return bool(self.loops_entered) or not self._hand_written.stepped
 
     # Validation: a pass that makes no steps, and starts over after a resume
 
@@ -528,4 +531,5 @@ class Core:
         self.snapshots.close()
         self.leaks.close()
         self._stop_signals.catch(False)
+        self.unseen_training.watch(False)
         self.attempt.group.close()

@@ -7,7 +7,6 @@ _INTERRUPTED = (
     "the loop was ended in the middle of a step, by an exception or by sys.exit, so the run is "
     "not finished and its last steps are not saved. To end a loop early, use break."
 )
-_NO_LOOP = "nothing was saved, as that takes a loop over run.epochs(n) or run.steps(n)"
 
 
 def finish_run(core: Core, even_if_interrupted: bool) -> None:
@@ -18,8 +17,7 @@ def finish_run(core: Core, even_if_interrupted: bool) -> None:
     attempt, snapshots = core.attempt, core.snapshots
     if not core.tracked.frozen:  # A script with no loop must not pass off random weights.
         core.starting_weights.require()
-        if snapshots.save_requested or core.tracked.hand_written.stepped:
-            attempt.say(_NO_LOOP)
+        core.unseen_training.end_without_loop(snapshots.save_requested)
     core.abandon_loop()
     if not snapshots.stopped_with:
         core.save_early_exit(even_if_interrupted)

@@ -10,6 +10,7 @@ import copy
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +24,7 @@ from onward.loop.core import Core, Scope
 from onward.loop.position import Cursor
 from onward.protocol.status import Phase
 from onward.tensors.memory import is_out_of_memory
+from onward.tensors.seeds import stream
 from onward.tensors.trees import Fingerprint, to_device
 
 
@@ -73,6 +75,7 @@ class Pass:
         self._cursor_generation = self._label_generation = -1
         self._label: str | None = None
         self._name = ""  # of the pass, in the journal
+        self._root_seed = 0  # under which `_batches` are read
         self._batches: Generator[Batch, None, None] | None = None
         self._consumed = 0  # of `_batches`, counted from the start of the pass
         self._ended = False
@@ -172,18 +175,21 @@ class Pass:
             return before
         cursor, was_open = core.take_cursor(self._loader.name, self)
         self._cursor, self._cursor_generation = cursor, core.generation
-        if cursor is not before or cursor.batches != self._consumed:
+        self._name = Label.OCCURRENCE.format(name=self._loader.name, number=cursor.number)
+        seed = core.own_seed.for_pass(self._loader.name, self._name, was_open)
+        if cursor is not before or cursor.batches != self._consumed or seed != self._root_seed:
+            self._root_seed = seed
             self._open_source(cursor, was_open)
         return cursor
 
     def _open_source(self, cursor: Cursor, resumed: bool) -> None:
         attempt, name = self._attempt, self._loader.name
-        self._name = Label.OCCURRENCE.format(name=name, number=cursor.number)
+        seeds = partial(stream, self._root_seed)
         lanes = range(attempt.settings.lanes)
         pass_spec = PassSpec(
             number=cursor.number,
-            order_seed=attempt.seeds(Seed.ORDER, name) + cursor.number,
-            sample_seeds=[attempt.seeds(Seed.SAMPLES, name, n) + cursor.first_batch for n in lanes],
+            order_seed=seeds(Seed.ORDER, name) + cursor.number,
+            sample_seeds=[seeds(Seed.SAMPLES, name, n) + cursor.first_batch for n in lanes],
             own_lanes=attempt.own_lanes,
             resumed=resumed,
             batches_done=cursor.batches,
@@ -242,10 +248,11 @@ class LoaderState:
         step = core.position.step
         name = Label.VALIDATION_PASS.format(loader=self.name, step=step, number=number)
         lanes = range(attempt.settings.lanes if each_once else 1)
+        seeds = partial(stream, core.own_seed.for_validation(on_all_ranks=each_once))
         pass_spec = PassSpec(
             number=core.position.epoch,
-            order_seed=attempt.seeds(Seed.ORDER, name),
-            sample_seeds=[attempt.seeds(Seed.SAMPLES, name, lane) for lane in lanes],
+            order_seed=seeds(Seed.ORDER, name),
+            sample_seeds=[seeds(Seed.SAMPLES, name, lane) for lane in lanes],
             own_lanes=attempt.own_lanes if each_once else lanes,
             each_once=each_once,
             training=False,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from onward.errors import CheckpointError, UsageError
-from onward.format import Event, RestorePoint, Tree
+from onward.format import Event, NodeKey, RestorePoint, Tree
 from onward.loop.attempt import Attempt
 from onward.runs.paths import STATE_FILE, rank_file
 from onward.state.decode import Decoder, copy_generator
@@ -149,6 +149,12 @@ class State:
         preserve_identity(self._roots(), before, set(file.tree[Tree.SAME_OBJECTS][point]))
         for name, state in parts.items():
             self._parts[name].load_state_dict(state)
+
+    def saved_part(self, saved: SnapshotFiles, key: str) -> Any:
+        """Return one part's saved state ahead of the restore, or None if it was not saved."""
+        file = self._file = self._file or StoredStateFile(saved.files[STATE_FILE], saved.files)
+        parts = dict(file.tree[Tree.PARTS][NodeKey.VALUE])
+        return Decoder(file.tree, file.tensor, self._attempt.device).decode(parts.get(key))
 
     def forget_file(self) -> None:
         """Let go of the file that was being restored."""

@@ -334,6 +334,8 @@ def _classify(entry: Entry) -> tuple[str, str] | None:
             return "damaged checkpoint", f"{fact('name')}: {fact('cause')}"
         case Event.PASSED_OVER:
             return "damaged checkpoint", f"{fact('file')}: {fact('cause')}"
+        case Event.UNSEEN_TRAINING:
+            return "not saved", fact("cause", "")
         case Event.SAVE_FAILED:
             return "failed save", fact("cause", "")
         case Event.CHANGED:

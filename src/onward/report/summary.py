@@ -18,7 +18,7 @@ _INDENT = "  "
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _TREND_WIDTH, _BAR_WIDTH = 16, 24
 _MOST_INCIDENTS, _MOST_CHECKPOINTS, _MOST_SAMPLES = 20, 10, 20
-_SERIOUS = ("failure", "failed", "died", "damaged checkpoint", "failed save")
+_SERIOUS = ("failure", "failed", "died", "damaged checkpoint", "failed save", "not saved")
 _KINDS = {
     JobKind.PROGRAM: "unchanged program",
     JobKind.SPLITS: "onward splits",

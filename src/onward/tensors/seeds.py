@@ -11,6 +11,7 @@ import torch
 import xxhash
 
 _WORD = 0xFFFF_FFFF
+_NUMPY_OFFSET = 0x8000_0000
 
 # The generators whose state the encoder stores, and that `reseed` can set.
 GENERATORS = (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
@@ -40,7 +41,7 @@ class Generators:
         # Not `torch.manual_seed`, which takes a hundred times as long to seed every backend.
         torch.default_generator.manual_seed(seed)
         # NumPy and torch share an algorithm, and would draw the same bits from the same seed.
-        numpy.random.seed((seed + 0x8000_0000) & _WORD)
+        numpy.random.seed((seed + _NUMPY_OFFSET) & _WORD)
         random.seed(seed)
         device_type = self.device.type
         if device_type == "cuda":
@@ -65,6 +66,11 @@ class Generators:
 
 
 HOST = Generators()
+
+
+def seed_for_numpy(seed: int) -> int:
+    """Return what `Generators.seed` gives to NumPy."""
+    return (seed + _NUMPY_OFFSET) & _WORD
 
 
 def reseed(generator: object, seed: int) -> None:

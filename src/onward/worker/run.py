@@ -95,6 +95,7 @@ class Run:
                 self._core.tracked.add(name, value)
                 if isinstance(value, torch.nn.Module):
                     self._core.starting_weights.offer(value, name)
+                self._core.unseen_training.note_weights(value)
         self._core.state.forget_buffers()
 
     def loader(
@@ -111,6 +112,8 @@ class Run:
         """Make a loader that resumes in mid-pass, from a data set or a `DataLoader`."""
         spec = make_spec(source, batch_size, shuffle, cost, dataloader_options)
         state = self._loaders.add(name, training, self._spec(spec))
+        if training:
+            self._core.own_seed.add_loader(state.name, source, dataloader_options)
         is_loader = isinstance(source, DataLoader)
         loader = Loader(state, source if is_loader else types.SimpleNamespace(**dataloader_options))
         self._core.tracked.elsewhere.add(id(loader))
@@ -157,6 +160,8 @@ class Run:
             )
         if not (clip is None or callable(clip) or clip >= 0):
             raise UsageError(f"clip is {clip!r}; expected a norm from 0 up, or a function.")
+        if self._core.loop is None:  # A warm-up's lanes would undo what the script has seeded.
+            self._core.own_seed.look()
         members = optimizer if isinstance(optimizer, (list, tuple)) else (optimizer,)
         issued = None if batch is None else self._loaders.find(batch)
         return self._updater.update(Request(members, loss_fn, batch, issued, count, clip, split))

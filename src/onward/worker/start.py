@@ -25,6 +25,7 @@ from onward.protocol.store_api import NonZeroRankStore, Store, StoreClient
 from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
+from onward.tensors.seed_watch import WATCH, Seeds
 from onward.worker import fork
 from onward.worker.connection import SupervisorConnection, supervisor_connection
 from onward.worker.frameworks import Framework, framework_for
@@ -39,6 +40,7 @@ from onward.worker.standalone import (
 
 # Tells spawned loader workers, which run the script's top level again, about the run.
 _FOLDER_VARIABLE = "ONWARD_RUN_DIR"
+_SEED_VARIABLE = "ONWARD_START_SEED"
 
 
 class _Process:
@@ -47,6 +49,7 @@ class _Process:
     run: Run | None = None
     standalone: Standalone | None = None
     keywords: dict[str, Any] | None = None
+    seeds: Seeds | None = None  # what the script had seeded before it started that run
 
 
 def start(**settings: Any) -> Run:
@@ -71,10 +74,13 @@ def start(**settings: Any) -> Run:
                 "one run. Give the settings to the first call, or as options."
             )
         return _Process.run
-    _Process.run = _join(supervisor, keywords) if supervisor else _stand_alone(keywords)
-    _Process.keywords = keywords
-    os.environ[_FOLDER_VARIABLE] = str(_Process.run.dir)
-    return _Process.run
+    # Now, as a fork seeds `random` anew. A seed at the top of a script holds for all its runs.
+    seeds = (_Process.seeds or {}) | WATCH.look()
+    run = _join(supervisor, keywords, seeds) if supervisor else _stand_alone(keywords, seeds)
+    _Process.run, _Process.keywords, _Process.seeds = run, keywords, seeds
+    os.environ[_FOLDER_VARIABLE] = str(run.dir)
+    os.environ[_SEED_VARIABLE] = str(core_of(run).attempt.seeds(Seed.START))
+    return run
 
 
 def current_run() -> Run | None:
@@ -94,11 +100,11 @@ def flush_current_run() -> None:
 def end_current_run() -> None:
     """Make the last save and free the folder, as the end of an unsupervised script does."""
     if standalone := _Process.standalone:
-        _Process.standalone = _Process.run = None
+        _Process.standalone = _Process.run = _Process.seeds = None
         standalone.close()
 
 
-def _join(supervisor: SupervisorConnection, keywords: dict[str, Any]) -> Run:
+def _join(supervisor: SupervisorConnection, keywords: dict[str, Any], seeds: Seeds) -> Run:
     """Become the template that attempts are forked from, and return in each attempt."""
     cold = fork.obstacle() if supervisor.booted else "the script is run by another command"
     run_info = supervisor.ask(StartRequest(keywords, torch.get_num_threads(), cold))
@@ -123,12 +129,12 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any]) -> Run:
     attempt = Attempt(
         run_info.dir, settings, device, store, status, point, True, group, first_format
     )
-    supervisor.core = _make_core(attempt, framework, run_info.threads)
+    supervisor.core = _make_core(attempt, framework, run_info.threads, seeds)
     config = run_info.config if supervisor.config is None else supervisor.config
     return framework.make_run(supervisor.core, config)
 
 
-def _stand_alone(keywords: dict[str, Any]) -> Run:
+def _stand_alone(keywords: dict[str, Any], seeds: Seeds) -> Run:
     """Open the run's folder in this process."""
     end_current_run()
     launch, rank_info = this_launch(), torchrun_rank_info()
@@ -151,7 +157,7 @@ def _stand_alone(keywords: dict[str, Any]) -> Run:
         run_info.first_format,
     )
     try:
-        core = _make_core(attempt, framework, run_info.threads)
+        core = _make_core(attempt, framework, run_info.threads, seeds)
     except BaseException:
         end_current_run()
         raise
@@ -159,10 +165,13 @@ def _stand_alone(keywords: dict[str, Any]) -> Run:
     return framework.make_run(core, run_info.config)
 
 
-def _make_core(attempt: Attempt, framework: Framework, threads: int) -> Core:
+def _make_core(attempt: Attempt, framework: Framework, threads: int, seeds: Seeds) -> Core:
     core = Core(attempt)
+    core.own_seed.begin_run(seeds)
     framework.prepare(core, threads)
     attempt.generators.seed(attempt.seeds(Seed.START))
+    core.own_seed.watch()
+    core.unseen_training.watch(outside_loops=True)
     # The variable is removed, since processes that the script starts are not to be probed.
     if orders := os.environ.pop(PROBE_VARIABLE, None):
         core.probe = importlib.import_module("onward.debug.probes").make_probe(core, orders)
@@ -189,5 +198,5 @@ def _loader_worker_run() -> Run:
         group,
         record.first_format,
     )
-    attempt.generators.seed(attempt.seeds(Seed.START))
+    attempt.generators.seed(int(os.environ[_SEED_VARIABLE]))
     return framework.make_run(Core(attempt), launch.config)

@@ -76,7 +76,7 @@ def _fit_with_warning(core: Core) -> Callable[..., Any]:
     @wraps(_FIT)
     def fit(*arguments: Any, **keywords: Any) -> Any:
         if core.scope == Scope.OUTSIDE:
-            announce(
+            core.unseen_training.warn(
                 "model.fit has no safe points, so this training is not saved and a restart "
                 "repeats it. Call model.train_on_batch within `for epoch in run.epochs(n)`."
             )
