@@ -19,6 +19,9 @@ class Fields:
         self._keys = keys
         self._attributes = {key: attribute for attribute, key in keys.items()}
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._attributes
+
     def dump(self, value: object, /, **replaced: Any) -> dict[str, Any]:
         """Return the object's attributes under their stored keys, some of them `replaced`."""
         return {
@@ -94,6 +97,7 @@ class Event:
     MACHINES: Final = "machines"
     FAILURE: Final = "failure"
     RESTART: Final = "restart"
+    REDONE: Final = "redone"
     REQUEUE: Final = "requeue"
     # How a launch ended. These are also the values of `state` in `run.json`.
     FINISHED: Final = "finished"
@@ -138,6 +142,29 @@ class FailedBy:
     EXIT_CODE: Final = "exit_code"
     MACHINE_LOST: Final = "machine_lost"
     SUPERVISOR: Final = "supervisor"
+
+
+class Redone:
+    """`result` in the journal's `redone` event: how redone steps compare with the first time."""
+
+    MATCHED: Final = "matched"
+    DIFFERED: Final = "differed"
+    NOT_PROMISED: Final = "not_promised"
+    NOT_COMPARED: Final = "not_compared"
+
+
+VERDICT = Fields(
+    result="result", resumed_at="step", matched="matched", at_step="at_step", cause="cause"
+)
+# The first line of `.fingerprints`.
+FINGERPRINTS_HEADER = Fields(
+    launch="launch",
+    resumed_at="step",
+    ranks="ranks",
+    varies="varies",
+    command="command",
+    fixed="fixed",
+)
 
 
 class Seed:

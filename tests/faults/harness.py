@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 PATIENCE = 400  # seconds; only a broken test waits this long
+MISMATCH = "did not match the attempt before"
 
 
 def wait_for(condition, what="the condition"):
@@ -97,6 +98,7 @@ class Lab:
     def __init__(self, folder: Path):
         self.folder = folder
         self.enter = None  # a control group for the commands to run in
+        self.expects_mismatch = False  # Otherwise redone steps that differ fail the test.
         self._launched = []
 
     def write(self, name, text):
@@ -121,3 +123,5 @@ class Lab:
     def close(self):
         for launched in self._launched:
             launched.end()
+        for launched in self._launched:
+            assert self.expects_mismatch or MISMATCH not in launched.output, launched.output

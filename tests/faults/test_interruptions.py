@@ -28,6 +28,8 @@ def test_a_kill_at_every_position_leaves_no_trace(victim, undisturbed, options):
     assert output.count("killed by SIGKILL; lost") == len(marks)
     assert [attempt["warm"] for attempt in events(victim.folder, "attempt")].count(False) == 1
     assert not events(victim.folder, "out_of_memory")
+    # After "backward" and "updated", at least the step in flight has left its loss.
+    assert len(re.findall(r"; lost .*; \d+ redone steps? matched", output)) >= 2 * 12
     assert [row["step"] for row in read_lines(victim.folder / "metrics.jsonl")] == [*range(13)]
 
 

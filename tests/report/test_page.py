@@ -96,6 +96,7 @@ def trained(folder, lr):
     events = [
         event("failure", step=300, cause="KeyError: 'x'", report="Traceback: the frames"),
         event("restart", step=290, steps_lost=10, seconds_lost=0.25),
+        event("redone", step=290, result="differed", at_step=293),
     ]
     seconds, config = {"training": 30, "data": 10}, {"lr": lr, "depth": 4}
     return make_run(folder, rows=rows, events=events, config=config, step=1000, seconds=seconds)
@@ -141,6 +142,7 @@ def test_curves_hover_zoom_and_lead_to_their_incidents(show, tmp_path):
     tab.mouse.click(*pixel(tab, 300, None))
     chosen = tab.inner_text("tr.chosen")
     assert "the frames" in chosen and "10 steps, 0.25 s" in chosen
+    assert "redone step 293 did not match" in chosen and "onward check" in tab.inner_text("#runs")
 
 
 @pytest.mark.system

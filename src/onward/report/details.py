@@ -17,7 +17,8 @@ from onward.config.merging import SETTINGS_SECTION
 from onward.config.tree import dotted, leaves
 from onward.config.units import counted, format_duration
 from onward.errors import CheckpointError, OnwardError
-from onward.format import Event, Fixed, Part, Tree
+from onward.format import Event, Fixed, Part, Redone, Tree
+from onward.protocol.verdict import Verdict
 from onward.report.curves import Curve, read_curves
 from onward.report.listing import Listed, listed
 from onward.runs.journal import read_journal
@@ -55,6 +56,8 @@ _ENDINGS = (Event.FINISHED, Event.STOPPED, Event.FAILED)
 _DIED = "the whole launch ended without notice, as after a SIGKILL or a power cut"
 # These may strike at every step, so neighbours with one cause are shown as one.
 _GROUPED = ("out of memory", "skipped update", "skipped sample")
+# After these, steps may be redone.
+_SETBACKS = ("restart", "died", "stopped", "failed")
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,11 @@ class Incident:
     seconds_lost: float | None = None
     count: int = 1
     last_step: int | None = None  # where a group of them ends
+    verdict: Verdict | None = None  # on the steps that were redone after it
+
+    @property
+    def is_mismatch(self) -> bool:
+        return self.verdict is not None and self.verdict.result == Redone.DIFFERED
 
     @property
     def cost(self) -> str:
@@ -102,6 +110,12 @@ class RunDetails:
     launch: dict[str, Any]  # the record of the latest launch that has one
     source: Path | None  # the folder of that launch's source files
     warnings: list[str]
+
+    @property
+    def mismatch(self) -> str | None:
+        """The first verdict that redone steps have differed, which no later match makes good."""
+        verdicts = (incident.verdict for incident in self.incidents if incident.is_mismatch)
+        return next((verdict.text for verdict in verdicts if verdict), None)
 
     def facts(self) -> dict[str, Any]:
         """Return what `onward show --json` prints."""
@@ -296,6 +310,10 @@ def incidents_of(entries: Iterable[Entry], died: Incident | None = None) -> list
                 failure, kind="restart", steps_lost=steps, seconds_lost=seconds
             )
             open_failure = None
+        elif event == Event.REDONE:
+            setbacks = (n for n in reversed(range(len(found))) if found[n].kind in _SETBACKS)
+            if (last := next(setbacks, None)) is not None and not found[last].is_mismatch:
+                found[last] = replace(found[last], verdict=Verdict.of(entry))
         elif event == Event.FAILED and open_failure is not None:
             found[open_failure] = replace(found[open_failure], kind="failed")
         elif classified := _classify(entry):

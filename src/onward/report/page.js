@@ -4,6 +4,7 @@
 const { runs, activities } = JSON.parse(document.getElementById("facts").textContent);
 const several = runs.length > 1;
 
+const VERDICT_COLOURS = { matched: "--good", differed: "--bad" };
 const STATE_COLOURS = { finished: "--good", running: "--live", stopped: "--warn" };
 const ACTIVITY_COLOURS = {
   running: "--series-0",
@@ -101,12 +102,13 @@ function timeBar(run) {
 }
 
 function incidentList(run, number) {
-  const rows = run.incidents.map(({ kind, step, time, cause, cost, report }, place) => {
+  const rows = run.incidents.map(({ kind, step, time, cause, cost, verdict, report }, place) => {
     const traceback = report && make("details", make("summary", "Traceback"), make("pre", report));
+    const redone = verdict && tinted(make("p.verdict", verdict[1]), VERDICT_COLOURS[verdict[0]] ?? "--muted");
     const row = tableRow([
       badge(kind, incidentColour(kind)),
       figure(step),
-      make("div.cause", cause, traceback),
+      make("div.cause", cause, redone, traceback),
       cost || "–",
       make("span.muted", date(time)),
     ]);

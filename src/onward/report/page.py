@@ -94,7 +94,7 @@ def _run(details: RunDetails, label: str, points: int, runs: int) -> dict[str, A
         "checkpoints": checkpoints,
         "seconds": [[key, s, format_duration(s)] for key, s in details.seconds.items()],
         "duration": format_duration(sum(details.seconds.values())),
-        "warnings": details.warnings,
+        "warnings": [*details.warnings, *([details.mismatch] if details.mismatch else [])],
     }
 
 
@@ -122,10 +122,9 @@ def _points(curve: Curve) -> dict[str, Any]:
 
 
 def _most_serious(incidents: Sequence[Incident], most: int) -> list[Incident]:
-    """Keep at most so many: those with a cost or a traceback first, and then the latest."""
-    indices = sorted(
-        range(len(incidents)), key=lambda n: (bool(incidents[n].cost or incidents[n].report), n)
-    )
+    """Keep at most so many: mismatches, those with a cost or a traceback, and then the latest."""
+    ranks = [(each.is_mismatch, bool(each.cost or each.report)) for each in incidents]
+    indices = sorted(range(len(incidents)), key=ranks.__getitem__)
     return [incidents[index] for index in sorted(indices[-most:])]
 
 
@@ -139,5 +138,6 @@ def _incidents(incidents: Sequence[Incident], room: int) -> Iterator[dict[str, A
             "time": incident.time,
             "cause": _redact(incident.description)[:500],
             "cost": incident.cost,
+            "verdict": incident.verdict and [incident.verdict.result, incident.verdict.text[:500]],
             "report": report if len(report) <= longest else f"[...]\n{report[-longest:]}",
         }

@@ -71,6 +71,8 @@ def _overview(details: RunDetails) -> Iterator[str]:
             "command": details.command or "(interactive)",
             "folder": run.path,
         }
+        if details.mismatch:
+            facts["mismatch"] = details.mismatch
         if run.state in _RESUMABLE and details.command:
             facts["go on"] = f"onward resume {shlex.quote(run.name)}"
     for label, text in facts.items():
@@ -130,7 +132,8 @@ def _incidents(details: RunDetails, everything: bool) -> Iterator[str]:
         where = "" if incident.step is None else f" at step {incident.step:,}"
         yield f"{_INDENT}{date(incident.time)[5:] or '-'}  {kind}{where}"
         lost = f"; lost {incident.cost}" if incident.cost else ""
-        yield from _wrapped(incident.description + lost, _INDENT * 2)
+        verdict = f"; {incident.verdict.text}" if incident.verdict else ""
+        yield from _wrapped(incident.description + lost + verdict, _INDENT * 2)
         is_why_it_failed = details.run.state == Event.FAILED and incident is shown[-1]
         if everything or is_why_it_failed:
             yield from (f"{_INDENT * 3}{printable(s)}" for s in incident.report.splitlines())

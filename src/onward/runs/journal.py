@@ -15,6 +15,7 @@ from onward.runs import durable
 from onward.runs.lines import Entry, LineWriter, read_entries
 
 DECISIONS = tuple(DECISION_FACTS)
+_CHANGES = (Event.CHANGED, Event.SOURCE_CHANGED, Event.DECISIONS_DROPPED)
 
 
 def read_journal(path: Path) -> Iterator[Entry]:
@@ -50,6 +51,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._file = LineWriter(path)
         self.decisions: list[Entry] = []
+        self.changes: list[Entry] = []  # those of this launch, after which results may differ
         self.attempts = 0
         for entry in read_journal(path):
             self._apply(entry)
@@ -58,6 +60,8 @@ class Journal:
         """Add an event. A decision is on disk when this returns, unless the disk refuses it."""
         entry = _entry(event, facts)
         self._apply(entry)
+        if event in _CHANGES:
+            self.changes.append(entry)
         with contextlib.suppress(OSError):  # No checkpoint counts until `sync` has succeeded.
             self._file.append([entry], wait=event in DECISIONS)
 

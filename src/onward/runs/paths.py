@@ -70,6 +70,11 @@ class RunPaths:
         return self.root / ".stop"
 
     @property
+    def fingerprints(self) -> Path:
+        """Holds what the latest steps computed, for a launch that redoes them after a kill."""
+        return self.root / ".fingerprints"
+
+    @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 

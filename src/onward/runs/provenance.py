@@ -64,6 +64,7 @@ _DATA_FOLDERS = {"data", "dataset", "datasets"}
 
 MAX_OUTPUT_BYTES = 4 * 2**20
 _TIMEOUT_SECONDS = 5
+_COMPUTING_PACKAGES = ("torch", "numpy", "tensorflow", "keras")
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@|[?#].*")
 _DISTRIBUTION = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
@@ -208,6 +209,26 @@ def _changed_files(previous: _Sources, present: _Sources) -> list[str]:
     if previous.complete:
         changed += [name for name in now if name not in before]
     return sorted(changed)
+
+
+def changed_since(paths: RunPaths, launch: int) -> str | None:
+    """Name a source file, a library or the hardware that now differs from that launch's record."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+        stored = json.loads(LaunchPaths.of(paths, launch).record.read_bytes())
+        record = _LaunchRecord(**LAUNCH_RECORD.load(stored))
+        sources = _Sources(**SOURCES.load(record.source))
+        for name, checksum in sources.checksums.items():
+            content = _read(Path(sources.folder, name))
+            if content is None or xxhash.xxh3_64_hexdigest(content) != checksum:
+                return name
+        packages = _package_versions()
+        for name in _COMPUTING_PACKAGES:
+            if packages.get(name) != record.packages.get(name):
+                return f"the version of {name}"
+        then, now = _Hardware(**HARDWARE.load(record.hardware)), _hardware()
+        if (then.cpu, then.gpus) != (now.cpu, now.gpus):
+            return "the hardware"
+    return None
 
 
 # Blanking out secrets

@@ -7,7 +7,6 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,6 +50,16 @@ class Peers:
 
     def examine(self) -> None:
         """Have them dump their stacks before we kill our workers, which would unblock theirs."""
+
+
+class Observer:
+    """Follows the attempts of a worker group. This base class does nothing with what it hears."""
+
+    def began(self) -> None:
+        """Hear that rank 0 has loaded its state, and is about to train."""
+
+    def tick(self) -> None:
+        """Look at the workers. This is called several times a second while they run."""
 
 
 class _WrongLayout(Exception):
@@ -127,19 +136,18 @@ class WorkerGroup:
         rank_layout: RankLayout,
         cold: bool,
         peers: Peers,
-        on_began: Callable[[], None],
+        observer: Observer,
     ) -> AttemptOutcome:
         """Run this machine's part of one attempt. Nothing of it is left running afterwards.
 
-        `accepted` are the exit codes that mean success. `on_began` is called when rank 0 has loaded
-        its state and is about to train.
+        `accepted` are the exit codes that mean success.
         """
         self._peers, self._is_regrouping = peers, False
         kills_before = kernel_kills()
         self._start(open_run, program, rank_layout, cold)
         open_run.resume_point()  # A checkpoint can be verified while the workers start.
         try:
-            ending = self._watch(open_run, accepted, on_began)
+            ending = self._watch(open_run, accepted, observer)
         except _WrongLayout:
             return AttemptOutcome(again=True)
         stop = self.stopper.poll(open_run)
@@ -181,9 +189,7 @@ class WorkerGroup:
         for worker in self.workers:
             worker.relay.log_to(open_run.log(worker.rank))
 
-    def _watch(
-        self, open_run: RunView, accepted: frozenset[int], on_began: Callable[[], None]
-    ) -> Ending:
+    def _watch(self, open_run: RunView, accepted: frozenset[int], observer: Observer) -> Ending:
         """Handle the workers' messages until something ends the attempt, then kill the rest."""
         try:
             while True:
@@ -193,9 +199,10 @@ class WorkerGroup:
                         if ending := self._on_exit(worker, message.code, open_run, accepted):
                             return ending
                     elif isinstance(message, Began):
-                        on_began()
+                        observer.began()
                     else:
                         self._answer(worker, message, open_run)
+                observer.tick()
                 if ending := self._tick(open_run):
                     return ending
         finally:
@@ -366,13 +373,13 @@ class SingleMachine:
         program: Program,
         accepted: frozenset[int],
         cold: bool,
-        on_began: Callable[[], None],
+        observer: Observer,
     ) -> AttemptOutcome:
         """Lay out the ranks and run one attempt. See `WorkerGroup.attempt`."""
         with contextlib.ExitStack() as stack:
             rank_layout = self._rank_layout(self._worker_group.settings(open_run), program, stack)
             return self._worker_group.attempt(
-                open_run, program, accepted, rank_layout, cold, Peers(), on_began
+                open_run, program, accepted, rank_layout, cold, Peers(), observer
             )
 
     def _rank_layout(

@@ -5,7 +5,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
@@ -30,6 +30,7 @@ from onward.supervisor.group import SingleMachine, WorkerGroup
 from onward.supervisor.open_run import OpenRun
 from onward.supervisor.output import Display
 from onward.supervisor.ranks import coordinator_address
+from onward.supervisor.restart_lines import RestartReporter
 from onward.supervisor.task import Task
 
 
@@ -38,15 +39,6 @@ class RunOver(Exception):
 
     def __init__(self, exit_code: int, failure: Failure | None = None, tries: int = 1) -> None:
         self.exit_code, self.failure, self.tries = exit_code, failure, tries
-
-
-@dataclass(frozen=True)
-class _PendingRestart:
-    """A restart under way. It is reported once training goes on, when its cost is known."""
-
-    failure: Failure
-    resumed_at: int  # the step that it goes on from
-    lost_since: float  # when the work that is lost began
 
 
 def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], object]) -> int:
@@ -96,8 +88,7 @@ class Supervisor:
         self._machines = coordinator or self._single_machine
         self._began_at = time.monotonic()
         self._restarts = 0
-        self._pending_restart: _PendingRestart | None = None
-        self._working_since = time.time()
+        self._reporter = RestartReporter(worker_group, open_run)
 
     # For jobs
 
@@ -129,7 +120,6 @@ class Supervisor:
         try:
             while True:
                 outcome = self._attempt(task, failure, must_restart_cold(failure, history))
-                self._report_restart()  # unless the attempt came to its training, and so has
                 if outcome.done is not None:
                     return outcome.done
                 if not outcome.failure:
@@ -160,8 +150,9 @@ class Supervisor:
         while not (code := self._worker_group.stopper.poll(self.open_run)):
             program = program or task.program(failure)
             outcome = self._machines.attempt(
-                self.open_run, program, task.accepted, cold, self._on_began
+                self.open_run, program, task.accepted, cold, self._reporter
             )
+            self._reporter.attempt_ended(outcome.failure)
             if outcome.done is not None or outcome.stop or outcome.failure:
                 return outcome
             self.open_run.refresh_resume_point()
@@ -190,35 +181,8 @@ class Supervisor:
         self.open_run.suspect_until = max(self.open_run.suspect_until, failure.suspect_until)
         saved = self.open_run.refresh_resume_point().saved
         self._restarts += 1
-        lost_since = max(saved.time if saved else 0.0, self._working_since)
-        self._pending_restart = _PendingRestart(failure, saved.step if saved else 0, lost_since)
-        # There may be no moment at which it trains again, or none for a long time.
-        if not failure.training or failure.kind is FailureKind.MACHINE_LOST:
-            self._report_restart()
+        self._reporter.restarting(failure, self._cause(failure), saved)
         return saved
-
-    def _on_began(self) -> None:
-        """Tell the user where the run goes on from, now that the workers have loaded the state."""
-        if not self._pending_restart and (saved := self.open_run.resume_point().saved):
-            self.say(f"going on from step {saved.step}")
-        self._report_restart()
-        self._working_since = time.time()
-
-    def _report_restart(self) -> None:
-        """Journal and print the pending restart, if there is one, with the work that it lost."""
-        restart, self._pending_restart = self._pending_restart, None
-        if not restart:
-            return
-        failure, seconds = restart.failure, time.time() - restart.lost_since
-        steps = max(failure.step - restart.resumed_at, 0)
-        self._working_since = time.time()
-        self.folder.update(restarts=self.folder.record.restarts + 1)
-        self.log_event(
-            Event.RESTART, step=restart.resumed_at, steps_lost=steps, seconds_lost=round(seconds, 3)
-        )
-        where = f" at step {failure.step}" if failure.training else ""
-        lost = f"{counted(steps, 'step')} and " if failure.training else ""
-        self.say(f"restart{where}: {self._cause(failure)}; lost {lost}{format_duration(seconds)}")
 
     def _cause(self, failure: Failure) -> str:
         """Return a failure's cause, with its rank if one of several workers is at fault."""
@@ -245,6 +209,7 @@ class Supervisor:
             trouble = self.open_run.store.flush()
         if trouble and not failure:
             code, failure = FAILED, Failure(f"The last save failed: {trouble}", 0, ())
+        self._reporter.close(is_stopped=not failure and code != FINISHED)
         if failure:
             return code, self._close_failed(failure, over.tries)
         if code == FINISHED:

@@ -20,6 +20,7 @@ from onward.format import Event, Fixed, JobKind, RunState
 from onward.loop.core import Core
 from onward.loop.ending import finish_run
 from onward.protocol.messages import RankInfo, ResumePoint, RunInfo
+from onward.protocol.self_check import SelfCheck
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
 from onward.protocol.store_api import NonZeroRankStore, Store
@@ -31,6 +32,8 @@ from onward.runs.record import Command
 from onward.store.snapshots import Poisoned, SnapshotStore
 from onward.tensors.distributed.group import Group
 from onward.worker.crash import explain
+
+_CHECK_EVERY = 0.1  # seconds
 
 
 def this_launch() -> Launch:
@@ -64,6 +67,35 @@ def warn_of_launch_settings(settings: Settings, rank_info: RankInfo) -> None:
         announce("nproc, gpus and nodes take effect under `onward run`; this is one process")
 
 
+class _CheckThread:
+    """Runs `SelfCheck` beside the training, for the steps that follow a killed launch's save."""
+
+    def __init__(self, check: SelfCheck, status: WorkerStatus, step: int, ranks: int) -> None:
+        self._check, self._status, self._step, self._ranks = check, status, step, ranks
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="onward-check", daemon=True)
+        self._thread.start()
+
+    def _follow(self) -> None:
+        while not self._ended.wait(_CHECK_EVERY):
+            self._look()
+
+    def _look(self) -> None:
+        verdict = None
+        if self._status.began and not self._check.is_following:
+            verdict = self._check.begin(self._step, self._ranks)
+        if verdict := verdict or self._check.poll():
+            announce(verdict.line)
+
+    def close(self, state: str) -> None:
+        self._ended.set()
+        self._thread.join()
+        self._look()
+        if verdict := self._check.end():
+            announce(verdict.line)
+        self._check.close(is_stopped=state == RunState.STOPPED)
+
+
 class Standalone:
     """Does what a supervisor would, apart from restarting: holds the folder and the store.
 
@@ -76,6 +108,7 @@ class Standalone:
         self._pid = os.getpid()
         self._crashed = False
         self._timer: threading.Timer | None = None
+        self._check: _CheckThread | None = None
         self.store: Store
         self._held: tuple[RunFolder, SnapshotStore, StatusWriter] | None = None
         opened: tuple[RunInfo, ResumePoint] | OnwardError | None = None
@@ -102,7 +135,10 @@ class Standalone:
         folder.journal.write(Event.ATTEMPT, pid=self._pid)
         threads, first_format = folder.record.fixed[Fixed.THREADS], folder.record.first_format
         run_info = RunInfo(folder.paths.root, folder.settings, launch.config, threads, first_format)
-        return run_info, ResumePoint(self.store.newest(), list(folder.journal.decisions))
+        saved, decisions = store.newest(), list(folder.journal.decisions)
+        check = SelfCheck(folder, self.status, len(decisions))
+        self._check = _CheckThread(check, self.status, saved.step if saved else 0, ranks)
+        return run_info, ResumePoint(saved, decisions)
 
     def attend(self, core: Core) -> None:
         """Keep the time limit for this core, and make its last save when the script ends."""
@@ -148,6 +184,8 @@ class Standalone:
             folder, store, status_writer = self._held
             store.close()
             status_writer.close()
+            if self._check:
+                self._check.close(state)
             folder.close(state)
 
     def _at_exit(self) -> None:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onward.config.settings import Settings
@@ -22,7 +22,7 @@ from onward.supervisor.cluster.messages import (
 )
 from onward.supervisor.cluster.round import POLL_INTERVAL, Round
 from onward.supervisor.failures import AttemptOutcome, Failure, FailureKind, combine
-from onward.supervisor.group import ROOT_CAUSE_WAIT, Peers, WorkerGroup
+from onward.supervisor.group import ROOT_CAUSE_WAIT, Observer, Peers, WorkerGroup
 from onward.supervisor.open_run import OpenRun
 from onward.supervisor.ranks import listen, process_count, resolve
 from onward.supervisor.task import Program
@@ -60,7 +60,7 @@ class Coordinator:
         program: Program,
         accepted: frozenset[int],
         cold: bool,
-        on_began: Callable[[], None],
+        observer: Observer,
     ) -> AttemptOutcome:
         """Run one attempt on all machines. See `WorkerGroup.attempt`."""
         if cold:
@@ -92,7 +92,7 @@ class Coordinator:
         members = MemberPeers(round_, node_infos, self._worker_group, open_run)
         round_.post(members=tuple(self._numbers), assignment=assignment)
         own = self._worker_group.attempt(
-            open_run, program, accepted, rank_layout, cold, members, on_began
+            open_run, program, accepted, rank_layout, cold, members, observer
         )
         return members.conclude(own)
 

@@ -32,7 +32,7 @@ from onward.supervisor.cluster.messages import (
 )
 from onward.supervisor.cluster.round import POLL_INTERVAL, Round
 from onward.supervisor.failures import AttemptOutcome, Failure
-from onward.supervisor.group import Peers, WorkerGroup
+from onward.supervisor.group import Observer, Peers, WorkerGroup
 from onward.supervisor.ranks import RankLayout, process_count, resolve
 
 T = TypeVar("T")
@@ -152,7 +152,7 @@ class Member(Peers):
         )
         try:
             outcome = self._worker_group.attempt(
-                self._open_run, program, assignment.accepted, rank_layout, cold, self, lambda: None
+                self._open_run, program, assignment.accepted, rank_layout, cold, self, Observer()
             )
         except OnwardError as error:
             cause = f"On machine {self._number}: {error}"

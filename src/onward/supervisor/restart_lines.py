@@ -1,0 +1,109 @@
+"""Tells the user of each restart: its cause, what it lost, and whether the redone steps matched."""
+
+import time
+from dataclasses import dataclass
+
+from onward.config.units import counted, format_duration
+from onward.format import Event
+from onward.protocol.self_check import SelfCheck
+from onward.protocol.verdict import Verdict
+from onward.store.snapshots import SnapshotFiles
+from onward.supervisor.failures import Failure, FailureKind
+from onward.supervisor.group import Observer, WorkerGroup
+from onward.supervisor.open_run import OpenRun
+
+_HOLD = 3.0  # seconds for which a restart's line waits for its verdict
+
+
+@dataclass(frozen=True)
+class _PendingRestart:
+    """A restart under way. It is reported once training goes on, when its cost is known."""
+
+    failure: Failure
+    cause: str
+    resumed_at: int  # the step that it goes on from
+    lost_since: float  # when the work that is lost began
+
+
+class RestartReporter(Observer):
+    """Journals and prints restarts, and has `SelfCheck` follow each attempt.
+
+    A restart is *pending* from the failure until the next attempt trains. It is then journalled,
+    and its line is *held* until the redone steps are through, so that it can end with the verdict.
+    If those take long, the line is printed without, and the verdict gets a line of its own.
+    """
+
+    def __init__(self, worker_group: WorkerGroup, open_run: OpenRun) -> None:
+        self._worker_group, self._open_run = worker_group, open_run
+        self._check: SelfCheck | None = None  # made late, as the script may name another folder
+        self._pending: _PendingRestart | None = None
+        self._held: str | None = None
+        self._held_until = 0.0
+        self._working_since = time.time()
+
+    def restarting(self, failure: Failure, cause: str, saved: SnapshotFiles | None) -> None:
+        """Note that the run is about to go on from `saved`."""
+        lost_since = max(saved.time if saved else 0.0, self._working_since)
+        self._pending = _PendingRestart(failure, cause, saved.step if saved else 0, lost_since)
+        # There may be no moment at which it trains again, or none for a long time.
+        if not failure.training or failure.kind is FailureKind.MACHINE_LOST:
+            self._journal_restart()
+            self._print(None)
+
+    def began(self) -> None:
+        point = self._open_run.resume_point()
+        saved = point.saved
+        if saved and not self._pending:
+            self._worker_group.say(f"going on from step {saved.step}")
+        self._journal_restart()
+        self._working_since = time.time()
+        status, ranks = self._worker_group.workers[0].status, self._worker_group.rank_layout.size
+        check = self._check or SelfCheck(self._open_run.folder, status, len(point.decisions))
+        self._check = check
+        if not check.is_following:  # A loop that is entered again begins again.
+            verdict = check.begin(saved.step if saved else 0, ranks)
+            if not check.is_comparing:
+                self._print(verdict)
+
+    def tick(self) -> None:
+        verdict = self._check.poll() if self._check else None
+        if verdict or time.monotonic() > self._held_until:
+            self._print(verdict)
+
+    def attempt_ended(self, failure: Failure | None) -> None:
+        """Print what is still unsaid about the attempt, with as much as it has redone."""
+        is_planned, is_spoilt = (
+            bool(failure and failure.planned),
+            bool(failure and failure.suspect_until),
+        )
+        self._journal_restart()  # unless the attempt came to its training, and so has
+        self._print(self._check.end(is_planned, is_spoilt) if self._check else None)
+
+    def close(self, is_stopped: bool) -> None:
+        if self._check:
+            self._check.close(is_stopped)
+
+    def _journal_restart(self) -> None:
+        """Journal the pending restart, if there is one, and hold its line."""
+        restart, self._pending = self._pending, None
+        if not restart:
+            return
+        failure, folder = restart.failure, self._open_run.folder
+        seconds, steps = time.time() - restart.lost_since, max(failure.step - restart.resumed_at, 0)
+        self._working_since = time.time()
+        folder.update(restarts=folder.record.restarts + 1)
+        folder.journal.write(
+            Event.RESTART, step=restart.resumed_at, steps_lost=steps, seconds_lost=round(seconds, 3)
+        )
+        where = f" at step {failure.step}" if failure.training else ""
+        lost = f"{counted(steps, 'step')} and " if failure.training else ""
+        self._held = f"restart{where}: {restart.cause}; lost {lost}{format_duration(seconds)}"
+        self._held_until = time.monotonic() + _HOLD
+
+    def _print(self, verdict: Verdict | None) -> None:
+        """Print the held line and the verdict, whichever there are."""
+        line, self._held = self._held, None
+        if line:
+            self._worker_group.say(f"{line}; {verdict.text}" if verdict else line)
+        elif verdict:
+            self._worker_group.say(verdict.line)
