@@ -67,6 +67,7 @@ def test_failures_on_either_machine_are_named_and_leave_no_trace(lab, victim, tw
     found = [(rank, cause.split(":")[0]) for rank, cause in causes(victim)]
     assert found == [(1, "KeyError"), (0, "killed by SIGKILL"), (1, "hang in a step")]
     assert "rank 1: KeyError: 'first'" in first
+    assert "matched" in first
     assert "finished at step 12" in second
     assert "lost contact" not in first + second
     assert [attempt["warm"] for attempt in events(victim.folder, "attempt")] == [False] + [True] * 3

@@ -47,7 +47,9 @@ class _Window:
     def view(self) -> Any:
         """Return an array, on a GPU a tensor, or None if the weight can no longer be read."""
         try:
-            weight = local_part(self._find())
+            weight = self._find()
+            if type(weight) is not nn.Parameter:
+                weight = local_part(weight)
             memory = weight.data_ptr(), weight.nbytes
         except (LookupError, AttributeError, RuntimeError):
             return None
@@ -101,7 +103,8 @@ class WeightSampler:
 
     def after_optimizer(self, optimizer: Optimizer, generation: int) -> list[Fingerprint]:
         """Return the fingerprints that are ready, now that this optimizer has stepped."""
-        self._forget_if_old(generation)
+        if generation != self._generation:
+            self._forget(generation)
         if id(optimizer) not in self._chosen:
             if optimizer not in self._tracked.hand_written.optimizers.values():
                 return []
@@ -112,7 +115,8 @@ class WeightSampler:
 
     def after_step(self, generation: int) -> list[Fingerprint]:
         """Do the same at the end of a step, for a script that has no optimizer to follow."""
-        self._forget_if_old(generation)
+        if generation != self._generation:
+            self._forget(generation)
         if None not in self._chosen:
             modules = self._tracked.modules()
             named = [list(module.named_parameters()) for module in modules]
@@ -121,10 +125,9 @@ class WeightSampler:
             self._chosen[None] = hash(places), list(map(_Window, finders))
         return self._take(*self._chosen[None])
 
-    def _forget_if_old(self, generation: int) -> None:
-        if generation != self._generation:
-            self._generation, self._step = generation, -1
-            self._chosen.clear()
+    def _forget(self, generation: int) -> None:
+        self._generation, self._step = generation, -1
+        self._chosen.clear()
 
     def _take(self, choice: int, windows: list[_Window]) -> list[Fingerprint]:
         step = self._attempt.position.step

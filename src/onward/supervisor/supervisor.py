@@ -135,6 +135,9 @@ class Supervisor:
                 saved = self._prepare_restart(failure)
                 if saved and failure.training:
                     history = still_relevant(history, saved.step)
+        except OnwardError:
+            self._reporter.attempt_ended(None)
+            raise
         finally:
             self._worker_group.end_programs()
             self._single_machine.close()
