@@ -223,6 +223,8 @@ class Tree:
     PARTS: Final = "parts"
     RANKS: Final = "ranks"
     SAME_OBJECTS: Final = "anchored"
+    LOOSE_PARAMETERS: Final = "loose_parameters"
+    OPTIMIZER_SHARES: Final = "optimizer_shares"
     SHARED: Final = "shared"
     ALIASES: Final = "aliases"
     SHARDED: Final = "sharded"
@@ -316,6 +318,7 @@ class Extras:
     HIDDEN: Final = "hidden"
     GRADIENTS: Final = "gradients"
     UNCHECKED: Final = "unchecked"
+    RESIZED: Final = "resized"
 
 
 class ProxyClass:
@@ -343,6 +346,17 @@ class TensorPrefix:
 
 # In a plain object's state: the names of the attributes that are objects too.
 NESTED_OBJECTS: Final = "__nested__"
+
+
+class Inner:
+    """Keys that stand for what is no plain data within a tracked object's state."""
+
+    # Each of these two is the only key of its dict.
+    STATE: Final = "__object__"  # the state of an object within a container
+    SAME_AS: Final = "__same_as__"  # the path of an object met before; None keeps the live one
+    # These two are beside an object's attributes.
+    CLASS: Final = "__class__"  # of an object that was made in training
+    CONTENT: Final = "__content__"  # the members of a subclass of dict, list, set or deque
 
 
 class Argument:
@@ -412,6 +426,7 @@ class NodeKind:
     PATH: Final = "path"
     DEVICE: Final = "device"
     DTYPE: Final = "dtype"
+    NUMPY_DTYPE: Final = "numpy_dtype"
 
 
 class GeneratorLibrary:

@@ -221,6 +221,7 @@ def test_a_compiled_module_holds_the_original():
     compiled = torch.compile(module, backend="eager")
     assert isinstance(compiled, sys.modules[torch_private.COMPILED_WRAPPER_MODULE].OptimizedModule)
     assert torch_private.uncompiled(compiled) is module
+    assert torch_private.COMPILED_CHILD in dict(compiled.named_children())
 
 
 def test_a_reset_reducer_ignores_a_forward_pass_with_no_backward(one_rank):

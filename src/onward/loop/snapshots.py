@@ -233,7 +233,7 @@ class Capture:
         files = self._state.files()
         try:
             with self._attempt.status.during(Phase.SAVE):
-                if self._is_sharded:
+                if not is_solo and self._has_large_files():
                     return self._take_shards(snapshot, files, wait)
                 if is_solo or self._group.size == 1:
                     return self._take_here(snapshot, files, wait)
@@ -241,6 +241,10 @@ class Capture:
         finally:
             for file in files.values():
                 file.release()
+
+    def _has_large_files(self) -> bool:
+        """Tell whether the ranks beyond 0 hold too much to send it to rank 0."""
+        return self._is_sharded or self._state.tracked.has_shares
 
     def _take_here(self, snapshot: Snapshot, files: dict[str, StateFile], wait: bool) -> bool:
         claimed = self._claim(snapshot, {n: file.layout.size for n, file in files.items()}, wait)
@@ -264,7 +268,8 @@ class Capture:
 
     def _claim(self, snapshot: Snapshot, sizes: dict[str, int], wait: bool) -> SnapshotFiles | None:
         # The store's memory is out of reach for shards on other machines.
-        in_memory = not self._is_sharded or self._attempt.resume_point.rank_info.machines == 1
+        machines = self._attempt.resume_point.rank_info.machines
+        in_memory = machines == 1 or not self._has_large_files()
         try:
             return self._store.claim(sizes, wait, in_memory)
         except OSError as error:

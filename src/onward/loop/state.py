@@ -1,11 +1,14 @@
 """Everything that a snapshot holds: the script's objects and values, and Onward's own parts.
 
 Rank 0's file has it all. Another rank's has what may differ there: its `run.state`, its
-generators, its own parts, and under FSDP2 its rows of each sharded tensor.
+generators, its own parts, under FSDP2 its rows of each sharded tensor, and under ZeRO its share
+of the optimizer's state.
 """
 
 from collections.abc import Mapping
 from typing import Any, Protocol
+
+import torch
 
 from onward.errors import CheckpointError, UsageError
 from onward.format import Event, NodeKey, RestorePoint, Tree
@@ -14,7 +17,13 @@ from onward.runs.paths import STATE_FILE, rank_file
 from onward.state.decode import Decoder, copy_generator
 from onward.state.encode import Encoder, Node
 from onward.state.file import StateFile, StoredStateFile
-from onward.state.identity import ObjectsByPath, objects_by_path, preserve_identity, unchanged
+from onward.state.identity import (
+    ObjectsByPath,
+    at_paths,
+    objects_by_path,
+    preserve_identity,
+    unchanged,
+)
 from onward.state.optimizers import Change
 from onward.state.tracked import Tracked
 from onward.store.snapshots import SnapshotFiles
@@ -22,6 +31,10 @@ from onward.tensors.distributed.sharding import Sharder, local_part
 from onward.tensors.gradients import parameters_of
 from onward.tensors.modules import BufferSlots, is_lazy
 from onward.tensors.seeds import GENERATORS
+from onward.tensors.writing import write_into
+
+# Of a container, a pass's start notes only so many members: it comes often, and must be quick.
+_WIDEST_AT_PASS = 1000
 
 
 class Stateful(Protocol):
@@ -74,8 +87,16 @@ class State:
 
     def share_buffers(self, source: int = 0) -> None:
         """Give every rank the buffers of one. All ranks call this together."""
-        if self._attempt.group.size > 1:
-            self._attempt.group.broadcast((self.buffers or self.find_buffers()).present(), source)
+        group = self._attempt.group
+        if group.size > 1:
+            buffers = (self.buffers or self.find_buffers()).present()
+            group.broadcast([b for b in buffers if b.layout == torch.strided], source)
+            if sparse := [b for b in buffers if b.layout != torch.strided]:
+                # The ranks' own may differ in their number of values, which a broadcast cannot.
+                own = [b.detach().cpu() for b in sparse] if group.rank == source else []
+                sent = group.exchange(own, "the sharing of buffers")[source]
+                for buffer, value in [] if own else zip(sparse, sent, strict=True):
+                    write_into(buffer, value)
         self.buffers_differ = False
 
     def _roots(self) -> dict[str, Any]:
@@ -89,7 +110,8 @@ class State:
 
         A restore fills those very objects, so that the script's references to them stay valid.
         """
-        self._identities[point] = self._objects()
+        widest = _WIDEST_AT_PASS if point == RestorePoint.PASS else None
+        self._identities[point] = objects_by_path(self._roots(), self.tracked.elsewhere, widest)
 
     def files(self) -> dict[str, StateFile]:
         """Return this rank's state as it is now, by file name. The tensors are not copied yet."""
@@ -105,11 +127,13 @@ class State:
             tracked = self.tracked.objects.items()
             generators = {name: value for name, value in tracked if isinstance(value, GENERATORS)}
             sections = {Tree.GENERATORS: encoder.encode(generators, "__generators__")}
+        sections[Tree.OPTIMIZER_SHARES] = self.tracked.encode_shares(encoder)
         names = self._parts.keys() if group.is_rank_zero else sorted(self._per_rank)
         objects = self._objects()
         sections[Tree.VALUES] = encoder.encode(self.values, "run.state")
         parts = {name: self._parts[name].state_dict() for name in names}
         sections[Tree.PARTS] = encoder.encode(parts, "__parts__")
+        sections[Tree.LOOSE_PARAMETERS] = self.tracked.encode_loose_parameters(encoder)
         sections[Tree.RANKS] = group.size
         sections[Tree.SAME_OBJECTS] = {
             point: unchanged(old, objects) for point, old in self._identities.items()
@@ -129,7 +153,8 @@ class State:
         self.changes, self._misfit = [], None
         before, self._point = self._objects(), point
         try:
-            self.changes += self.tracked.restore(file.tree, decoder, is_final)
+            shares = self.tracked.read_shares(file, device)
+            self.changes += self.tracked.restore(file.tree, decoder, is_final, shares)
         except CheckpointError as misfit:
             self._misfit = misfit
         if file.tree[Tree.RANKS] != group.size:
@@ -140,13 +165,17 @@ class State:
         if 0 < group.rank < file.tree[Tree.RANKS]:  # A rank that is new begins as a copy of rank 0.
             file = StoredStateFile(saved.files[rank_file(group.rank)])
             decoder = Decoder(file.tree, file.tensor, device)
+            if not self._misfit:
+                self.tracked.restore_loose_parameters(file.tree, decoder)
             parts |= decoder.decode(file.tree[Tree.PARTS])
             for name, generator in decoder.decode(file.tree[Tree.GENERATORS]).items():
                 if name in self.tracked.objects:
                     copy_generator(generator, self.tracked.objects[name])
         self.values.clear()
         self.values.update(decoder.decode(file.tree[Tree.VALUES]))
-        preserve_identity(self._roots(), before, set(file.tree[Tree.SAME_OBJECTS][point]))
+        same = file.tree[Tree.SAME_OBJECTS]
+        since_loop = at_paths(self._identities[RestorePoint.LOOP], same[RestorePoint.LOOP])
+        preserve_identity(self._objects(), since_loop, at_paths(before, same[point]))
         for name, state in parts.items():
             self._parts[name].load_state_dict(state)
 

@@ -16,8 +16,10 @@ import torch
 from onward.format import GeneratorLibrary, NodeKey, NodeKind, Tree
 from onward.state.encode import FACTORIES, MAPPINGS, SEQUENCES, TEXTS, Node
 from onward.tensors.torch_private import STATE_DICT_METADATA
+from onward.tensors.writing import write_into
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_CONTAINERS = {**SEQUENCES, **MAPPINGS}
 
 
 class Decoder:
@@ -63,6 +65,17 @@ class Decoder:
             self._values[id(node)] = self._build(node)
         return self._values[id(node)]
 
+    def decode_into(self, node: Node, live: torch.Tensor) -> bool:
+        """Write a stored tensor into a live one, which `decode` then gives for it, if it fits."""
+        node = self.follow(node)
+        is_dense = node[NodeKey.KIND] == NodeKind.TENSOR
+        if not write_into(live, self.view(node) if is_dense else self.decode(node)):
+            return False
+        self._values[id(node)] = live
+        if is_dense:
+            self.tensors[node[NodeKey.VALUE]] = live
+        return True
+
     def _build(self, node: Node) -> Any:
         kind = node[NodeKey.KIND]
         if kind == NodeKind.TENSOR:
@@ -74,6 +87,8 @@ class Decoder:
             return from_text(node[NodeKey.VALUE])
         if kind in (NodeKind.ARRAY, NodeKind.NUMPY_SCALAR):
             return self._array(node) if kind == NodeKind.ARRAY else self._array(node)[()]
+        if kind == NodeKind.NUMPY_DTYPE:
+            return numpy.lib.format.descr_to_dtype(self.decode(node[NodeKey.VALUE]))
         if kind == NodeKind.TENSORFLOW:  # An array, for a program that does not use TensorFlow.
             array, tensorflow = self._array(node[NodeKey.VALUE]), sys.modules.get("tensorflow")
             return tensorflow.constant(array) if tensorflow else array
@@ -98,7 +113,7 @@ class Decoder:
                 node[NodeKey.FACTORY] and FACTORIES[node[NodeKey.FACTORY]]
             )
         else:
-            value = {**SEQUENCES, **MAPPINGS}[kind]()
+            value = _CONTAINERS[kind]()
         self._values[id(node)] = value  # Known before it is filled, as it may contain itself.
         if isinstance(value, dict):
             for key, item in node[NodeKey.VALUE]:
@@ -131,7 +146,7 @@ class Decoder:
         tensor = self.tensors[node[NodeKey.VALUE]]
         trainable = node.get(NodeKey.REQUIRES_GRAD, False)
         if not node.get(NodeKey.PARAMETER):
-            return tensor.detach().requires_grad_(trainable)
+            return tensor.detach().requires_grad_() if trainable else tensor.detach()
         is_live = isinstance(tensor, torch.nn.Parameter)
         return tensor if is_live else torch.nn.Parameter(tensor, trainable)
 
@@ -140,7 +155,9 @@ class Decoder:
         if node[NodeKey.VALUE] in self._sharded:
             return stored
         device = self._device if NodeKey.DEVICE in node else stored.device
-        stride = node.get(NodeKey.STRIDE) or torch.empty_like(stored, device="meta").stride()
+        if NodeKey.STRIDE not in node and node[NodeKey.VALUE] not in self._aliases:
+            return stored.to(device, copy=True) if NodeKey.DEVICE in node else stored.clone()
+        stride = node.get(NodeKey.STRIDE) or stored.stride()
         if node[NodeKey.VALUE] in self._aliases:
             number, size, offset = self._aliases[node[NodeKey.VALUE]]
             if number not in self._storages:
@@ -155,16 +172,27 @@ class Decoder:
         return tensor
 
     def _sparse(self, node: Node) -> torch.Tensor:
-        indices, values = self._items(node[NodeKey.VALUE])
-        tensor = torch.sparse_coo_tensor(
-            indices,
-            values,
-            node[NodeKey.SHAPE],
-            is_coalesced=node[NodeKey.COALESCED],
-            check_invariants=True,
-        )
-        layout = vars(torch)[node[NodeKey.LAYOUT]]
-        return tensor if layout == torch.sparse_coo else tensor.to_sparse(layout=layout)
+        *indices, values = self._items(node[NodeKey.VALUE])
+        layout, shape = vars(torch)[node[NodeKey.LAYOUT]], node[NodeKey.SHAPE]
+        if len(indices) == 2:
+            # Torch's check would refuse unsorted columns, which SciPy makes and kernels accept.
+            tensor = torch.sparse_compressed_tensor(
+                indices[0], indices[1], values, shape, layout=layout, check_invariants=False
+            )
+        else:
+            tensor = torch.sparse_coo_tensor(
+                indices[0],
+                values,
+                shape,
+                is_coalesced=node[NodeKey.COALESCED],
+                check_invariants=True,
+            )
+            if layout != torch.sparse_coo:  # Older checkpoints hold every layout as coordinates.
+                tensor = tensor.to_sparse(layout=layout)
+        trainable = node.get(NodeKey.REQUIRES_GRAD, False)
+        if node.get(NodeKey.PARAMETER):
+            return torch.nn.Parameter(tensor, trainable)
+        return tensor.requires_grad_(trainable)
 
     def _array(self, node: Node) -> Any:
         dtype = numpy.lib.format.descr_to_dtype(self.decode(node[NodeKey.DTYPE]))
@@ -200,7 +228,7 @@ class Decoder:
 
     def _record(self, node: Node) -> Any:
         """Build an instance of the class if this program has it, and else the plain values."""
-        kind = _loaded_class(*node[NodeKey.CLASS])
+        kind = loaded_class(*node[NodeKey.CLASS])
         if node[NodeKey.KIND] == NodeKind.ENUM:
             value = self.decode(node[NodeKey.VALUE])
             return kind(value) if issubclass(kind, enum.Enum) else value
@@ -220,7 +248,7 @@ class Decoder:
         return record
 
 
-def _loaded_class(module: str, name: str) -> Any:
+def loaded_class(module: str, name: str) -> Any:
     """Find a class that the program has imported already, or else return `object`."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):

@@ -27,7 +27,8 @@ from onward.format import GeneratorLibrary, NodeKey, NodeKind, Tree
 from onward.state.file import DTYPE_NAMES
 from onward.tensors.distributed.sharding import is_cut_by_rows, is_sharded, local_part
 from onward.tensors.modules import is_lazy
-from onward.tensors.torch_private import STATE_DICT_METADATA, sparse_indices, sparse_values
+from onward.tensors.torch_private import STATE_DICT_METADATA
+from onward.tensors.writing import sparse_parts, stored_values
 
 Node = Any
 
@@ -132,7 +133,7 @@ class Encoder:
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         """Return the name under which this tensor is stored, if it is."""
-        return self._names.get(_identity(tensor))
+        return self._names.get(_identity(stored_values(tensor)))
 
     def with_only_shards(self) -> "Encoder":
         """Make an encoder with only the sharded tensors, for the file of a rank other than 0."""
@@ -178,6 +179,9 @@ class Encoder:
             }
         if isinstance(value, numpy.ndarray | numpy.generic):
             return self._array(value, path)
+        if isinstance(value, numpy.dtype):
+            description = self.encode(numpy.lib.format.dtype_to_descr(value), path)
+            return {NodeKey.KIND: NodeKind.NUMPY_DTYPE, NodeKey.VALUE: description}
         if kind.__name__ == "EagerTensor":  # By name, so that TensorFlow need not be imported.
             return {
                 NodeKey.KIND: NodeKind.TENSORFLOW,
@@ -192,28 +196,28 @@ class Encoder:
 
     def _pairs(self, mapping: Any, path: str) -> list[Node]:
         return [
-            [self.encode(key, path), self.encode(value, f"{path}/{key}")]
-            for key, value in mapping.items()
+            [self.encode(key, path), self.encode(value, f"{path}/{label(key, number)}")]
+            for number, (key, value) in enumerate(mapping.items())
             if not is_lazy(value)
         ]
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
-        if is_sharded(tensor) and is_cut_by_rows(tensor):
+        if type(tensor) is not torch.Tensor and is_sharded(tensor) and is_cut_by_rows(tensor):
             rows = self._tensor(local_part(tensor), path)
             self._sharded[rows[NodeKey.VALUE]] = list(tensor.shape)
             return rows
         plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if not plain or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
             raise unstorable(tensor, path)
-        if tensor.layout != torch.strided:
-            coo = tensor.detach().to_sparse_coo()
-            return {
-                NodeKey.KIND: NodeKind.SPARSE,
-                NodeKey.VALUE: self._items([sparse_indices(coo), sparse_values(coo)], path),
-                NodeKey.SHAPE: list(tensor.shape),
-                NodeKey.LAYOUT: str(tensor.layout).removeprefix("torch."),
-                NodeKey.COALESCED: coo.is_coalesced(),
-            }
+        is_dense = tensor.layout == torch.strided
+        node = self._dense(tensor, path) if is_dense else self._sparse(tensor, path)
+        if tensor.requires_grad and tensor.is_leaf:
+            node[NodeKey.REQUIRES_GRAD] = True
+        if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
+            node[NodeKey.PARAMETER] = True
+        return node
+
+    def _dense(self, tensor: torch.Tensor, path: str) -> Node:
         node: Node = {NodeKey.KIND: NodeKind.TENSOR, NodeKey.VALUE: self._store(tensor, path)}
         if not tensor.is_cpu:
             node[NodeKey.DEVICE] = tensor.device.type
@@ -222,11 +226,18 @@ class Encoder:
             node[NodeKey.SHAPE] = list(tensor.shape)
         if not tensor.is_contiguous():
             node[NodeKey.STRIDE] = list(tensor.stride())
-        if isinstance(tensor, torch.nn.Parameter):
-            node[NodeKey.PARAMETER] = True
-        if tensor.requires_grad and tensor.is_leaf:
-            node[NodeKey.REQUIRES_GRAD] = True
         return node
+
+    def _sparse(self, tensor: torch.Tensor, path: str) -> Node:
+        if tensor.is_mkldnn:
+            raise unstorable(tensor, path)
+        return {
+            NodeKey.KIND: NodeKind.SPARSE,
+            NodeKey.VALUE: self._items(sparse_parts(tensor), path),
+            NodeKey.SHAPE: list(tensor.shape),
+            NodeKey.LAYOUT: str(tensor.layout).removeprefix("torch."),
+            NodeKey.COALESCED: not tensor.is_sparse or tensor.is_coalesced(),
+        }
 
     def _store(self, tensor: torch.Tensor, path: str) -> str:
         """Return the tensor's name in the file. Tied weights get one and are stored once."""
@@ -306,6 +317,11 @@ class Encoder:
                 NodeKey.VALUE: self._pairs(attributes(value), path),
             }
         return None
+
+
+def label(key: object, number: int) -> object:
+    """Return what stands for a key in a path. A tensor's text changes, so its number does."""
+    return number if type(key) not in SCALARS and isinstance(key, torch.Tensor) else key
 
 
 def _identity(tensor: torch.Tensor) -> object:

@@ -6,6 +6,7 @@ A state file is one rank's part of a snapshot or a checkpoint, laid out as safet
 import ctypes
 import functools
 import json
+import math
 import mmap
 import os
 import threading
@@ -58,7 +59,7 @@ class StateFile:
         text = json.dumps(tree, separators=(",", ":")).encode()
         # Spare room keeps the layout, and so all that is cached for it, while the text grows.
         self.text = text.ljust(1 << (len(text) + 1024).bit_length())
-        self.tensors = {name: _storable(tensor.detach()) for name, tensor in tensors.items()}
+        self.tensors = {name: _storable(tensor) for name, tensor in tensors.items()}
         self._key = (
             [(n, t.dtype, t.shape) for n, t in self.tensors.items()],
             len(self.text),
@@ -101,12 +102,21 @@ class StateFile:
 
 
 def _storable(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
     return tensor if tensor.dtype in DTYPE_NAMES else _as_bytes(tensor)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _view(memory: mmap.mmap, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Make a tensor over mapped memory, in as few calls as may be: a state can have very many."""
+    if not (count := math.prod(shape)):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 class Buffer:
@@ -153,7 +163,11 @@ class Buffer:
         layout = state_file.layout
         if self._layout is not layout:
             self._layout = layout
-            self._views = [self._view(layout.offsets[n], t) for n, t in state_file.tensors.items()]
+            with torch.inference_mode(False):
+                self._views = [
+                    _view(self._mapping, layout.offsets[name], tensor.dtype, tensor.shape)
+                    for name, tensor in state_file.tensors.items()
+                ]
         self._mapping[: len(layout.header)] = layout.header
         self._mapping[layout.offsets[TREE] : layout.offsets[TREE] + len(state_file.text)] = (
             state_file.text
@@ -164,10 +178,6 @@ class Buffer:
             view.copy_(tensor, non_blocking=self._pinned)
         if self._pinned:
             torch.cuda.synchronize(self._device)
-
-    @torch.inference_mode(False)
-    def _view(self, offset: int, like: torch.Tensor) -> torch.Tensor:
-        return self._bytes[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
 
     def close(self) -> None:
         """Unpin. The mapping itself ends with the last reference to it."""
@@ -194,9 +204,8 @@ class StoredStateFile:
         """Open the file. `files` has the other ranks' files, unless they lie beside it."""
         self._path, self._files = path, files or {}
         with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        self._entries, start = read_header(memoryview(mapping))
-        self._data = torch.frombuffer(mapping, dtype=torch.uint8)[start:]
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._entries, self._start = read_header(memoryview(self._mapping))
         self.tree = json.loads(self._own(TREE).numpy().tobytes())
 
     def tensor(self, name: str) -> torch.Tensor:
@@ -221,15 +230,18 @@ class StoredStateFile:
             held = rows_of(rank, self.tree[Tree.RANKS], self.tree[Tree.SHARDED][name][0])
             start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
             if start < stop:
-                parts.append(self._all[rank]._own(name)[start - held.start : stop - held.start])
+                parts.append(
+                    self.of_each_rank[rank]._own(name)[start - held.start : stop - held.start]
+                )
         return torch.cat(parts)
 
     @functools.cached_property
-    def _all(self) -> list["StoredStateFile"]:
+    def of_each_rank(self) -> list["StoredStateFile"]:
+        """The files of all the ranks that took this snapshot, in their order."""
         names = map(rank_file, range(self.tree[Tree.RANKS]))
         return [StoredStateFile(self._files.get(n) or self._path.with_name(n)) for n in names]
 
     def _own(self, name: str) -> torch.Tensor:
         entry = self._entries[name]
-        start, end = entry["data_offsets"]
-        return self._data[start:end].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+        offset = self._start + entry["data_offsets"][0]
+        return _view(self._mapping, offset, _DTYPES[entry["dtype"]], entry["shape"])

@@ -1,11 +1,3 @@
-"""Preserves the identity of the script's objects through a restore.
-
-A script may hold a list from `run.state` in a variable, or a tracked object's tensor in an
-optimizer. A restore has to fill those very objects. But where the script has put another object at
-a path since, the old one may be a constant, and must be left alone. So a snapshot lists the paths
-that still lead to the object which they led to at the point where a restore would happen.
-"""
-
 import collections
 import enum
 import itertools
@@ -18,83 +10,117 @@ import numpy
 import torch
 
 from onward.state.decode import copy_generator
-from onward.state.encode import SCALARS, attributes
-from onward.state.objects import is_plain_object
+from onward.state.encode import SCALARS, attributes, label
+from onward.state.objects import has_state_dict, is_plain_object
 from onward.tensors.seeds import GENERATORS
+from onward.tensors.writing import write_into
 
 ObjectsByPath = dict[str, Any]  # objects by their paths
 
-# Beyond these, a value is bulk data that nobody refers to by name.
-_DEEPEST, _WIDEST = 4, 1000
+_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, numpy.ndarray})
 _OPAQUE = (torch.Tensor, enum.Enum, os.PathLike, numbers.Number, *GENERATORS)
 
 
 def _is_record(value: object) -> bool:
     """Tell whether the value's attributes are what is stored of it."""
-    is_stateful = hasattr(type(value), "state_dict")
-    return not is_stateful and not isinstance(value, _OPAQUE) and is_plain_object(value)
+    return not isinstance(value, _OPAQUE) and is_plain_object(value) and not has_state_dict(value)
 
 
-def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+def _children(value: Any, widest: int | None = None) -> Iterator[tuple[int, Any, Any]]:
+    """Yield the number, the key and the value of each member that is no scalar."""
     items: Any = ()
     if isinstance(value, dict):
         items = value.items()
-    elif isinstance(value, list | tuple):
-        items = enumerate(value)
+    elif isinstance(value, list | tuple | collections.deque):
+        items = () if widest is None and SCALARS.issuperset(map(type, value)) else enumerate(value)
     elif _is_record(value):
         items = attributes(value).items()
-    return ((k, v) for k, v in itertools.islice(items, _WIDEST) if type(v) not in SCALARS)
+    numbered = enumerate(itertools.islice(items, widest))
+    return ((number, k, v) for number, (k, v) in numbered if type(v) not in SCALARS)
 
 
 def objects_by_path(
-    value: Any, left_out: Collection[int], path: str = "", depth: int = 0
+    roots: Mapping[str, Any], left_out: Collection[int], widest: int | None = None
 ) -> ObjectsByPath:
-    """Return the objects within a value, by their paths.
+    """Return the objects within the roots by their paths, of each container the first `widest`.
 
-    Below the top level, objects whose `id` is in `left_out` are not looked into.
+    Below the roots, objects whose `id` is in `left_out` are not looked into.
     """
-    found = {}
-    for key, child in _children(value) if depth <= _DEEPEST else ():
-        found[f"{path}/{key!r}"] = child
-        if not depth or id(child) not in left_out:
-            found |= objects_by_path(child, left_out, f"{path}/{key!r}", depth + 1)
+    found, entered = {}, set()
+
+    def visit(value: Any, path: str) -> None:
+        for number, key, child in _children(value, widest):
+            inner = f"{path}/{label(key, number)!r}"
+            found[inner] = child
+            if type(child) in _LEAVES or id(child) in entered:
+                continue
+            if not path or id(child) not in left_out:
+                entered.add(id(child))
+                visit(child, inner)
+
+    visit(roots, "")
     return found
 
 
 def unchanged(before: ObjectsByPath, now: ObjectsByPath) -> list[str]:
     """List the paths that lead to the same object as before."""
-    return [path for path, value in now.items() if before.get(path) is value]
+    return [path for path, value in before.items() if now.get(path) is value]
 
 
-def preserve_identity(
-    value: Any, before: Mapping[str, Any], paths: Collection[str], path: str = ""
-) -> None:
-    """Move what a restore has put at these paths into the objects that were there before."""
-    for key, new in list(_children(value)):
-        inner = f"{path}/{key!r}"
-        if inner not in paths:
+def at_paths(objects: ObjectsByPath, paths: Collection[str]) -> ObjectsByPath:
+    """Return the objects at those of the paths that lead to one."""
+    return {path: objects[path] for path in paths if path in objects}
+
+
+def preserve_identity(now: ObjectsByPath, *before: ObjectsByPath) -> None:
+    """Move what a restore has put at some paths into the objects that were there before.
+
+    Where several of `before` have a path, the first counts. Every reference within the state to a
+    restored copy then leads to the script's own object, at whatever path it is.
+    """
+    live = {id(old) for objects in before for old in objects.values()}
+    originals: dict[int, Any] = {}  # by the `id` of the copy
+    filled: set[int] = set()
+    for path, old in itertools.chain.from_iterable(objects.items() for objects in before):
+        new = now.get(path)
+        if id(new) in live or id(new) in originals or id(old) in filled:
             continue
-        preserve_identity(new, before, paths, inner)
-        old = before.get(inner)
-        if old is new or type(old) is not type(new) or not _fill(old, new):
+        if type(old) is type(new) and _fill(old, new):
+            originals[id(new)] = old
+            filled.add(id(old))
+    if originals:
+        holders = {id(value): value for value in now.values() if type(value) not in _LEAVES}
+        for holder in holders.values():
+            _redirect(originals.get(id(holder), holder), originals)
+
+
+def _redirect(holder: Any, originals: Mapping[int, Any]) -> None:
+    """Replace the copies among the members of a container or record by their originals."""
+    for _, key, child in [] if isinstance(holder, tuple) else list(_children(holder)):
+        if (original := _original(child, originals)) is child:
             continue
-        if isinstance(value, dict | list):
-            value[key] = old
-        elif not isinstance(value, tuple):
-            object.__setattr__(value, key, old)
+        if isinstance(holder, dict | list | collections.deque):
+            holder[key] = original
+        else:
+            object.__setattr__(holder, key, original)
+
+
+def _original(value: Any, originals: Mapping[int, Any]) -> Any:
+    if not isinstance(value, tuple):
+        return originals.get(id(value), value)
+    members = [_original(member, originals) for member in value]
+    is_same = all(new is old for new, old in zip(members, value, strict=True))
+    return value if is_same else tuple.__new__(type(value), members)
 
 
 def _fill(old: Any, new: Any) -> bool:
     """Copy the contents of `new` into `old`, and tell whether that was possible."""
-    if isinstance(old, torch.Tensor | numpy.ndarray):
-        is_dense = getattr(old, "layout", torch.strided) == torch.strided
-        if not is_dense or (old.shape, old.dtype) != (new.shape, new.dtype):
+    if isinstance(old, torch.Tensor):
+        return write_into(old, new)
+    if isinstance(old, numpy.ndarray):
+        if (old.shape, old.dtype) != (new.shape, new.dtype) or not old.flags.writeable:
             return False
-        target = old.detach() if isinstance(old, torch.Tensor) else old
-        try:
-            target[...] = new
-        except (RuntimeError, ValueError):  # It is read-only or expanded, and so has not changed.
-            return False
+        old[...] = new
     elif isinstance(old, GENERATORS):
         copy_generator(new, old)
     elif isinstance(old, dict | set | list | collections.deque):
@@ -110,5 +136,5 @@ def _fill(old: Any, new: Any) -> bool:
         for name, item in attributes(new).items():
             object.__setattr__(old, name, item)
     else:
-        return isinstance(old, tuple)  # Its members have been filled.
+        return False
     return True

@@ -15,7 +15,9 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from onward.format import Inner
 from onward.tensors import torch_private
+from onward.tensors.modules import plain_key
 
 Change = tuple[str, Any, Any]  # a setting's path, its old value and its new one
 Names = list[list[str | None]]  # by parameter group: the name of each parameter
@@ -32,18 +34,20 @@ _ABSOLUTE = (
 
 def declared_values(value: object) -> Any:
     """Return the plain values that an optimizer or scheduler starts with; None for others."""
-    if isinstance(value, Optimizer):
+    if isinstance(value, Optimizer) and hasattr(value, "param_groups"):
         groups = [{k: v for k, v in group.items() if k != "params"} for group in value.param_groups]
         return _plain({"param_groups": groups})
     return _plain(value.state_dict()) if isinstance(value, LRScheduler) else None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, within: tuple[int, ...] = ()) -> Any:
+    if isinstance(value, LRScheduler) and id(value) not in within:  # one that another holds
+        return {Inner.STATE: _plain(value.state_dict(), (*within, id(value)))}
     if isinstance(value, dict):
-        items = {key: _plain(item) for key, item in value.items() if key != "param_names"}
+        items = {key: _plain(item, within) for key, item in value.items() if key != "param_names"}
         return items if type(value) is dict else value.copy()
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(_plain(item, within) for item in value)
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.item()
     return value if isinstance(value, bool | int | float | str) else None
@@ -53,6 +57,11 @@ def merge_declared(saved: Any, old: Any, new: Any, path: str, changes: list[Chan
     """Apply what differs between two declarations to a saved state, and list it in `changes`."""
     if old == new:
         return saved
+    if isinstance(saved, dict) and Inner.STATE in saved:
+        if not all(isinstance(value, dict) and Inner.STATE in value for value in (old, new)):
+            return saved
+        saved, old, new = (value[Inner.STATE] for value in (saved, old, new))
+        return {Inner.STATE: merge_declared(saved, old, new, path, changes)}
     if type(saved) is type(old) is type(new) is dict:
         return _merge_dict(saved, old, new, path, changes)
     if (
@@ -74,6 +83,7 @@ def merge_frozen(
     saved: list[str], old: list[str], new: list[str], path: str, changes: list[Change]
 ) -> set[str]:
     """Return the frozen weights: as they were saved, but for those that the script changed."""
+    saved, old = list(map(plain_key, saved)), list(map(plain_key, old))
     for key in sorted(set(old) ^ set(new)):
         changes.append((f"{path}/{key.lstrip('.')}/requires_grad", key in new, key in old))
     return (set(saved) - (set(old) - set(new))) | (set(new) - set(old))
@@ -101,7 +111,11 @@ def _rescaled(saved: Any, old: Any, new: Any) -> Any:
 
 
 def _named(modules: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
-    return {f"{n}/{k}": p for n, module in modules.items() for k, p in module.named_parameters()}
+    return {
+        f"{name}/{plain_key(key)}": parameter
+        for name, module in modules.items()
+        for key, parameter in module.named_parameters()
+    }
 
 
 def added_groups(optimizer: Optimizer, declared: int, modules: Mapping[str, nn.Module]) -> Names:
@@ -118,6 +132,7 @@ def add_groups(
     missing = total - len(optimizer.param_groups)
     parameters = _named(modules) if 0 < missing <= len(added) else {}
     for names in added[-missing:] if parameters else ():
+        names = list(map(plain_key, names))
         if all(name in parameters for name in names):
             optimizer.add_param_group({"params": [parameters[str(name)] for name in names]})
 

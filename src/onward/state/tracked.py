@@ -1,7 +1,7 @@
 """The objects that a script asked Onward to save and restore."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,22 +9,25 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.errors import CheckpointError, UsageError
-from onward.format import Extras, Hidden, TensorPrefix, Tree
+from onward.format import Extras, Hidden, NodeKey, TensorPrefix, Tree
 from onward.state.constructors import encode_constructors
 from onward.state.decode import Decoder
 from onward.state.encode import Encoder, Node
+from onward.state.file import StoredStateFile
+from onward.state.modules import Form, find_resized, forms_of, resize, restore_module, tensors_of
 from onward.state.objects import (
     Proxy,
+    StateReader,
     can_track,
     class_name,
+    has_state_dict,
+    is_environment,
     is_tensorflows,
     load_into,
     misfit,
-    nested_objects,
-    restore_module,
     settings_of,
-    state_of,
 )
+from onward.state.optimizer_state import is_zero, read_other_shares, share_of
 from onward.state.optimizers import (
     Change,
     Names,
@@ -35,10 +38,18 @@ from onward.state.optimizers import (
     merge_frozen,
     recompute_rates,
 )
-from onward.tensors.distributed.sharding import local_part
-from onward.tensors.gradients import HandWrittenSteps, parameters_of
-from onward.tensors.modules import hidden_state, is_lazy, load_hidden_state, unwrap
+from onward.tensors.distributed.sharding import is_sharded, local_part
+from onward.tensors.gradients import HandWrittenSteps, inner_optimizers, parameters_of
+from onward.tensors.modules import (
+    hidden_state,
+    is_lazy,
+    load_hidden_state,
+    plain_key,
+    unwrap,
+    with_plain_keys,
+)
 from onward.tensors.seeds import GENERATORS
+from onward.tensors.writing import stored_values
 
 
 class Tracked:
@@ -67,6 +78,7 @@ class Tracked:
         self._new: set[str] = set()  # the names that `add` has taken since the last `freeze`
         self._nested: dict[str, Any] = {}
         self._settings: dict[str, dict[str, Any]] = {}
+        self._forms: dict[str, dict[str, Form]] = {}  # the declared shapes and types of tensors
         self._declared: dict[str, Any] = {}
         self._unchecked: list[str] = []  # weights that are infinite by design, such as masks
 
@@ -87,6 +99,11 @@ class Tracked:
                 f"run.track({name}=...) was given a {type(value).__name__}, which cannot be "
                 f"restored in place. Keep it in run.state[{name!r}] instead."
             )
+        if is_zero(value) and not hasattr(value, "optim"):
+            raise UsageError(
+                f"run.track({name}=...) was given a ZeroRedundancyOptimizer that steps within the "
+                "backward pass, which cannot be resumed. Leave out overlap_with_ddp."
+            )
         if name in self.objects:
             if _original(self.objects[name]) is _original(value):
                 return
@@ -97,6 +114,8 @@ class Tracked:
             self._release(name)
         self.objects[name] = value
         self.elsewhere |= {id(value), id(_original(value))}
+        if is_zero(value):
+            self.elsewhere |= set(map(id, inner_optimizers(value).values()))
         self._new.add(name)
         self._register(name, value)
         if self.frozen:  # A snapshot may be taken before the next loop begins.
@@ -111,25 +130,43 @@ class Tracked:
         gone = {id(_original(v)) for v in (old, *parts.values())} - kept
         if not any(value is old for value in self.objects.values()):
             self.elsewhere.discard(id(old))
-        self.elsewhere -= gone
+        self.elsewhere -= gone & {id(_original(old))}
+        if is_zero(old):
+            self.elsewhere -= set(map(id, inner_optimizers(old).values()))
         self.prepared[:] = [module for module in self.prepared if id(module) not in gone]
         self.generators[:] = [value for value in self.generators if id(value) not in gone]
-        for path in (name, *parts):
+        for path in _within(name, self.hand_written.optimizers):
             self.hand_written.unfollow(path)
         stale = _within(name, self._unchecked)
         self._unchecked = [key for key in self._unchecked if key not in stale]
 
-    def _register(self, path: str, value: object) -> None:
-        if isinstance(value, torch.optim.Optimizer):
-            self.hand_written.follow(path, value)
-        elif isinstance(value, GENERATORS):
+    def _register(self, path: str, value: Any) -> None:
+        if isinstance(value, GENERATORS):
             self.generators.append(value)
+        # The optimizers within any other wrapper are followed under their own paths.
+        is_whole = isinstance(value, torch.optim.Optimizer) or has_state_dict(value)
+        if is_whole and hasattr(value, "param_groups"):
+            self.hand_written.follow(path, value)
 
-    def _find_nested(self) -> dict[str, Any]:
+    def _reader(self, name: str) -> StateReader:
+        return StateReader(self.elsewhere, None if name in self._new else self._nested)
+
+    def _find_nested(self) -> None:
+        """Note the objects within the tracked ones, and follow the optimizers among them."""
         found: dict[str, Any] = {}
+        held: dict[str, Any] = {}  # optimizers that may be no part of their holder's state
         for name, value in self.objects.items():
-            found |= nested_objects(value, name, self.elsewhere)
-        return found
+            if not isinstance(value, nn.Module | Proxy):
+                reader = self._reader(name)
+                reader.read(value, name)
+                found |= reader.inner
+                if hasattr(type(value), "step") and not isinstance(value, LRScheduler):
+                    held |= {f"{name}/{key}": o for key, o in inner_optimizers(value).items()}
+        for path, value in (found | held).items():
+            is_known = self._nested.get(path) is value or id(value) in self.elsewhere
+            if not is_known and not self.hand_written.is_watching(value):
+                self._register(path, value)
+        self._nested = found
 
     def named_modules(self) -> dict[str, nn.Module]:
         """Return the tracked modules by name, without their wrappers."""
@@ -149,10 +186,7 @@ class Tracked:
     def freeze(self, is_new: bool) -> None:
         """Take no more objects, and note what the script declared before a restore undoes it."""
         self.is_open, self.frozen = False, True
-        known, self._nested = self._nested, self._find_nested()
-        for path, value in self._nested.items():
-            if known.get(path) is not value:
-                self._register(path, value)
+        self._find_nested()
         for name in self.objects:
             if name in self._new:
                 self._declare(name)
@@ -170,6 +204,7 @@ class Tracked:
 
     def _declare(self, name: str) -> None:
         value = self.objects[name]
+        self._forms[name] = forms_of(self._resizable(name))
         is_proxy = isinstance(value, Proxy)
         self._declared[name] = value.declared() if is_proxy else declared_values(value)
         if isinstance(value, nn.Module):
@@ -177,22 +212,34 @@ class Tracked:
         else:
             self._settings[name] = settings_of(value)
 
+    def _resizable(self, name: str) -> dict[str, torch.Tensor]:
+        """Return the tensors of one object that a restore must fill in place, by their keys."""
+        value = self.objects[name]
+        if isinstance(value, nn.Module):
+            return tensors_of(unwrap(value))
+        if isinstance(value, torch.Tensor):
+            return {"": value}
+        if name not in self.hand_written.optimizers:
+            return {}
+        return {str(number): p for owner, number, p in self._loose_parameters() if owner == name}
+
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, module in self.named_modules().items():
-            for key, value in module.state_dict().items():
-                if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_sparse:
-                    yield f"{name}/{key}", local_part(value)
+            for key, value in with_plain_keys(module.state_dict()).items():
+                if isinstance(value, torch.Tensor) and not is_lazy(value):
+                    yield f"{name}/{key}", stored_values(local_part(value))
         for name in self._bare_weights():
             yield name, self.objects[name].state_dict()
-        yield from self._loose_parameters()
+        for name, number, parameter in self._loose_parameters():
+            yield _loose_name(name, number), stored_values(local_part(parameter).detach())
 
-    def _loose_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield what an optimizer trains outside the tracked modules."""
+    def _loose_parameters(self) -> Iterator[tuple[str, int, torch.Tensor]]:
+        """Yield what each optimizer trains outside the tracked modules, with its number there."""
         in_modules = {id(p) for m in self.named_modules().values() for p in m.parameters()}
         for name, optimizer in self.hand_written.optimizers.items():
             for number, parameter in enumerate(parameters_of(optimizer)):
                 if id(parameter) not in in_modules and not is_lazy(parameter):
-                    yield f"parameter {number} of {name}", local_part(parameter).detach()
+                    yield name, number, parameter
 
     def _bare_weights(self) -> list[str]:
         return [name for name, v in self.objects.items() if isinstance(v, Proxy) and v.is_weight]
@@ -208,22 +255,19 @@ class Tracked:
         """Return the sections of a state file's tree, and the tensors that must be finite."""
         modules = self.named_modules()
         # Modules go first, so that a tensor which others share is named after its module.
-        objects = {name: encoder.encode(m.state_dict(), name) for name, m in modules.items()}
+        objects = {
+            n: encoder.encode(with_plain_keys(m.state_dict()), n) for n, m in modules.items()
+        }
         for name in self._bare_weights():
             objects[name] = encoder.encode(self.objects[name].state_dict(), name)
         weights = [name for name in encoder.tensors if name not in self._unchecked]
-        for name, value in self.objects.items():
+        for name in self.objects:
             if name not in objects:
-                objects[name] = encoder.encode(state_of(value, self.elsewhere), name)
-        for name, parameter in self._loose_parameters():
-            if name not in self._unchecked and (stored := encoder.name_of(parameter)):
+                objects[name] = self._encode_object(name, encoder)
+        for name, number, parameter in self._loose_parameters():
+            stored = encoder.name_of(local_part(parameter))
+            if stored and _loose_name(name, number) not in self._unchecked:
                 weights.append(stored)
-        for path, value in () if self.is_open else self._find_nested().items():
-            if path not in self._nested and not isinstance(value, GENERATORS):
-                raise CheckpointError(
-                    f"{path} cannot be stored: it is a {type(value).__name__} that was made after "
-                    "the loop had begun. Make it beforehand, or keep only its state_dict."
-                )
         extras = {
             Extras.CLASSES: {name: class_name(value) for name, value in self.objects.items()},
             Extras.DECLARED: self._declared,
@@ -232,9 +276,78 @@ class Tracked:
             Extras.HIDDEN: {name: hidden_state(module) for name, module in modules.items()},
             Extras.GRADIENTS: self.hand_written.state_dict(),
             Extras.UNCHECKED: self._unchecked,
+            Extras.RESIZED: {
+                name: find_resized(self._resizable(name), forms)
+                for name, forms in self._forms.items()
+            },
         }
         sections = {Tree.OBJECTS: objects, Tree.EXTRAS: encoder.encode(extras, TensorPrefix.EXTRAS)}
         return {**sections, Tree.CONSTRUCTORS: encode_constructors(modules, encoder)}, weights
+
+    def _encode_object(self, name: str, encoder: Encoder) -> Node:
+        reader = self._reader(name)
+        state = reader.read(self.objects[name], name)
+        if reader.late and not self.is_open:
+            path = reader.late[0]
+            raise CheckpointError(
+                f"{path} cannot be stored: it is a {type(reader.inner[path]).__name__} that was "
+                "made after the loop had begun. Make it beforehand, or keep only its state_dict."
+            )
+        try:
+            return encoder.encode(state, name)
+        except CheckpointError as error:
+            if not is_environment(self.objects[name]):
+                raise
+            raise CheckpointError(
+                f"{str(error).partition('. ')[0]}, so the environment has state outside Python or "
+                "in other processes. Give it state_dict and load_state_dict (for a vector, use "
+                "SyncVectorEnv); or leave it untracked, reset it with a seed at the top of each "
+                "epoch, and run with --resume-at epoch."
+            ) from None
+
+    def encode_loose_parameters(self, encoder: Encoder) -> list[Node]:
+        """Refer to each stored parameter that is in no tracked module, by its optimizer's list.
+
+        Call it when all else is encoded. The list finds the live parameter again, whatever
+        container holds it, and wherever it has moved there.
+        """
+        return [
+            [name, number, encoder.encode(parameter, name)]
+            for name, number, parameter in self._loose_parameters()
+            if not is_sharded(parameter) and encoder.name_of(parameter)
+        ]
+
+    def restore_loose_parameters(self, tree: Node, decoder: Decoder) -> None:
+        """Fill the live parameters, and have the decoder put them into their containers."""
+        live = {(name, number): p for name, number, p in self._loose_parameters()}
+        for name, number, node in tree.get(Tree.LOOSE_PARAMETERS, ()):
+            parameter = live.get((name, number))
+            if parameter is not None and not decoder.decode_into(node, parameter):
+                there, here = tuple(decoder.decode(node).shape), tuple(parameter.shape)
+                if there != here:
+                    problem = f"it has shape {there} there, {here} here"
+                    raise misfit(_loose_name(name, number), problem)
+
+    @property
+    def has_shares(self) -> bool:
+        """Whether each rank holds its own share of an optimizer's state, as under ZeRO."""
+        return any(map(is_zero, self.objects.values()))
+
+    def encode_shares(self, encoder: Encoder) -> dict[str, Node]:
+        """Encode this rank's shares of such optimizers."""
+        return {
+            name: encoder.encode(share_of(value)["state"], f"{name}/state")
+            for name, value in self.objects.items()
+            if is_zero(value)
+        }
+
+    def read_shares(self, file: StoredStateFile, device: torch.device) -> dict[str, Any]:
+        """Read what `restore` needs from the other ranks' files."""
+        return {
+            name: read_other_shares(file, name, value, device)
+            for name, value in self.objects.items()
+            if is_zero(value)
+        }
 
     def _added_groups(self) -> dict[str, Names]:
         return {
@@ -242,13 +355,16 @@ class Tracked:
                 value, len(self._declared[name]["param_groups"]), self.named_modules()
             )
             for name, value in self.objects.items()
-            if isinstance(value, torch.optim.Optimizer) and self.frozen
+            if isinstance(value, torch.optim.Optimizer) and self._declared.get(name)
         }
 
-    def restore(self, tree: Node, decoder: Decoder, is_final: bool) -> list[Change]:
+    def restore(
+        self, tree: Node, decoder: Decoder, is_final: bool, shares: Mapping[str, Any] | None = None
+    ) -> list[Change]:
         """Load every object in place, and return the settings that the script has changed.
 
         With `is_final`, the script will run nothing more before it goes on from this state.
+        `shares` is what `read_shares` gave.
         """
         nodes = tree[Tree.OBJECTS]
         if nodes.keys() != self.objects.keys():
@@ -258,8 +374,13 @@ class Tracked:
                 "Track the same names as before, or begin a new run."
             )
         modules = self.named_modules()
+        # The other extras may share tensors with the modules, and so are decoded after those.
+        resized = dict(decoder.follow(tree[Tree.EXTRAS])[NodeKey.VALUE]).get(Extras.RESIZED)
+        for name, saved in (decoder.decode(resized) or {}).items():
+            resize(self._resizable(name), self._forms.get(name, {}), saved)
         for name, module in modules.items():
             restore_module(module, decoder.follow(nodes[name]), name, decoder)
+        self.restore_loose_parameters(tree, decoder)
         extras = decoder.decode(tree[Tree.EXTRAS])
         changes: list[Change] = []
         for name, value in self.objects.items():
@@ -277,7 +398,9 @@ class Tracked:
                 if (saved_class := extras[Extras.CLASSES][name]) != class_name(value):
                     raise misfit(name, f"it is {saved_class} there, {class_name(value)} here")
                 state = merge_declared(state, extras[Extras.DECLARED][name], new, name, changes)
-            if is_final and name in extras[Extras.ADDED_GROUPS]:
+            if shares and name in shares:
+                state["state"] |= shares[name]
+            if is_final and name in extras[Extras.ADDED_GROUPS] and "param_groups" in state:
                 add_groups(
                     value, len(state["param_groups"]), extras[Extras.ADDED_GROUPS][name], modules
                 )
@@ -291,11 +414,12 @@ class Tracked:
             if name not in modules and self._settings[name].get(key, old) != old
         ]
         self.hand_written.load_state_dict(extras[Extras.GRADIENTS])
-        self._unchecked = extras[Extras.UNCHECKED]
+        self._unchecked = list(map(plain_key, extras[Extras.UNCHECKED]))
         return changes
 
     def _follow_changed_schedules(self, changed: set[str]) -> None:
         schedulers = [value for value in self.objects.values() if isinstance(value, LRScheduler)]
+        schedulers = [scheduler for scheduler in schedulers if hasattr(scheduler, "optimizer")]
         drivers = collections.Counter(id(scheduler.optimizer) for scheduler in schedulers)
         touched = {id(self.objects.get(name)) for name in changed}
         for scheduler in schedulers:
@@ -303,6 +427,10 @@ class Tracked:
             is_alone = drivers[id(scheduler.optimizer)] == 1
             if is_alone and touched & {id(scheduler), id(scheduler.optimizer)}:
                 recompute_rates(scheduler)
+
+
+def _loose_name(optimizer: str, number: int) -> str:
+    return f"parameter {number} of {optimizer}"
 
 
 def _original(value: object) -> object:

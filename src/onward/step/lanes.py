@@ -16,6 +16,7 @@ from onward.step.strategies import STAND_IN, LanesByRank, Strategy
 from onward.tensors.modules import BufferSlots, is_lazy, silenced
 from onward.tensors.torch_private import foreach_copy
 from onward.tensors.trees import to_device
+from onward.tensors.writing import write_into
 
 
 class LaneRunner:
@@ -152,7 +153,9 @@ class BufferCopy:
             owner[key] = buffer
         for buffer, copy in zip(self._buffers, self._copies, strict=True):
             # Through `data`, as autograd may still hold the buffer for a backward pass.
-            if buffer.shape == copy.shape:
+            if buffer.layout != torch.strided:
+                write_into(buffer, copy)
+            elif buffer.shape == copy.shape:
                 buffer.data.copy_(copy)
             else:
                 buffer.data = copy.clone()

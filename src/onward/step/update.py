@@ -24,6 +24,7 @@ from onward.tensors.gradients import (
     Precision,
     backward,
     clip_norm,
+    inner_optimizers,
     parameters_of,
     unscale_and_check,
 )
@@ -241,6 +242,7 @@ class Optimizers:
 
     @classmethod
     def of(cls, members: Sequence[Optimizer], tracked: Tracked) -> "Optimizers":
+        members = [member for given in members for member in _with_groups(given)]
         for member in members:
             _check(member)
         followed = tracked.hand_written.optimizers
@@ -271,6 +273,14 @@ class Optimizers:
                     rates[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
                 number += 1
         return rates
+
+
+def _with_groups(given: Any) -> list[Any]:
+    """Return the optimizer, or those within a wrapper that has only a `step` and no groups."""
+    is_scheduler = hasattr(given, "get_lr") or hasattr(given, "get_last_lr")
+    if hasattr(given, "param_groups") or is_scheduler or not hasattr(given, "step"):
+        return [given]
+    return list(inner_optimizers(given).values()) or [given]
 
 
 def _check(optimizer: Any) -> None:

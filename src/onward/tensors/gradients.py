@@ -4,6 +4,7 @@ In the order of a step: the forward pass's precision, the loss scale, the backwa
 that all is finite, and clipping. Last comes the watch on optimizers that the script steps itself.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,12 +12,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from onward.errors import UsageError
 from onward.tensors import torch_private
 from onward.tensors.distributed.sharding import is_sharded, local_part
 from onward.tensors.trees import map_tensors
+from onward.tensors.writing import stored_values
 
 T = TypeVar("T")
 
@@ -104,6 +107,28 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def inner_optimizers(wrapper: Any, depth: int = 3) -> dict[str, Optimizer]:
+    """Find the optimizers that an object holds, also through further wrappers, by their paths."""
+    found: dict[str, Optimizer] = {}
+    for name, held in getattr(wrapper, "__dict__", {}).items() if depth else ():
+        members = {name: held}
+        if isinstance(held, list | tuple):
+            members = {f"{name}/{number}": item for number, item in enumerate(held)}
+        elif isinstance(held, dict):
+            members = {f"{name}/{k}": item for k, item in held.items() if isinstance(k, str)}
+        for path, member in members.items():
+            if isinstance(member, Optimizer) and torch_private.takes_step_hooks(member):
+                found[path] = member
+            if hasattr(type(member), "step") and not isinstance(member, LRScheduler):
+                within = inner_optimizers(member, depth - 1)
+                found |= {f"{path}/{key}": optimizer for key, optimizer in within.items()}
+    if not found and hasattr(type(wrapper), "__getattr__"):
+        with contextlib.suppress(Exception):  # It may raise anything for a name that it lacks.
+            if torch_private.takes_step_hooks(owner := wrapper.step.__self__):
+                found["step"] = owner
+    return {path: optimizer for path, optimizer in found.items() if optimizer is not wrapper}
+
+
 def backward(loss: Any) -> None:
     """Run the backward pass, or explain why this loss has none."""
     if not getattr(loss, "requires_grad", False):
@@ -154,7 +179,7 @@ def clip_norm(parameters: list[torch.Tensor], limit: float) -> None:
 
 
 def _values(gradient: torch.Tensor) -> torch.Tensor:
-    return torch_private.sparse_values(gradient) if gradient.is_sparse else local_part(gradient)
+    return stored_values(local_part(gradient))
 
 
 class HandWrittenSteps:
@@ -167,7 +192,7 @@ class HandWrittenSteps:
     def __init__(self) -> None:
         self.optimizers: dict[str, Optimizer] = {}
         self.revision = 0  # rises whenever `optimizers` changes
-        self._hooks: dict[str, RemovableHandle] = {}
+        self._hooks: dict[str, list[tuple[Optimizer, RemovableHandle]]] = {}
         # `run.update` clears an optimizer's gradients before use, so those are never state.
         self._managed: set[int] = set()
         self.in_update = False
@@ -175,18 +200,30 @@ class HandWrittenSteps:
         self.ever_by_hand = False
 
     def follow(self, name: str, optimizer: Optimizer) -> None:
-        """Watch a tracked optimizer's steps, if it takes hooks."""
-        if torch_private.takes_step_hooks(optimizer):
-            self.unfollow(name)
+        """Watch a tracked optimizer's steps, and those of the optimizers that it wraps.
+
+        A wrapper may take no hooks, or be stepped through other methods than `step`.
+        """
+        self.unfollow(name)
+        hooked = [optimizer] if torch_private.takes_step_hooks(optimizer) else []
+        hooked += inner_optimizers(optimizer).values()
+        if hooked:
+            hook = functools.partial(self._after_step, optimizer)
             self.optimizers[name] = optimizer
-            self._hooks[name] = optimizer.register_step_post_hook(self._after_step)
+            self._hooks[name] = [(each, each.register_step_post_hook(hook)) for each in hooked]
 
     def unfollow(self, name: str) -> None:
         """Let go of the optimizer of this name, if there is one."""
         self.revision += 1
         if name in self.optimizers:
             self._managed.discard(id(self.optimizers.pop(name)))
-            self._hooks.pop(name).remove()
+            for _, handle in self._hooks.pop(name):
+                handle.remove()
+
+    def is_watching(self, optimizer: object) -> bool:
+        """Tell whether this optimizer is followed, by itself or within a wrapper."""
+        hooked = [each for hooks in self._hooks.values() for each, _ in hooks]
+        return any(each is optimizer for each in (*self.optimizers.values(), *hooked))
 
     def manage(self, optimizers: Iterable[Optimizer]) -> None:
         """Note that `run.update` steps these optimizers."""
@@ -197,7 +234,7 @@ class HandWrittenSteps:
         """Forget which optimizers `run.update` has stepped."""
         self._managed.clear()
 
-    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *hook_arguments: object) -> None:
         if self.in_update:
             return
         self.stepped = self.ever_by_hand = True
@@ -221,7 +258,11 @@ class HandWrittenSteps:
         """Return the gradients that a later step may add to; None for one spent or zero."""
         state: dict[str, Any] = {name: {} for name in self.optimizers}
         for name, number, gradient in self._gradients():
-            state[name][number] = gradient if _is_unapplied(gradient) else None
+            if _is_unapplied(gradient):
+                state[name][number] = gradient
+            else:  # A dense zero in place of a sparse one would make the next sum dense.
+                is_dense = gradient.layout == torch.strided
+                state[name][number] = None if is_dense else torch.zeros_like(gradient)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -71,7 +71,8 @@ MODULE_CONTENTS = (
 STATE_DICT_METADATA = "_metadata"
 # The Python module that defines `OptimizedModule`, which `torch.compile` returns.
 COMPILED_WRAPPER_MODULE = "torch._dynamo.eval_frame"
-uncompiled: Callable[[nn.Module], nn.Module] = attrgetter("_orig_mod")
+COMPILED_CHILD = "_orig_mod"  # its name for the module inside, and so a part of every key
+uncompiled: Callable[[nn.Module], nn.Module] = attrgetter(COMPILED_CHILD)
 
 # DDP's reducer.
 
@@ -89,9 +90,9 @@ def mark_stepped(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-def takes_step_hooks(optimizer: Optimizer) -> bool:
-    """Tell whether hooks can be registered. Some wrappers never call `Optimizer.__init__`."""
-    return hasattr(optimizer, "_optimizer_step_post_hooks")
+def takes_step_hooks(optimizer: object) -> bool:
+    """Tell whether it has hooks of its own. Some wrappers never call `Optimizer.__init__`."""
+    return "_optimizer_step_post_hooks" in getattr(optimizer, "__dict__", ())
 
 
 def active_scheduler(scheduler: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 
 from onward.errors import CheckpointError
 from onward.store.foreign.pickles import StandIn
-from onward.tensors.modules import is_lazy, unwrap
+from onward.tensors.modules import is_lazy, unwrap, with_plain_keys
 from onward.tensors.torch_private import STATE_DICT_METADATA
 
 Weights = Mapping[str, Any]
@@ -71,7 +71,7 @@ def plain_weights(value: Any) -> Any:
             for key, item in versions.items()
             if f"{key}.".startswith(prefix)
         }
-    return value
+    return with_plain_keys(value) if is_weights(value) else value
 
 
 def _common_wrapper(weights: Weights) -> str | None:

@@ -12,10 +12,12 @@ from onward.runs.paths import STATE_FILE
 from onward.state.decode import Decoder
 from onward.state.encode import Encoder
 from onward.state.file import StateFile, StoredStateFile
+from onward.state.optimizer_state import read_other_shares
 from onward.store.audit import identity
 from onward.store.checkpoints import read_manifest
 from onward.store.foreign import folders
 from onward.store.select import Choice, choose_checkpoint, holds_other_files
+from onward.tensors.modules import with_plain_keys
 from onward.weights.constructors import from_pytracking, from_ritm
 from onward.weights.fit import Weights, is_weights, plain_weights
 from onward.weights.keras_files import SUFFIX, read_keras_file
@@ -83,6 +85,11 @@ def read_checkpoint(folder: Path, select: Select) -> Loaded:
     modules = list(decoder.decode(tree[Tree.EXTRAS])["hidden"])
     fields = select(list(tree[Tree.OBJECTS]), modules)
     loaded = Loaded({field: decoder.decode(tree[Tree.OBJECTS][field]) for field in fields})
+    for field in fields:
+        if field in modules:
+            loaded[field] = with_plain_keys(loaded[field])
+        elif field in tree.get(Tree.OPTIMIZER_SHARES, ()) and manifest.name is None:
+            loaded[field]["state"] |= read_other_shares(state_file, field, None, None)
     loaded.state = decoder.decode(tree[Tree.VALUES])
     loaded.step, loaded.epoch, loaded.path = manifest.step, manifest.epoch, folder
     loaded._modules = [field for field in modules if field in loaded]

@@ -1,0 +1,37 @@
+"""Reads and overwrites tensors of any layout, dense or sparse."""
+
+import torch
+
+from onward.tensors.torch_private import sparse_indices, sparse_values
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the dense tensors that a sparse one is made of: its indices, and last its values."""
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        return [sparse_indices(tensor), sparse_values(tensor)]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a sparse tensor's values, or a dense tensor itself."""
+    return tensor if tensor.layout == torch.strided else sparse_parts(tensor)[-1]
+
+
+def write_into(live: torch.Tensor, saved: torch.Tensor) -> bool:
+    """Give a tensor the values of another of its shape and type. False if that cannot be done."""
+    if (live.shape, live.dtype, live.layout) != (saved.shape, saved.dtype, saved.layout):
+        return False
+    try:
+        if live.layout == torch.strided:
+            live.detach().copy_(saved.detach())
+            return True
+        with torch.no_grad():  # A detached sparse tensor would take the new indices for itself.
+            if live.layout != torch.sparse_coo:  # These must have as many values beforehand.
+                live.resize_as_sparse_(saved.to(live.device))
+            live.copy_(saved)
+    except RuntimeError:  # It is expanded, or was made in inference mode.
+        return False
+    return True
