@@ -112,6 +112,8 @@ class Event:
     SOURCE_CHANGED: Final = "source_changed"
     WEIGHTS: Final = "weights"
     UNSEEN_TRAINING: Final = "unseen_training"
+    KEPT: Final = "kept"
+    NOT_KEPT: Final = "not_kept"
 
     # Decisions: they change the result, so a restart replays each at its step.
     OUT_OF_MEMORY: Final = "out_of_memory"
@@ -228,6 +230,46 @@ class Tree:
     SHARED: Final = "shared"
     ALIASES: Final = "aliases"
     SHARDED: Final = "sharded"
+    SCRIPT: Final = "script"
+
+
+class ScriptKey:
+    """The keys under `Tree.SCRIPT`: what the script has changed since its loop began."""
+
+    LOOP: Final = "loop"
+    EDITS: Final = "edits"
+    MARKS: Final = "marks"
+    REMADE: Final = "remade"
+    GIVEN: Final = "given"
+    NAMED: Final = "named"
+    NEXT_HOOK: Final = "next_hook"
+    # Of each mark.
+    VALUES: Final = "values"
+    COUNTS: Final = "counts"
+    SITE: Final = "site"
+
+
+class Moment:
+    """The keys under `ScriptKey.MARKS`. The end of a pass goes by the pass's label."""
+
+    NOW: Final = "now"
+    TOP_OF_EPOCH: Final = "top"
+    CUT: Final = "cut"  # where a bound on the steps cut a pass short
+
+
+class EditKey:
+    """The keys of each entry under `ScriptKey.EDITS`."""
+
+    PATH: Final = "path"
+    CLASS: Final = "class"
+    ATTRIBUTES: Final = "attributes"
+    REMOVED_ATTRIBUTES: Final = "removed_attributes"
+    ITEMS: Final = "items"
+    PAIRS: Final = "pairs"
+    REMOVED_KEYS: Final = "removed_keys"
+    VALUE: Final = "value"
+    GRADIENT: Final = "gradient"
+    COUNTS: Final = "counts"
 
 
 class RestorePoint:
@@ -413,6 +455,14 @@ class NodeKind:
     ENUM: Final = "enum"
     NAMEDTUPLE: Final = "namedtuple"
     RECORD: Final = "record"
+    # Only under `Tree.SCRIPT`.
+    KNOWN: Final = "known"  # an object that the script had built when the loop began, by its path
+    VIEW: Final = "view"  # of such a tensor
+    OBJECT: Final = "object"
+    NAME: Final = "name"  # of a module, a class or a function
+    METHOD: Final = "method"
+    ITERATOR: Final = "iterator"
+    NOT_STORED: Final = "not_stored"
     BYTES: Final = "bytes"
     BYTEARRAY: Final = "bytearray"
     COMPLEX: Final = "complex"

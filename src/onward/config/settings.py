@@ -73,6 +73,10 @@ def _switch(value: object) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+def _auto_or_off(value: object) -> str:
+    return "off" if value is False else _one_of(AUTO, "off")(value)  # YAML reads off as false.
+
+
 def _device(value: object) -> str:
     name = str(value).lower().replace("gpu", "cuda")
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name):
@@ -214,6 +218,12 @@ class Settings:
         _cadence,
         "WHEN",
         "50steps, 2epochs or 10m; join several with commas. Default: 1epoch,10m.",
+    )
+    variables: str = _setting(
+        AUTO, _auto_or_off, "auto|off", "Save the script's own variables. Default: auto."
+    )
+    resume_at: str = _setting(
+        "step", _one_of("step", "epoch"), "step|epoch", "Where a run may go on. Default: step."
     )
     keep: int | None = _setting(3, _keep, "N", "How many checkpoints stay, or all. Default: 3.")
     best: Goal | None = _setting(  # noqa: RUF009

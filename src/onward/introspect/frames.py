@@ -14,6 +14,7 @@ from typing import Any
 import onward
 from onward.introspect.bytecode import EVERYTHING, flow_of, read_by_closures
 
+OUR_FOLDER = os.path.join(onward.__path__[0], "")
 _NOT_THE_SCRIPT = tuple(
     os.path.join(folder, "")
     for folder in (

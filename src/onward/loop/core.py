@@ -12,10 +12,11 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from onward.data.batch import Batch
 from onward.errors import UsageError
-from onward.format import Event, Label, Part, RestorePoint, Seed, Tally
+from onward.format import Event, Label, Moment, Part, RestorePoint, Seed, Tally
 from onward.loop.attempt import Attempt
 from onward.loop.fingerprints import WeightSampler
 from onward.loop.guards import LeakGuard, NonFiniteGuard
+from onward.loop.loop_ends import LoopEnds
 from onward.loop.metrics import MetricLog
 from onward.loop.own_seed import OwnSeed
 from onward.loop.position import Cursor, LoaderProgress, dump_position, parse_position
@@ -27,6 +28,7 @@ from onward.loop.stop_signals import StopSignals
 from onward.loop.unseen_training import UnseenTraining
 from onward.protocol.status import FINGERPRINT, RING_SIZE, Phase
 from onward.runs.paths import BEST
+from onward.store.snapshots import SnapshotFiles
 
 
 class Scope(enum.Enum):
@@ -86,7 +88,7 @@ class Core:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt, self.position, self._status = attempt, attempt.position, attempt.status
         self.state = State(attempt)
-        self.tracked = self.state.tracked
+        self.tracked, self._script = self.state.tracked, self.state.script
         self.metrics = MetricLog(attempt)
         self.snapshots = Snapshots(attempt, self.state, self.metrics)
         self.skips = Skips(attempt)
@@ -111,6 +113,8 @@ class Core:
         self.interrupted: OpenLoop | None = None  # a loop that an exception has ended
         # For a caller that enters an interrupted loop again: its first step needs a way back too.
         self.snapshot_on_entry = False
+        # For a caller that enters an empty loop only to learn how far the run has come.
+        self.restores_newest = False
         self.step_owner: object = None  # whoever began the open step
         self.step_name: str = Label.TRAINING_LOADER  # the prefix of its metrics
         self.is_validating = False
@@ -118,6 +122,8 @@ class Core:
         # up again, since those may have been replaced.
         self.generation = 0
 
+        self._loop_ends = LoopEnds(attempt)
+        self._revision_at_entry = 0  # of the position, when the last loop was entered
         self._stop_signals = StopSignals(attempt)
         self._hand_written = self.tracked.hand_written
         self._skipped_steps = attempt.decisions(Event.SKIPPED_STEP)
@@ -139,23 +145,34 @@ class Core:
         """
         attempt, position = self.attempt, self.position
         self.abandon_loop()
-        if self.interrupted and (self.snapshots.stopped_with or self.interrupted.site == site):
+        earlier = self.interrupted
+        is_rewinding = bool(earlier and (self.snapshots.stopped_with or earlier.site == site))
+        if is_rewinding:
             self._rewind()
         self.save_early_exit(even_if_interrupted=True)
         number = self.loops_entered
         self.loops_entered += 1
         self.own_seed.begin_loop(number)
+        if number and not attempt.is_resuming:
+            self._loop_ends.keep(number - 1, is_empty=position.revision == self._revision_at_entry)
+        self._revision_at_entry = position.revision
         if self.tracked.is_open:
             self.tracked.freeze(is_new=not attempt.is_resuming)
         self.starting_weights.loop_begins()
         self._hand_written.forget()
         self.state.note_identities(RestorePoint.LOOP)
-        if attempt.is_resuming:
+        self._script.begin_loop(number, is_rewinding)
+        if attempt.resume_target:
+            saved = self.state.position_in(attempt.resume_target)
+            if saved.loop > number:
+                self._pass_finished_loop(number)
+                return None
+            if saved.loop == number and (saved.loop_step or saved.loop_epoch or saved.loop_left):
+                self._revision_at_entry = -1  # This loop has moved, in an earlier attempt.
             self._restore(RestorePoint.LOOP)
-            if position.loop > number or position.loop_left:
-                if position.loop == number:
-                    self.finish_resume()
-                self._close_loop()
+            if position.loop_left:
+                self.finish_resume()
+                self._close_loop(EndReason.FINISHED)
                 return None
         elif number == 0:
             self._begin_training()
@@ -176,14 +193,14 @@ class Core:
     def end_loop(self, reason: EndReason) -> None:
         """Leave the open loop, and save its end unless that may be the middle of a step."""
         if reason == EndReason.FINISHED:
-            self._close_loop()
+            self._close_loop(reason)
             self._save_end_of_loop()
             return
         if reason == EndReason.UNKNOWN and (self.snapshots.stopped_with or self._pass_has_raised):
             reason = EndReason.ERROR
         self.interrupted = self.loop if reason == EndReason.ERROR else None
         self._unsaved_exit = self.scope
-        self._close_loop()
+        self._close_loop(reason)
         if reason == EndReason.BREAK:
             # Python discards what a closing generator raises. The next such call tries again.
             with contextlib.suppress(Exception):
@@ -211,7 +228,17 @@ class Core:
     def out_of_steps(self) -> bool:
         return self._max_steps is not None and self.position.loop_step >= self._max_steps
 
-    def _close_loop(self) -> None:
+    def _pass_finished_loop(self, number: int) -> None:
+        """Give the code after a finished loop the state that it saw the first time."""
+        if self.restores_newest:
+            self._restore(RestorePoint.LOOP)
+        elif not self._loop_ends.is_empty(number):
+            self._restore(RestorePoint.LOOP, self._loop_ends.find(number))
+        self._close_loop(EndReason.FINISHED)
+
+    def _close_loop(self, reason: EndReason) -> None:
+        self._script.end_loop(with_iterators=reason == EndReason.FINISHED)
+        self.tracked.reopen()
         self.loop = None
         self._enter(Scope.OUTSIDE)
         self._status.alive(Phase.SCRIPT)
@@ -252,6 +279,7 @@ class Core:
             position.cut = None
         self._epochs_left = max_epochs and max_epochs - position.loop_epoch
         self._enter(Scope.EPOCH)
+        self._script.begin_epoch()
         self._status.alive(Phase.SCRIPT)
         self._seed(Seed.EPOCH, offset=position.epoch)
         self.own_seed.watch(in_epoch=True)
@@ -291,19 +319,36 @@ class Core:
         label = self.label(name)
         self.own_seed.begin_pass()
         self.state.note_identities(RestorePoint.PASS)
+        self._script.begin_pass()
         if self.attempt.is_resuming:
             if label != self._resume_pass:
+                self._script.recall(label)
+                self._script.mark(label)
                 return None
             self._restore(RestorePoint.PASS)  # It undoes what the top of the epoch has done twice.
             self.finish_resume()
         return label
+
+    def has_yet_to_arrive(self, name: str) -> bool:
+        """Tell whether a resumed script asks for the interrupted pass too early in its code.
+
+        One that fetches a batch ahead does: its first request is at another line than the later
+        ones. It gets batches until it stands at the right one; the restore then undoes the rest.
+        """
+        label = Label.OCCURRENCE.format(name=name, number=self._occurrences[name])
+        is_asked_for = self.scope == Scope.EPOCH and self.step_owner is None
+        if not (is_asked_for and label == self._resume_pass):
+            return False
+        return self._script.has_yet_to_arrive(Moment.NOW if self.position.within else Moment.CUT)
 
     def request_step(self, label: str, exhausted: bool) -> bool:
         """Pass the safe point before a pass's next step. False if the loop's bound cuts it off."""
         if not self.out_of_steps:
             self.position.cut = None
         elif not exhausted:
-            self.position.cut = self.position.cut or label
+            if not self.position.cut:
+                self.position.cut = label
+                self._script.mark(Moment.CUT, with_iterators=True)
             return False
         self.safe_point(label, exhausted)
         return True
@@ -315,6 +360,8 @@ class Core:
 
     def end_pass(self, label: str) -> None:
         """End a pass, and seed the code that follows it."""
+        if label:
+            self._script.mark(label)
         self._status.alive(Phase.SCRIPT)
         self._seed(Seed.AFTER_PASS, label, offset=self.position.epoch)
 
@@ -467,10 +514,11 @@ class Core:
         self.snapshots.begin()
         self._status.alive(Phase.SCRIPT)
 
-    def _restore(self, point: str) -> None:
+    def _restore(self, point: str, earlier: SnapshotFiles | None = None) -> None:
+        """Load the state that is being resumed or, on the way there, an earlier one."""
         assert self.attempt.resume_target
         self._status.alive(Phase.STARTUP)
-        self.state.restore(self.attempt.resume_target, point)
+        self.state.restore(earlier or self.attempt.resume_target, point)
         self.state.forget_buffers()
         self.generation += 1
         self.show()
@@ -480,7 +528,7 @@ class Core:
         self.interrupted = self._unsaved_exit = None
         self.loops_entered -= 1
         self._status.stop = 0
-        self.state.forget_file()
+        self.state.forget_files()
         self.attempt.resume_target = self.attempt.store.newest()
         if not self.attempt.resume_target:
             raise UsageError(
@@ -505,7 +553,7 @@ class Core:
 
     def add_fingerprint(self, step: int, part: int, value: float) -> None:
         """Note something that a step has computed, for a restart to compare its own with."""
-        if self.step_owner is not None:
+        if self.step_owner is not None and not self.attempt.resume_target:
             count = self._status.fingerprints
             offset = count % RING_SIZE * FINGERPRINT.size
             FINGERPRINT.pack_into(self._ring, offset, step, part, value)

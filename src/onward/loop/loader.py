@@ -10,6 +10,7 @@ import copy
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -26,6 +27,8 @@ from onward.protocol.status import Phase
 from onward.tensors.memory import is_out_of_memory
 from onward.tensors.seeds import stream
 from onward.tensors.trees import Fingerprint, to_device
+
+_MOST_AHEAD = 64  # batches that a script may have fetched before it uses the first
 
 
 class Loader:
@@ -86,6 +89,8 @@ class Pass:
         """Yield the batches. Each turn of this loop is one whole step, if the pass drives."""
         core, loader, status = self._core, self._loader, self._attempt.status
         try:
+            if self._attempt.resume_target:
+                yield from self._lead_up_to_resume()
             while not self._ended:
                 if core.scope != Scope.EPOCH or core.step_owner is not None:
                     if issued := self.consume(self._fetch_within_step()):
@@ -158,6 +163,22 @@ class Pass:
         if self._batches:
             self._batches.close()
 
+    def _lead_up_to_resume(self) -> Iterator[Any]:
+        """Yield the interrupted pass's first batches until the script stands where it did."""
+        core, loader = self._core, self._loader
+        for _ in range(_MOST_AHEAD):
+            if not core.has_yet_to_arrive(loader.name):
+                return
+            if not self._batches:
+                cursor = next(iter(core.position.loaders[loader.name].open), Cursor(0, 0))
+                self._open_source(replace(cursor, batches=0, samples=0), resumed=False)
+            assert self._batches
+            if not (batch := next(self._batches, None)):
+                return
+            core.begin_step(self, loader.name)
+            yield loader.hand_out(IssuedBatch(batch, loader.name, loader.source, loader.collation))
+            core.end_step()
+
     def _fetch(self) -> Batch | None:
         self._hold_cursor()
         assert self._batches
@@ -206,7 +227,7 @@ class LoaderState:
 
     def __init__(self, name: str, training: bool, spec: LoaderSpec, loaders: "Loaders") -> None:
         self.name, self.training, self.spec, self.core = name, training, spec, loaders.core
-        self.source, self._collation = spec.source(self.core.show), spec.collation
+        self.source, self.collation = spec.source(self.core.show), spec.collation
         self.issued: IssuedBatch | None = None
         # For each batch that is fetched ahead: the source's state from before it was read.
         self.unconsumed: collections.deque[dict[str, Any]] = collections.deque()
@@ -222,7 +243,7 @@ class LoaderState:
         is_empty = len(batch.unreadable) == batch.samples
         if is_empty and not (shared and self._attempt.group.size > 1):
             return None
-        return IssuedBatch(batch, self.name, self.source, self._collation)
+        return IssuedBatch(batch, self.name, self.source, self.collation)
 
     def hand_out(self, issued: "IssuedBatch") -> Any:
         """Return the batch as the script gets it, and remember it for `Loaders.find`."""
@@ -300,8 +321,19 @@ class Loaders:
         self._taken.add(name)
         if self.core.scope == Scope.OUTSIDE:
             self._lasting.add(name)
+        self._watch(name, spec)
         self._loaders[name] = LoaderState(name, training, spec, self)
         return self._loaders[name]
+
+    def _watch(self, name: str, spec: LoaderSpec) -> None:
+        """Have changes to the data set saved, apart from what the source itself saves."""
+        script = self.core.state.script
+        is_read_here = not spec.is_indexed and not spec.worker_options.get("num_workers")
+        saved_by_source = [spec.sampler, spec.batch_sampler, spec.dataset if is_read_here else None]
+        script.ignored[name] = saved_by_source
+        if self.core.scope == Scope.OUTSIDE:
+            script.data[f"{name}.dataset"] = spec.dataset
+            script.data[f"{name}.collate_fn"] = spec.collate_fn
 
     def find(self, batch: object) -> "IssuedBatch | None":
         """Recognise a batch that the script has handed back unchanged, so that it can be split."""

@@ -39,6 +39,7 @@ class Snapshots:
         self._store, self._status, self._position = attempt.store, attempt.status, attempt.position
         self._group = attempt.group
         self._capture = Capture(attempt, state)
+        self._only_at_epochs = attempt.settings.resume_at == "epoch"
         self.save_requested = False  # a checkpoint at the next safe point
         self.stopped_with: int | None = None  # the exit code, once a stop has been carried out
         self._revision = 0  # of the position in the newest snapshot
@@ -74,14 +75,25 @@ class Snapshots:
         self.save_requested = save  # It stays due on every rank, whichever asked.
         if not (stop or save or timed):
             return self._metrics.flush_if_due(now)
+        if self._only_at_epochs and self._position.within:
+            return self._stop_in_epoch(stop) if stop else self._metrics.flush_if_due(now)
         if not all(self._group.exchange(self.can_take(), "a safe point")):
             return None
         self._take(save or bool(stop))
         return self._stop(stop) if stop else None
 
     def can_take(self) -> bool:
-        """Tell whether the state is whole: no gradients are waiting for an optimizer step."""
-        return not self._state.tracked.hand_written.waiting()
+        """Tell whether a run could go on from here.
+
+        It could not while gradients wait for an optimizer step, or batches for an update.
+        """
+        hand_written, is_in_pass = self._state.tracked.hand_written, self._position.within
+        if is_in_pass and self._only_at_epochs:
+            return False
+        has_not_trained = hand_written.optimizers and not hand_written.stepped
+        if is_in_pass and has_not_trained and self._state.script.is_gathering():
+            return False
+        return not hand_written.waiting()
 
     def during_validation(self, on_all_ranks: bool) -> None:
         """Stop in a long validation, if asked to, with the state from just before it."""
@@ -167,7 +179,7 @@ class Snapshots:
 
     def _take(self, save: bool) -> None:
         began = time.monotonic()
-        snapshot = self._fill(wait=save)
+        snapshot = self._fill(wait=save or self._only_at_epochs)
         if save:
             self.save_requested = False
             self._plan_next_save()
@@ -198,8 +210,13 @@ class Snapshots:
         )
         return snapshot if self._capture.take(snapshot, wait) else None
 
-    def _stop(self, code: int) -> None:
-        self.retry_final_save(retake=True)
+    def _stop_in_epoch(self, code: int) -> None:
+        """Stop with the newest snapshot, which under `--resume-at epoch` is of an epoch's top."""
+        self._attempt.say("the steps of this epoch will be repeated, as --resume-at is epoch")
+        self._stop(code, retake=False)
+
+    def _stop(self, code: int, retake: bool = True) -> None:
+        self.retry_final_save(retake)
         self.stopped_with = code
         raise SystemExit(code)
 
@@ -230,7 +247,7 @@ class Capture:
         is_solo = snapshot.name is not None and not self._is_sharded
         if is_solo and not self._group.is_rank_zero:
             return False
-        files = self._state.files()
+        files = self._state.files(to_resume_from=snapshot.name is None)
         try:
             with self._attempt.status.during(Phase.SAVE):
                 if not is_solo and self._has_large_files():

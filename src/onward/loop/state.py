@@ -6,13 +6,16 @@ of the optimizer's state.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from onward.errors import CheckpointError, UsageError
-from onward.format import Event, NodeKey, RestorePoint, Tree
+from onward.format import Event, NodeKey, Part, RestorePoint, Tree
 from onward.loop.attempt import Attempt
+from onward.loop.position import Position, parse_position
+from onward.loop.script_state import ScriptState
 from onward.runs.paths import STATE_FILE, rank_file
 from onward.state.decode import Decoder, copy_generator
 from onward.state.encode import Encoder, Node
@@ -57,6 +60,7 @@ class State:
         self.sharder = Sharder(attempt.device) if attempt.settings.strategy == "fsdp" else None
         self.tracked = Tracked()
         self.values: dict[Any, Any] = {}  # `run.state`
+        self.script = ScriptState(attempt, self.tracked, self.values)
         # Set when a forward pass outside any lane may have left the ranks' buffers different.
         self.buffers_differ = False
         self._parts: dict[str, Stateful] = {}
@@ -65,7 +69,7 @@ class State:
         self.changes: list[Change] = []  # where the script now differs from the restored state
         self._misfit: CheckpointError | None = None
         self._last: StateFile | None = None
-        self._file: StoredStateFile | None = None  # what is being restored
+        self._files: dict[Path, StoredStateFile] = {}  # what is being restored
         self._point: str = RestorePoint.LOOP  # of the last restore
         # For the two points at which a restore may happen: the loop's entry, and the pass's start.
         self._identities: dict[str, ObjectsByPath] = {RestorePoint.LOOP: {}, RestorePoint.PASS: {}}
@@ -113,7 +117,7 @@ class State:
         widest = _WIDEST_AT_PASS if point == RestorePoint.PASS else None
         self._identities[point] = objects_by_path(self._roots(), self.tracked.elsewhere, widest)
 
-    def files(self) -> dict[str, StateFile]:
+    def files(self, to_resume_from: bool = True) -> dict[str, StateFile]:
         """Return this rank's state as it is now, by file name. The tensors are not copied yet."""
         group = self._attempt.group
         encoder = Encoder()
@@ -138,6 +142,8 @@ class State:
         sections[Tree.SAME_OBJECTS] = {
             point: unchanged(old, objects) for point, old in self._identities.items()
         }
+        if to_resume_from:  # It comes last, so that no other section depends on it.
+            sections[Tree.SCRIPT] = self.script.encode(encoder)
         tree = encoder.tree(**sections)
         self._last = StateFile(tree, encoder.tensors, weights, self._last)
         return {rank_file(group.rank): self._last}
@@ -145,13 +151,19 @@ class State:
     def restore(self, saved: SnapshotFiles, point: str, is_final: bool = False) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
         group, device = self._attempt.group, self._attempt.device
-        # A second restore finds the pages mapped already.
-        file = self._file = self._file or StoredStateFile(saved.files[STATE_FILE], saved.files)
+        file = self._open(saved)
         decoder = Decoder(file.tree, file.tensor, device, file.sharded_reader(self.sharder))
+        own_file, own_decoder = file, decoder
+        if 0 < group.rank < file.tree[Tree.RANKS]:  # A rank that is new begins as a copy of rank 0.
+            own_file = StoredStateFile(saved.files[rank_file(group.rank)])
+            own_decoder = Decoder(own_file.tree, own_file.tensor, device)
         if self.sharder and not file.tree[Tree.SHARDED]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
         self.changes, self._misfit = [], None
         before, self._point = self._objects(), point
+        # First, as it gives the tracked objects the structure that their state has to fit.
+        changes, position = own_file.tree.get(Tree.SCRIPT), self.position_in(saved)
+        self.script.restore(changes, own_decoder, point, position, is_restart=saved.in_memory)
         try:
             shares = self.tracked.read_shares(file, device)
             self.changes += self.tracked.restore(file.tree, decoder, is_final, shares)
@@ -162,9 +174,8 @@ class State:
         parts = decoder.decode(file.tree[Tree.PARTS])
         if not parts.keys() <= self._parts.keys():
             raise UsageError("This run was begun with TensorFlow. Go on with --framework tf.")
-        if 0 < group.rank < file.tree[Tree.RANKS]:  # A rank that is new begins as a copy of rank 0.
-            file = StoredStateFile(saved.files[rank_file(group.rank)])
-            decoder = Decoder(file.tree, file.tensor, device)
+        if own_file is not file:
+            file, decoder = own_file, own_decoder
             if not self._misfit:
                 self.tracked.restore_loose_parameters(file.tree, decoder)
             parts |= decoder.decode(file.tree[Tree.PARTS])
@@ -181,13 +192,24 @@ class State:
 
     def saved_part(self, saved: SnapshotFiles, key: str) -> Any:
         """Return one part's saved state ahead of the restore, or None if it was not saved."""
-        file = self._file = self._file or StoredStateFile(saved.files[STATE_FILE], saved.files)
+        file = self._open(saved)
         parts = dict(file.tree[Tree.PARTS][NodeKey.VALUE])
         return Decoder(file.tree, file.tensor, self._attempt.device).decode(parts.get(key))
 
-    def forget_file(self) -> None:
-        """Let go of the file that was being restored."""
-        self._file = None
+    def position_in(self, saved: SnapshotFiles) -> Position:
+        """Read where a saved state stands, without restoring it."""
+        return Position(**parse_position(self.saved_part(saved, Part.POSITION)))
+
+    def _open(self, saved: SnapshotFiles) -> StoredStateFile:
+        """Open rank 0's file, once, so that a second restore finds the pages mapped already."""
+        path = saved.files[STATE_FILE]
+        if path not in self._files:
+            self._files[path] = StoredStateFile(path, saved.files)
+        return self._files[path]
+
+    def forget_files(self) -> None:
+        """Let go of the files that were being restored."""
+        self._files.clear()
 
     def warn_of_lost_weights(self) -> None:
         """Warn of weights that are trained but not stored: a resume would have random values."""
@@ -205,9 +227,10 @@ class State:
         """Raise what still does not fit, now that the script has arrived, and journal changes."""
         if self._misfit and saved:
             self.restore(saved, self._point, is_final=True)
-        self.forget_file()
+        self.forget_files()
         if self._misfit:
             raise self._misfit
+        self.script.confirm()
         attempt, step = self._attempt, self._attempt.position.step
         for key, old, new in self.tracked.overruled if saved and not saved.in_memory else ():
             attempt.say(

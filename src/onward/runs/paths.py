@@ -56,6 +56,10 @@ class RunPaths:
         return self.root / "metrics.jsonl"
 
     @property
+    def loops(self) -> Path:
+        return self.root / "loops"
+
+    @property
     def lock(self) -> Path:
         return self.root / ".lock"
 

@@ -102,6 +102,7 @@ class Trainer:
         self._calls = 0
         self._in_epoch = self._is_restored = False
         self._track()
+        core_of(self.run).state.script.roots["actor"] = actor
 
     @property
     def epoch(self) -> int:
@@ -201,8 +202,10 @@ class Trainer:
     def _restore(self) -> None:
         """Restore the run by entering an empty loop, so that `train` knows how long its own is."""
         if not self._is_restored:
-            self._is_restored = True
+            core = core_of(self.run)
+            self._is_restored = core.restores_newest = True
             list(self.run.epochs(0))
+            core.restores_newest = False
 
     def _choose_monitor(self, text: str | None) -> Monitor | None:
         is_plateau = isinstance(self.scheduler, ReduceLROnPlateau)

@@ -14,8 +14,9 @@ from onward.data.spec import LoaderSpec, make_spec
 from onward.errors import UsageError
 from onward.format import Label
 from onward.loop import iterators
-from onward.loop.core import Core
+from onward.loop.core import Core, Scope
 from onward.loop.loader import Loader, Loaders, state_of
+from onward.loop.script_state import CONFIG
 from onward.state.objects import members_of
 from onward.step.evaluate import Evaluator
 from onward.step.lanes import HandLanes, LaneRunner
@@ -54,6 +55,7 @@ class Run:
         self._evaluator = Evaluator(core, self._strategy, splitter, self._precision)
         self._loader_names: set[str] = set()  # of those that the script has made
         core.tracked.elsewhere.add(id(self))
+        core.state.script.roots[CONFIG] = config
 
     @property
     def step(self) -> int:
@@ -79,6 +81,8 @@ class Run:
             raise UsageError(f"run.prepare takes a torch module, not a {type(module).__name__}.")
         core, inner = self._core, unwrap(module)
         if inner not in core.tracked.prepared:
+            if core.scope == Scope.OUTSIDE and not core.interrupted:
+                core.state.script.release()
             core.starting_weights.offer(inner, None)
             self._precision.apply_to(inner)
             core.tracked.prepared.append(inner)

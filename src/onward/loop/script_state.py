@@ -1,0 +1,360 @@
+"""The state that a script keeps without saying so: its variables, and what its objects hold."""
+
+import platform
+import re
+import sys
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
+
+from onward.format import EditKey, Event, Moment, NodeKey, NodeKind, RestorePoint, ScriptKey
+from onward.introspect import variables
+from onward.introspect.iterators import Chain, Counts, is_supported
+from onward.introspect.variables import Site, Variables
+from onward.loop.attempt import Attempt
+from onward.loop.position import Position
+from onward.state.changes import Baseline, is_same_value
+from onward.state.decode import Decoder
+from onward.state.decode_changes import ABSENT, ChangeDecoder
+from onward.state.encode import Encoder, Node
+from onward.state.encode_changes import LARGE_DATA, ChangeEncoder
+from onward.state.members import Kind, kind_of
+from onward.state.tracked import Tracked
+from onward.tensors.distributed.sharding import is_sharded
+from onward.tensors.torch_private import own_parameters
+
+CONFIG = "run.config"
+_MOST_LISTED = 100
+# In a path, torch's own table between a module and its child or weight.
+_TABLE = re.compile(r"\._\w+\['(\w+)'\]")
+_REMEDIES = {
+    "itertools.cycle": "Write a generator with `while True: yield from loader`.",
+    "an iterator of a plain DataLoader": "Make the loader with run.loader.",
+    "zip with the loader after another member": "Put the loader first, or use enumerate.",
+    LARGE_DATA: "If it is more than a cache, pass it to run.track.",
+}
+
+
+@dataclass
+class _Mark:
+    """The script at one moment. The values are referred to, not copied."""
+
+    values: dict[str, Any]
+    counts: list[Counts] | None = None  # of the `for` statements
+    site: Site = field(default_factory=list)
+    lost: dict[str, str] = field(default_factory=dict)
+
+
+class ScriptState:
+    """Saves what has changed since the loop began, and puts it back into a resumed script.
+
+    On entering a loop it makes a `Baseline` of all that the live variables, the tracked objects and
+    the data sets lead to. A snapshot holds only the differences, so a value that the script has
+    merely computed from its config is computed anew on a resume.
+
+    On its way to an interrupted pass, a resumed script runs the top of the epoch again, and what
+    follows each finished pass. So the variables are also marked at those moments, and that code
+    sees the values that it saw the first time.
+    """
+
+    def __init__(self, attempt: Attempt, tracked: Tracked, values: dict[Any, Any]) -> None:
+        self._attempt, self._tracked, self._values = attempt, tracked, values
+        self.roots: dict[str, object] = {}  # what to watch beside the variables, by name
+        self.data: dict[str, object] = {}  # the same for data sets
+        self.ignored: dict[str, list[object]] = {}  # by loader: what it saves in its own way
+        self._is_on = attempt.settings.variables == "auto"
+        self._baseline: Baseline | None = None
+        self._variables: Variables | None = None
+        self._loop = -1
+        self._initial: dict[str, Any] = {}
+        self._given = 0  # a digest of the config, the arguments and the code
+        self._marks: dict[str, _Mark] = {}
+        self._has_passes = True  # whether the last epoch had any, and so needed a mark at its top
+        self._remade: dict[str, int] = {}  # what the top of this epoch has assigned, with its `id`
+        self._is_rewinding = False
+        self._saved: tuple[Node, ChangeDecoder] | None = None  # while resuming
+        self._kept: dict[str, None] = {}
+        self._named: set[str] = set()
+
+    @property
+    def keeps_variables(self) -> bool:
+        return self._is_on and is_supported()
+
+    # What the core tells
+
+    def begin_loop(self, number: int, is_rewinding: bool) -> None:
+        """Make the baseline. An interrupted loop that is entered again keeps the one it has."""
+        if self._is_on and not is_supported():
+            self._is_on = False
+            self._attempt.say(
+                f"the script's own variables are not saved on {platform.python_implementation()} "
+                f"{platform.python_version()}. Keep what the loop changes in run.state."
+            )
+        self._variables = Variables() if self._is_on else None
+        self._marks, self._remade, self._has_passes = {}, {}, True
+        self._is_rewinding = is_rewinding and self._baseline is not None
+        if self._is_rewinding:
+            return
+        self._loop, self._baseline = number, None
+        self._initial = self._variables.read() if self._variables else {}
+        self._baseline = self._make_baseline()
+        self._initial = _holdable(self._initial, self._baseline)
+        given = (
+            self.roots.get(CONFIG),
+            sys.argv[1:],
+            variables.code_digest() if self._variables else 0,
+        )
+        self._given = zlib.crc32(repr(given).encode(errors="replace"))
+
+    def begin_epoch(self) -> None:
+        self.recall(Moment.TOP_OF_EPOCH)
+        self._marks, self._remade = {}, {}
+        if self._has_passes:
+            self.mark(Moment.TOP_OF_EPOCH, with_iterators=True)
+        self._has_passes = False
+
+    def begin_pass(self) -> None:
+        """Note which variables a resumed script will assign by itself, on its way to this pass."""
+        self._has_passes = True
+        if self._variables:
+            top = self._marks.get(Moment.TOP_OF_EPOCH, _Mark({})).values
+            now = self._variables.read()
+            self._remade = {
+                name: id(v) for name, v in now.items() if top.get(name, ABSENT) is not v
+            }
+
+    def end_loop(self, with_iterators: bool) -> None:
+        """Mark the variables for every snapshot from here to the next loop."""
+        self.mark(Moment.NOW, with_iterators, also=self._initial)
+        self._remade = {}
+
+    def mark(self, moment: str, with_iterators: bool = False, also: Collection[str] = ()) -> None:
+        """Remember the variables as they are now. Iterators cannot be read during a `break`."""
+        mark = self._read(with_iterators, also)
+        mark.values = _holdable(mark.values, self._baseline)
+        self._marks[moment] = mark
+
+    def release(self) -> None:
+        """Let go of the finished loop's objects, as the script is about to build new ones."""
+        self._baseline, self._initial, self._marks = None, {}, {}
+
+    def is_gathering(self) -> bool:
+        """Tell whether the script may hold batches that a snapshot would miss."""
+        return self._variables is not None and variables.is_gathering()
+
+    # Saving
+
+    def encode(self, encoder: Encoder) -> Node:
+        """Describe all that has changed, and name whatever of that cannot be stored."""
+        if not self._baseline:
+            return None
+        changes = ChangeEncoder(encoder, self._baseline, tuple(self.data), self._left_out())
+        position = self._attempt.position
+        now = self._marks.get(Moment.NOW) or self._read(with_iterators=True)
+        encoded = {Moment.NOW: self._encode_mark(now, changes)}
+        edits = changes.edits()
+        remade = [name for name, value in now.values.items() if self._remade.get(name) == id(value)]
+        self._name_the_lost(changes.lost, now, remade)
+        self._list_the_kept(encoded[Moment.NOW], edits)
+        for moment, mark in self._marks.items() if position.within or position.cut else ():
+            encoded.setdefault(moment, self._encode_mark(mark, changes))
+        return {
+            ScriptKey.LOOP: self._loop,
+            ScriptKey.EDITS: edits,
+            ScriptKey.MARKS: encoded,
+            ScriptKey.REMADE: remade,
+            ScriptKey.GIVEN: self._given,
+            ScriptKey.NAMED: sorted(self._named),
+            ScriptKey.NEXT_HOOK: RemovableHandle.next_id,
+        }
+
+    def _read(self, with_iterators: bool, also: Collection[str] = ()) -> _Mark:
+        if not self._variables:
+            return _Mark({})
+        mark = _Mark(self._variables.read(also))
+        if with_iterators:
+            chains = self._chains()
+            mark.counts, mark.site = [chain.counts() for _, chain in chains], variables.site()
+            mark.lost = {f"the loop at {at}": c.obstacle for at, c in chains if c.obstacle}
+        return mark
+
+    def _chains(self) -> list[tuple[str, Chain]]:
+        found = self._variables.iterators() if self._variables else []
+        return [(at, Chain(iterator, is_replayed=True)) for at, iterator in found]
+
+    def _encode_mark(self, mark: _Mark, encoder: ChangeEncoder) -> Node:
+        values = {
+            name: encoder.encode(value, name)
+            for name, value in mark.values.items()
+            if not is_same_value(self._initial.get(name, ABSENT), value)
+        }
+        return {ScriptKey.VALUES: values, ScriptKey.COUNTS: mark.counts, ScriptKey.SITE: mark.site}
+
+    def _name_the_lost(self, lost: Mapping[str, str], now: _Mark, remade: list[str]) -> None:
+        # What the top of the epoch makes is made again, but an iterator would start over.
+        again = [name for name in remade if kind_of(now.values[name]) is not Kind.ITERATOR]
+        for path, what in {**lost, **now.lost}.items():
+            is_made_again = any(_is_within(path.removeprefix("the class of "), n) for n in again)
+            is_twice = path in now.lost and what in lost.values()
+            if path in self._named or is_made_again or is_twice:
+                continue
+            self._named.add(path)
+            remedy = _REMEDIES.get(what, "Keep its state in plain variables, or in run.state.")
+            is_within_epoch = path in now.lost or any(_is_within(path, name) for name in remade)
+            if is_within_epoch and self._attempt.position.within:
+                remedy = f"{remedy.removesuffix('.')}, or use --resume-at epoch."
+            name = _TABLE.sub(r".\1", path)
+            self._attempt.say(f"a resume will not be exact: {name} ({what}) is not saved. {remedy}")
+            if self._attempt.group.is_rank_zero:
+                self._attempt.log_event(Event.NOT_KEPT, name=name, cause=what, remedy=remedy)
+
+    def _list_the_kept(self, mark: Node, edits: list[Node]) -> None:
+        """Journal the names of what is kept, for `onward show`, whenever there are new ones."""
+        names = [name for name, node in mark[ScriptKey.VALUES].items() if _has_state(node)]
+        for edit in edits:
+            path, changed = edit[EditKey.PATH], edit.get(EditKey.ATTRIBUTES)
+            inner = [f"{path}.{name}" for name, node in changed or () if _has_state(node)]
+            names += inner if changed else [path]
+        names = [_TABLE.sub(r".\1", name).removesuffix(".cell_contents") for name in names]
+        if len(self._kept) < _MOST_LISTED and not self._kept.keys() >= set(names):
+            self._kept |= dict.fromkeys(names[:_MOST_LISTED])
+            if self._attempt.group.is_rank_zero:
+                self._attempt.log_event(Event.KEPT, names=list(self._kept))
+
+    # Restoring
+
+    def restore(
+        self, node: Node, decoder: Decoder, point: str, saved: Position, is_restart: bool
+    ) -> None:
+        """Put back the objects' changes and the variables, with the script at a `RestorePoint`."""
+        self._saved = None
+        if not node or not self._baseline or node[ScriptKey.LOOP] != self._loop:
+            return
+        self._named |= set(node[ScriptKey.NAMED] if is_restart else ())
+        # A hook that the script adds later must not take the key of one that is restored.
+        RemovableHandle.next_id = max(RemovableHandle.next_id, node[ScriptKey.NEXT_HOOK])
+        changes = ChangeDecoder(decoder, self._baseline)
+        self._saved = node, changes
+        marks = node[ScriptKey.MARKS]
+        mark, is_in_pass = marks[Moment.NOW], point == RestorePoint.PASS
+        if is_in_pass and not saved.within:
+            mark = marks.get(Moment.CUT, mark)
+        elif saved.within and not is_in_pass:  # Its `for` statements have yet to begin.
+            mark = {**mark, ScriptKey.COUNTS: None}
+        present = self._pair(mark, changes)
+        changes.apply(node[ScriptKey.EDITS], undo_others=not self._is_rewinding)
+        # After a change of the config, what the epoch's top has just computed from it stays.
+        is_changed = is_in_pass and node[ScriptKey.GIVEN] != self._given
+        remade = node[ScriptKey.REMADE] if is_changed else ()
+        fresh = [name for name in remade if name in present and _is_setting(present[name])]
+        self._assign(mark, changes, present, fresh)
+
+    def recall(self, moment: str) -> None:
+        """Give a resumed script's variables the values of an earlier moment in the epoch."""
+        if self._saved and (mark := self._saved[0][ScriptKey.MARKS].get(moment)):
+            changes = self._saved[1]
+            self._assign(mark, changes, self._pair(mark, changes), ())
+
+    def has_yet_to_arrive(self, moment: str) -> bool:
+        """Tell whether the script asks for a batch at another line than it did at that moment."""
+        mark = self._saved[0][ScriptKey.MARKS].get(moment) if self._saved else None
+        if not mark or not self._variables:
+            return False
+        return variables.is_elsewhere(variables.site(), mark[ScriptKey.SITE])
+
+    def confirm(self) -> None:
+        """Say what the saved state had that the script no longer has."""
+        if self._saved and (missing := self._saved[1].missing):
+            name = _TABLE.sub(r".\1", missing[0])
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            self._attempt.say(f"the script has changed, so the saved {name}{others} is left out")
+        self._saved, self._is_rewinding = None, False
+
+    def _pair(self, mark: Node, decoder: ChangeDecoder) -> dict[str, Any]:
+        saved = mark[ScriptKey.VALUES]
+        present = self._variables.read(also=saved) if self._variables else {}
+        for name, node in saved.items():
+            decoder.pair(node, present.get(name, ABSENT))
+        return present
+
+    def _assign(
+        self, mark: Node, decoder: ChangeDecoder, present: Mapping[str, Any], fresh: Collection[str]
+    ) -> None:
+        if not self._variables:
+            return
+        saved = {name: decoder.decode(node) for name, node in mark[ScriptKey.VALUES].items()}
+        initial = {} if self._is_rewinding else self._initial
+        values = {name: initial[name] for name in present if name in initial} | saved
+        self._variables.write(
+            {k: v for k, v in values.items() if v is not ABSENT and k not in fresh}
+        )
+        chains = self._chains() if mark[ScriptKey.COUNTS] is not None else []
+        for (_, chain), counts in zip(chains, mark[ScriptKey.COUNTS] or (), strict=False):
+            chain.set_counts(counts)
+
+    def _left_out(self) -> set[int]:
+        return {id(each) for group in self.ignored.values() for each in group}
+
+    def _make_baseline(self) -> Baseline:
+        tracked, found = self._tracked, self._variables
+        ignored = self._left_out()
+        ignored.update(map(id, found.script_modules if found else ()))
+        without: dict[int, Collection[object]] = {}
+        for value in tracked.objects.values():
+            _leave_out_state_dict(value, ignored, without)
+        prepared = {f"prepared[{n}]": module for n, module in enumerate(tracked.prepared)}
+        roots = {**self.data, **self._initial, **(found.modules if found else {}), **prepared}
+        roots |= self.roots if found else {}
+        stored = {**tracked.objects, "run.state": self._values}
+        return Baseline(roots, stored=stored, ignored=ignored, without=without)
+
+
+def _leave_out_state_dict(
+    value: Any, ignored: set[int], without: dict[int, Collection[object]]
+) -> None:
+    """Note the parts of a tracked object that are saved with its `state_dict`."""
+    if isinstance(value, torch.nn.Module):
+        ignored.update(map(id, value.parameters()), map(id, value.buffers()))
+        for part in value.modules():
+            without[id(part)] = ["training"]
+            if any(map(is_sharded, own_parameters(part).values())):  # FSDP2 swaps them.
+                ignored.add(id(own_parameters(part)))
+    elif type(value).__module__.startswith("onward."):
+        ignored.add(id(value))
+    elif getattr(type(value), "state_dict", None) is torch.optim.Optimizer.state_dict:
+        without[id(value)] = ["state", "defaults"]
+        without |= {id(group): group.keys() - {"params"} for group in value.param_groups}
+    elif isinstance(value, LRScheduler):
+        without[id(value)] = [
+            key for key in value.state_dict() if _is_setting(vars(value).get(key))
+        ]
+
+
+def _holdable(values: Mapping[str, Any], baseline: Baseline | None) -> dict[str, Any]:
+    """Leave out new iterators and progress bars: a pass ends when the script lets go of it."""
+    known = baseline.by_id if baseline else {}
+    return {
+        name: value
+        for name, value in values.items()
+        if id(value) in known or kind_of(value) not in (Kind.ITERATOR, Kind.OUTSIDE)
+    }
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(kind_of(item) is Kind.VALUE for item in value)
+    return kind_of(value) is Kind.VALUE
+
+
+def _has_state(node: Node) -> bool:
+    kinds = (NodeKind.NOT_STORED, NodeKind.KNOWN, NodeKind.NAME)
+    return not isinstance(node, dict) or node.get(NodeKey.KIND) not in kinds
+
+
+def _is_within(path: str, name: str) -> bool:
+    return path == name or (path.startswith(name) and path[len(name)] in "./[")
