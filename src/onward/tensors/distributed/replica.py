@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from onward.errors import UsageError, suggestion
 from onward.tensors import torch_private
 from onward.tensors.distributed.ordered_sum import OrderedSum
+from onward.tensors.modules import BufferSlots
 
 # Torch has renamed this option.
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -48,7 +49,8 @@ class Replica(DistributedDataParallel):
     def __init__(self, module: torch.nn.Module, traffic: Traffic, **options: Any) -> None:
         # Onward hands the buffers round itself, once per step, and never during validation.
         options.pop("broadcast_buffers", None)
-        super().__init__(module, **{**options, _SYNC_BUFFERS: False})
+        with _without_sparse_buffers(module):
+            super().__init__(module, **{**options, _SYNC_BUFFERS: False})
         vars(self).update(
             {name: getattr(module, name) for name in _TAKEN_OVER},
             module=module,
@@ -125,6 +127,23 @@ class Replica(DistributedDataParallel):
     def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
         self.module.apply(fn)
         return self
+
+
+@contextlib.contextmanager
+def _without_sparse_buffers(module: torch.nn.Module) -> Iterator[None]:
+    """Hide the sparse buffers, which DDP would fail to send to the other ranks at its start."""
+    hidden = [
+        (owner, key, buffer)
+        for owner, key in BufferSlots([module]).each
+        if (buffer := owner[key]) is not None and buffer.layout != torch.strided
+    ]
+    for owner, key, _ in hidden:
+        owner[key] = None
+    try:
+        yield
+    finally:
+        for owner, key, buffer in hidden:
+            owner[key] = buffer
 
 
 def options_for(strategy: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
