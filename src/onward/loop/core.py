@@ -509,9 +509,10 @@ class Core:
             self._begin_training()
 
     def _begin_training(self) -> None:
-        self.state.confirm(self.attempt.resume_target)
+        saved = self.attempt.resume_target
+        self.state.confirm(saved)
         self.attempt.resume_target = self._resume_pass = None
-        self.snapshots.begin()
+        self.snapshots.begin(is_restart=bool(saved and saved.in_memory))
         self._status.alive(Phase.SCRIPT)
 
     def _restore(self, point: str, earlier: SnapshotFiles | None = None) -> None:

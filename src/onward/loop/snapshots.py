@@ -12,7 +12,7 @@ from onward.loop.drift import DriftGuard
 from onward.loop.metrics import MetricLog
 from onward.loop.state import State
 from onward.protocol.status import Phase
-from onward.state.file import Buffer, StateFile, identify
+from onward.state.file import Buffer, StateFile, identify, without_garbage_collection
 from onward.store.slots import Snapshot
 from onward.store.snapshots import SnapshotFiles
 
@@ -50,9 +50,12 @@ class Snapshots:
         self._pass_ended_at: float | None = None
         self._gap = math.inf  # from a pass's end to the next safe point, the last time
 
-    def begin(self) -> None:
-        """Tell the store that training begins or goes on. Raises for unstorable state."""
-        self._store.began(self._position.step, self._capture.size())
+    def begin(self, is_restart: bool) -> None:
+        """Tell the store that training begins or goes on. Raises for unstorable state.
+
+        A restart does not measure the state: the launch has, and that takes as long as restoring.
+        """
+        self._store.began(self._position.step, 0 if is_restart else self._capture.size())
         self._status.began = True
         self._revision, self.stopped_with = self._position.revision, None
         self._plan_next_save()
@@ -231,6 +234,7 @@ class Capture:
         self._drift = DriftGuard(attempt, state.tracked)
         self._buffers: dict[Path, Buffer] = {}
 
+    @without_garbage_collection()
     def size(self) -> int:
         """Return the size of a checkpoint in bytes. Raises for state that cannot be stored."""
         files = self._state.files()
@@ -238,6 +242,7 @@ class Capture:
             file.release()
         return sum(self._exchange(sum(file.layout.size for file in files.values())))
 
+    @without_garbage_collection()
     def take(self, snapshot: Snapshot, wait: bool) -> bool:
         """Claim files and fill them. Returns whether that is done, so that they can be published.
 

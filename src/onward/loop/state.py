@@ -19,7 +19,7 @@ from onward.loop.script_state import ScriptState
 from onward.runs.paths import STATE_FILE, rank_file
 from onward.state.decode import Decoder, copy_generator
 from onward.state.encode import Encoder, Node
-from onward.state.file import StateFile, StoredStateFile
+from onward.state.file import StateFile, StoredStateFile, without_garbage_collection
 from onward.state.identity import (
     ObjectsByPath,
     at_paths,
@@ -148,6 +148,7 @@ class State:
         self._last = StateFile(tree, encoder.tensors, weights, self._last)
         return {rank_file(group.rank): self._last}
 
+    @without_garbage_collection()
     def restore(self, saved: SnapshotFiles, point: str, is_final: bool = False) -> None:
         """Load what fits. The script may still be on its way to building the rest."""
         group, device = self._attempt.group, self._attempt.device

@@ -141,12 +141,13 @@ class Decoder:
         )
 
     def _tensor(self, node: Node) -> torch.Tensor:
-        if node[NodeKey.VALUE] not in self.tensors:
+        if is_first := node[NodeKey.VALUE] not in self.tensors:
             self.tensors[node[NodeKey.VALUE]] = self._copy(node)
         tensor = self.tensors[node[NodeKey.VALUE]]
         trainable = node.get(NodeKey.REQUIRES_GRAD, False)
         if not node.get(NodeKey.PARAMETER):
-            return tensor.detach().requires_grad_() if trainable else tensor.detach()
+            is_ready = is_first and not trainable
+            return tensor if is_ready else tensor.detach().requires_grad_(trainable)
         is_live = isinstance(tensor, torch.nn.Parameter)
         return tensor if is_live else torch.nn.Parameter(tensor, trainable)
 

@@ -242,7 +242,7 @@ class Encoder:
     def _store(self, tensor: torch.Tensor, path: str) -> str:
         """Return the tensor's name in the file. Tied weights get one and are stored once."""
         key = _identity(tensor)
-        if tensor.is_conj() or tensor.is_neg():
+        if (tensor.dtype.is_complex and tensor.is_conj()) or tensor.is_neg():
             return self._store(tensor.resolve_conj().resolve_neg(), path)
         if key not in self._names:
             name = path.encode(errors="replace").decode()
@@ -250,8 +250,8 @@ class Encoder:
                 name += "'"
             self._names[key] = name
             self.tensors[name] = tensor
-            storage = tensor.untyped_storage()
-            self._views[storage.data_ptr() or name][name] = tensor
+            if address := tensor.data_ptr():
+                self._views[address - tensor.storage_offset() * tensor.itemsize][name] = tensor
         return self._names[key]
 
     def _array(self, value: Any, path: str) -> Node:

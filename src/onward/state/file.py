@@ -3,14 +3,16 @@
 A state file is one rank's part of a snapshot or a checkpoint, laid out as safetensors.
 """
 
+import contextlib
 import ctypes
 import functools
+import gc
 import json
 import math
 import mmap
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,22 @@ _POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, from Linux 5.14 on
 _CHUNK = 16 << 20
 
 
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Pause Python's collector while a state is taken or restored.
+
+    Each tensor makes several small objects. With many tensors, the collections that those set off
+    would take as long as the work itself, and find nothing.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class StateFile:
     """Lays out one state file, ready to be copied into a `Buffer` or written to disk.
 
@@ -56,7 +74,7 @@ class StateFile:
         weights: Sequence[str],
         last: "StateFile | None" = None,
     ) -> None:
-        text = json.dumps(tree, separators=(",", ":")).encode()
+        text = json.dumps(tree, separators=(",", ":"), check_circular=False).encode()
         # Spare room keeps the layout, and so all that is cached for it, while the text grows.
         self.text = text.ljust(1 << (len(text) + 1024).bit_length())
         self.tensors = {name: _storable(tensor) for name, tensor in tensors.items()}
@@ -102,7 +120,8 @@ class StateFile:
 
 
 def _storable(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
+    if tensor.requires_grad or type(tensor) is not torch.Tensor:
+        tensor = tensor.detach()
     return tensor if tensor.dtype in DTYPE_NAMES else _as_bytes(tensor)
 
 
