@@ -225,6 +225,7 @@ class Tree:
     PARTS: Final = "parts"
     RANKS: Final = "ranks"
     SAME_OBJECTS: Final = "anchored"
+    SAME_TENSORS: Final = "anchored_tensors"
     LOOSE_PARAMETERS: Final = "loose_parameters"
     OPTIMIZER_SHARES: Final = "optimizer_shares"
     SHARED: Final = "shared"

@@ -23,8 +23,10 @@ from onward.state.file import StateFile, StoredStateFile, without_garbage_collec
 from onward.state.identity import (
     ObjectsByPath,
     at_paths,
+    fill_tensors,
     objects_by_path,
     preserve_identity,
+    stored_names,
     unchanged,
 )
 from onward.state.optimizers import Change
@@ -142,6 +144,8 @@ class State:
         sections[Tree.SAME_OBJECTS] = {
             point: unchanged(old, objects) for point, old in self._identities.items()
         }
+        since_loop = at_paths(objects, sections[Tree.SAME_OBJECTS][RestorePoint.LOOP])
+        sections[Tree.SAME_TENSORS] = stored_names(since_loop, encoder)
         if to_resume_from:  # It comes last, so that no other section depends on it.
             sections[Tree.SCRIPT] = self.script.encode(encoder)
         tree = encoder.tree(**sections)
@@ -162,6 +166,8 @@ class State:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
         self.changes, self._misfit = [], None
         before, self._point = self._objects(), point
+        at_loop = self._identities[RestorePoint.LOOP]
+        fill_tensors(at_loop, own_file.tree.get(Tree.SAME_TENSORS, {}), own_decoder)
         # First, as it gives the tracked objects the structure that their state has to fit.
         changes, position = own_file.tree.get(Tree.SCRIPT), self.position_in(saved)
         self.script.restore(changes, own_decoder, point, position, is_restart=saved.in_memory)
@@ -186,7 +192,7 @@ class State:
         self.values.clear()
         self.values.update(decoder.decode(file.tree[Tree.VALUES]))
         same = file.tree[Tree.SAME_OBJECTS]
-        since_loop = at_paths(self._identities[RestorePoint.LOOP], same[RestorePoint.LOOP])
+        since_loop = at_paths(at_loop, same[RestorePoint.LOOP])
         preserve_identity(self._objects(), since_loop, at_paths(before, same[point]))
         for name, state in parts.items():
             self._parts[name].load_state_dict(state)
@@ -216,6 +222,7 @@ class State:
         """Warn of weights that are trained but not stored: a resume would have random values."""
         encoder = Encoder()
         self.tracked.encode(encoder)
+        encoder.encode(self.values, "run.state")
         for name, optimizer in self.tracked.hand_written.optimizers.items():
             weights = [local_part(p) for p in parameters_of(optimizer) if not is_lazy(p)]
             if any(weight.numel() and not encoder.name_of(weight) for weight in weights):

@@ -9,8 +9,9 @@ from typing import Any
 import numpy
 import torch
 
-from onward.state.decode import copy_generator
-from onward.state.encode import SCALARS, attributes, label
+from onward.format import NodeKey
+from onward.state.decode import Decoder, copy_generator
+from onward.state.encode import SCALARS, Encoder, attributes, label
 from onward.state.objects import has_state_dict, is_plain_object
 from onward.tensors.seeds import GENERATORS
 from onward.tensors.writing import write_into
@@ -70,6 +71,23 @@ def unchanged(before: ObjectsByPath, now: ObjectsByPath) -> list[str]:
 def at_paths(objects: ObjectsByPath, paths: Collection[str]) -> ObjectsByPath:
     """Return the objects at those of the paths that lead to one."""
     return {path: objects[path] for path in paths if path in objects}
+
+
+def stored_names(objects: ObjectsByPath, encoder: Encoder) -> dict[str, str]:
+    """Return the names under which the tensors among these objects are stored, by their paths."""
+    tensors = {path: value for path, value in objects.items() if type(value) is torch.Tensor}
+    return {path: name for path, tensor in tensors.items() if (name := encoder.name_of(tensor))}
+
+
+def fill_tensors(objects: ObjectsByPath, names: Mapping[str, str], decoder: Decoder) -> None:
+    """Fill live tensors before anything is decoded, so that all that refers to one shares it.
+
+    That includes the script's variables, which `preserve_identity` does not reach.
+    """
+    for path, name in names.items():
+        live = objects.get(path)
+        if type(live) is torch.Tensor and write_into(live, decoder.view({NodeKey.VALUE: name})):
+            decoder.tensors[name] = live
 
 
 def preserve_identity(now: ObjectsByPath, *before: ObjectsByPath) -> None:
