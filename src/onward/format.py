@@ -122,6 +122,7 @@ class Event:
     SKIPPED_STEP: Final = "poisonous_step"
     DECISIONS_DROPPED: Final = "lessons_dropped"
     SPLIT: Final = "split"
+    SPLIT_TESTED: Final = "split_tested"
 
     # For programs that write their own checkpoints.
     HANDED_OVER: Final = "handed_over"
@@ -169,6 +170,16 @@ FINGERPRINTS_HEADER = Fields(
 )
 
 
+class SplitVerdict:
+    """`verdict` in the journal's `split_tested` event: whether a loss adds up over samples."""
+
+    ADDS_UP: Final = "adds_up"
+    DIFFERS: Final = "differs"
+    SUMS: Final = "sums"
+    VANISHES: Final = "vanishes"  # not tested, but single samples give no loss or no gradient
+    UNTESTED: Final = "untested"
+
+
 class Seed:
     """The names of the seed streams. Their `repr` is hashed, so they must stay plain strings."""
 
@@ -185,6 +196,8 @@ class Seed:
     SAMPLES: Final = "samples"
     SHARD: Final = "shard"
     OWN: Final = "own"  # joins the script's own seeds to the run's
+    HELD_GENERATOR: Final = "held generator"
+    SPLIT_TEST: Final = "split test"
     TENSORFLOW: Final = "tensorflow"
 
 
@@ -340,6 +353,7 @@ MEMORY_LIMIT = Fields(fitted="fitted", failed="failed", calm="calm", patience="p
 LOSS_SCALE = Fields(scale="scale", good_updates="good_updates")
 SKIPS = Fields(
     split_batches="split_batches",
+    split_findings="split_findings",
     steps_left_out="steps_left_out",
     _nonfinite_count="nonfinite_count",
     _nonfinite_steps="nonfinite_steps",
@@ -503,7 +517,17 @@ class StreamState:
     ATTRIBUTES: Final = "attributes"
     WORKERS: Final = "workers"
     SEEDS: Final = "seeds"
+    NESTED: Final = "nested"
+    SET_BY_SCRIPT: Final = "set_by_script"
     SEEN: Final = "seen"
+
+
+class NestedState:
+    """The keys under `StreamState.NESTED`: values deeper than a stream's attributes, by path."""
+
+    NOW: Final = "now"
+    BEFORE_PASS: Final = "before_pass"
+    NEW_IN_PASS: Final = "new_in_pass"
 
 
 class ShardsState:
@@ -514,7 +538,9 @@ class ShardsState:
     SEEN: Final = "seen"
 
 
-STREAM_MARK = Fields(batches="batches", state="state", digest="digest", ended="ended")
+STREAM_MARK = Fields(
+    batches="batches", state="state", digest="digest", ended="ended", generators="generators"
+)
 
 # `run.json` and `manifest.json`.
 

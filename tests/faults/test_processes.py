@@ -279,3 +279,42 @@ def test_an_unchanged_torchrun_script_is_restarted_on_all_ranks(lab):
     assert output.count("total 3") == 2
     assert output.count("store {'127.0.0.1'}") == 2
     assert "rank 1: abort" in output
+
+
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.system)])
+def test_a_split_on_one_rank_has_all_test_the_loss_once_and_changes_no_bit(lab, strategy):
+    script = """
+        import torch, onward
+        from torch import nn
+        from onward.worker.run import core_of
+
+        run = onward.start()
+        data = torch.utils.data.TensorDataset(torch.randn(32, 4), torch.randn(32, 4))
+        layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
+        model = run.prepare(layers, blocks=[layers[0]])  # The root has weights of its own.
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.track(model=model, optimizer=optimizer)
+        train = run.loader(data, 16)
+        if run.dir.name == "untested":
+            core_of(run).skips.split_findings["training train optimizer"] = ""
+
+        def loss_fn(batch):
+            if run.rank == 1 and len(batch[0]) > 4:
+                raise MemoryError
+            logits = model(batch[0]) @ batch[1].T
+            return nn.functional.cross_entropy(logits, torch.arange(len(logits)))
+
+        for epoch in run.epochs(2):
+            for batch in train:
+                result = run.update(optimizer, loss_fn, batch)
+        print("last loss", result.loss.hex())
+    """
+    path, options = lab.write("split.py", script), ["--nproc", "2", "--strategy", strategy]
+    tested, untested = (
+        lab.onward("run", *options, "--dir", name, path).finish() for name in ("tested", "untested")
+    )
+
+    assert [e["verdict"] for e in events(lab.folder / "tested", "split_tested")] == ["differs"]
+    assert tested.count("does not add up") == 2  # at once, and in the last lines
+    losses = [re.findall("last loss (.+)", one)[0] for one in (tested, untested)]
+    assert losses[0] == losses[1]

@@ -84,7 +84,7 @@ def test_the_limit_is_learned_survives_a_resume_and_is_probed_upward(start):
     lengths = [40 if index % 12 == 0 else 5 for index in range(48)]
 
     def launch(epochs, room):
-        run = start()
+        run = start(variables="off")  # Or `tried` would be restored too.
         model, optimizer = language_model(run)
         tried = []
 
@@ -313,3 +313,22 @@ def test_a_retry_puts_tracked_generators_and_other_optimizers_gradients_back(sta
     assert draws[0] == draws[1] != draws[2]
     assert head.bias.grad.item() == 1
     assert body.bias.grad.item() == head.weight.item()
+
+
+@pytest.mark.parametrize("with_dense", [False, True])
+def test_clipping_takes_sparse_gradients(start, with_dense):
+    run = start()
+    model = nn.Sequential(nn.Embedding(5, 3, sparse=True), *[nn.Linear(3, 1)][:with_dense])
+    reference, rows = copy.deepcopy(model), torch.tensor([1, 1, 1, 4])
+    reference[0].sparse = False
+    reference(rows).square().sum().backward()
+    assert nn.utils.clip_grad_norm_(reference.parameters(), 0.01) > 0.01
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run.track(model=model, optimizer=optimizer)
+
+    for _ in run.steps(1):
+        run.update(optimizer, lambda: model(rows).square().sum(), clip=0.01)
+
+    assert model[0].weight.grad.is_sparse
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.to_dense(), theirs.grad)

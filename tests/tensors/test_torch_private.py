@@ -354,3 +354,25 @@ class PatchingWorkerInfo:
 
 def test_a_workers_info_can_be_patched_and_replaced():
     assert list(DataLoader(PatchingWorkerInfo(), None, num_workers=1)) == [[123, "replaced"]]
+
+
+def test_a_dispatch_mode_learns_which_tensors_an_operation_writes_to():
+    written = []
+
+    class Mode(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            written.extend(map(id, torch_private.written_by(operation, args, kwargs or {})))
+            return operation(*args, **(kwargs or {}))
+
+    read, changed, out, norm = (
+        torch.ones(2, 2),
+        torch.ones(2, 2),
+        torch.ones(2, 2),
+        nn.BatchNorm1d(2),
+    )
+    with Mode():
+        changed.add_(read)
+        torch.add(read, read, out=out)
+        norm(read)
+    assert {id(changed), id(out), id(norm.running_mean)} <= set(written)
+    assert id(read) not in written

@@ -5,6 +5,7 @@ from collections.abc import Container, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from onward.errors import announce
 from onward.tensors.torch_private import pin_batch
 
 # The cause given for a sample that is left out unread, because the journal says so.
@@ -26,6 +27,17 @@ class PassSpec:
     training: bool = True  # False for a pass that is no part of the position
     # By batch: the places in it of samples that the journal says to leave out.
     unreadable: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    resumes_within: bool = True  # False if the run only ever goes on from the top of an epoch
+
+    def warn(self, text: str) -> None:
+        """Tell the user what keeps this source from resuming exactly. Only one rank speaks."""
+        if self.training and 0 in self.own_lanes:
+            announce(text)
+
+    def warn_within_pass(self, text: str) -> None:
+        """Warn of something that matters only to a resume in the middle of a pass."""
+        if self.resumes_within:
+            self.warn(text)
 
 
 class TooLarge:

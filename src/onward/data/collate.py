@@ -4,6 +4,7 @@ Two common cases are done more quickly than by torch, with the same result: samp
 of tensors, and the rows of a `TensorDataset`.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch.utils import data
 
 from onward.data.batch import Lane, TooLarge
+from onward.data.generators import HeldGenerators
 from onward.tensors.memory import is_out_of_memory
 from onward.tensors.torch_private import COLLATE_FUNCTIONS, collate_tensors
 from onward.tensors.trees import byte_size, is_stacked
@@ -25,13 +27,29 @@ class Collation:
     collate: Callable[[Any], Any]
     cost: Callable[[Any], float] | None
     batched: bool  # False where each sample passes through alone, as with `batch_size=None`
+    generators: HeldGenerators | None = None  # those of the script's own collate function
+    # False in a run that was begun under format 1, which seeded only the numbered generators.
+    seeds_named: bool = True
 
-    def join(self, samples: Sequence[Any]) -> Any:
-        """Collate the samples, or return `TooLarge` if that runs out of memory."""
+    def begin_pass(self) -> None:
+        if self.generators:
+            self.generators.forget()
+
+    def join(self, samples: Sequence[Any], seed: int = 0) -> Any:
+        """Collate the samples, or return `TooLarge` if that runs out of memory.
+
+        `seed` is for the generators that the collate function holds.
+        """
         try:
             if self.collate is data.default_collate and self.batched:
                 return _default_collate(samples)
-            return self.collate(samples if self.batched else samples[0])
+            held, argument = self.generators, samples if self.batched else samples[0]
+            if held and held.searched_in != os.getpid():
+                held.search()
+            if held and held.found:
+                with held.seeded(seed):
+                    return self.collate(argument)
+            return self.collate(argument)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -42,7 +60,7 @@ class Collation:
         # Costs are taken first, because a collate function may take the samples apart.
         costs = self.costs(samples) if self.cost else None
         loose_bytes = byte_size(samples) if costs else 0
-        lane.data = self.join(samples)
+        lane.data = self.join(samples, lane.seed)
         if costs:
             stacked = is_stacked(lane.data, len(costs))
             padded = stacked and byte_size(lane.data) > loose_bytes

@@ -14,14 +14,17 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import get_worker_info
 
-from onward.data.attributes import own_generators
 from onward.data.batch import KNOWN_UNREADABLE, Batch, Lane, PassSpec, cut_into_lanes
 from onward.data.collate import Collation, can_gather, gather
+from onward.data.generators import HeldGenerators
+from onward.data.kept import digest_of
 from onward.data.order import Order
+from onward.data.reach import Reach
+from onward.data.watch import Changes, StepWatch
 from onward.data.workers import Workers, is_death_of_worker
-from onward.errors import describe
+from onward.errors import announce, describe
 from onward.tensors import openmp, torch_private
-from onward.tensors.seeds import HOST, reseed
+from onward.tensors.seeds import HOST
 
 T = TypeVar("T")
 
@@ -55,6 +58,10 @@ class IndexedSource:
         self._fetcher = Fetcher(dataset, collation)
         needs_torch = options.get("num_workers") or options.get("pin_memory")
         self._workers = Workers(self._fetcher, options) if needs_torch else None
+        self._roots = {"dataset": dataset, "collate_fn": collation.collate}
+        self._watch = StepWatch(self._roots) if options.get("num_workers") else None
+        self._are_persistent = bool(options.get("persistent_workers"))
+        self._since_workers_began: Changes | None = None
 
     def batch_count(self) -> int | None:
         return self._order.batch_count()
@@ -63,10 +70,12 @@ class IndexedSource:
         return len(self._dataset) if hasattr(self._dataset, "__len__") else None
 
     def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
+        self._fetcher.begin_pass(pass_spec)
         requests = _requests(self._order.batches(pass_spec), pass_spec)
-        if self._workers:
-            return self._from_workers(self._workers, requests)
-        return self._in_this_process(requests)
+        if not self._workers:
+            return self._in_this_process(requests)
+        batches = self._from_workers(self._workers, requests)
+        return self._watch.over(batches, pass_spec) if self._watch else batches
 
     def _in_this_process(self, requests: Iterable[BatchRequest]) -> Generator[Batch, None, None]:
         fetch = self._fetcher.__getitem__
@@ -79,6 +88,11 @@ class IndexedSource:
     def _from_workers(
         self, workers: Workers, requests: Iterable[BatchRequest]
     ) -> Generator[Batch, None, None]:
+        if self._are_persistent:
+            changes = self._since_workers_began
+            if changes and (changes.run_attributes or changes.paths()):
+                workers.close()  # Their copy of the data set is out of date.
+            self._since_workers_began = Changes(self._roots)
         with closing(workers.read(requests)) as batches:
             for batch in batches:
                 if batch.unreadable:
@@ -89,7 +103,10 @@ class IndexedSource:
         self._fetcher.failed_before.update(str(key) for _, key, _ in batch.unreadable)
 
     def samples_of(self, lane: Lane) -> list[Any]:
-        return on_one_thread(self._fetcher.samples_of, lane)
+        samples = on_one_thread(self._fetcher.samples_of, lane)
+        if self._watch:
+            self._watch.excuse()  # Reading may have filled a cache.
+        return samples
 
     def state_dict(self) -> dict[str, Any]:
         return self._order.state_dict()
@@ -144,8 +161,14 @@ class Fetcher:
         self._collation = collation
         self._gathers = can_gather(dataset, collation)
         self.failed_before: set[str] = set()  # Indices that get no second try, as that takes time.
-        self._generators: list[Any] = []
-        self._searched_in: int | None = None  # a process; `worker_init_fn` may add a generator
+        self._generators = HeldGenerators("dataset", dataset, with_named=collation.seeds_named)
+        self._has_read = self._is_first_pass = False
+
+    def begin_pass(self, pass_spec: PassSpec) -> None:
+        """Look for generators again, as the script may have added or replaced some."""
+        self._is_first_pass = pass_spec.training and pass_spec.number == 0
+        self._generators.forget()
+        self._collation.begin_pass()
 
     def __getitem__(self, request: BatchRequest) -> Batch:
         batch = Batch(request.number, len(request.keys), request.last)
@@ -185,31 +208,64 @@ class Fetcher:
                 else:
                     time.sleep(PAUSES[failures[place] - 1])
 
-    def _seed(self, lane: Lane) -> None:
-        if self._searched_in != os.getpid():
-            self._generators, self._searched_in = own_generators(self.dataset), os.getpid()
+    def samples_of(self, lane: Lane) -> list[Any]:
+        """Read the lane's samples under its seed. The first that fails raises `_Unreadable`."""
+        held = self._generators
+        if held.searched_in != os.getpid():
+            held.search()
+        return self._read(lane) if self._has_read else self._read_first(lane)
+
+    def _read_first(self, lane: Lane) -> list[Any]:
+        """Read this process's first lane, and look at what that does to the data set."""
+        worker = get_worker_info()
+        is_examined = worker and worker.id == lane.number == 0 and self._is_first_pass
+        places = Reach({"dataset": self.dataset}).places if is_examined else {}
+        numbers = {
+            path: v for path, place in places.items() if type(v := place.get()) in (int, float)
+        }
+        samples, count = self._read(lane), len(self._generators.found)
+        self._has_read = True
+        self._generators.search()
+        if len(self._generators.found) > count:  # It makes its generator when it first needs one.
+            return self._read(lane)
+        counters = {
+            path: now for path, old in numbers.items() if (now := places[path].get()) is not old
+        }
+        if counters:  # If a second read differs, they are more than a cache's statistics.
+            if digest_of(samples) != digest_of(self._read(lane)):
+                announce(
+                    f"reading a sample changes {next(iter(counters))}, and so the later samples. "
+                    "That cannot be saved from loader workers, so a resume will not be exact. "
+                    "Use num_workers=0."
+                )
+            for path, value in counters.items():
+                places[path].set(value)
+        return samples
+
+    def _seeded(self, lane: Lane, read: Callable[[list[Any]], list[Any]]) -> list[Any]:
         HOST.seed(lane.seed)
         if get_worker_info():  # Some data sets seed themselves from it.
             torch_private.patch_worker_info("seed", lane.seed)
-        for number, generator in enumerate(self._generators):
-            reseed(generator, lane.seed + 0x4000_0000 + (number << 24))
+        if not self._generators.found:
+            return read(lane.keys)
+        with self._generators.seeded(lane.seed):
+            return read(lane.keys)
 
-    def samples_of(self, lane: Lane) -> list[Any]:
-        """Read the lane's samples under its seed. The first that fails raises `_Unreadable`."""
+    def _read(self, lane: Lane) -> list[Any]:
         dataset = self.dataset
-        self._seed(lane)
         if self._collation.batched and lane.keys and getattr(dataset, "__getitems__", None):
             is_known = self.failed_before and self.failed_before & set(map(str, lane.keys))
             for pause in () if is_known else (*PAUSES, 0):
                 try:
-                    many: list[Any] = dataset.__getitems__(lane.keys)
-                    return many
+                    return self._seeded(lane, dataset.__getitems__)
                 except Exception:
                     time.sleep(pause)
-                    self._seed(lane)
-        samples = []
+        return self._seeded(lane, self._one_by_one)
+
+    def _one_by_one(self, keys: list[Any]) -> list[Any]:
+        dataset, samples = self.dataset, []
         try:
-            for key in lane.keys:
+            for key in keys:
                 samples.append(dataset[key])
         except Exception as error:
             if is_death_of_worker(error):

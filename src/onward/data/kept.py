@@ -10,12 +10,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy
 import torch
+import xxhash
 
 from onward.data.batch import Batch, Lane, PassSpec, cut_into_lanes
 from onward.data.collate import Collation
 from onward.errors import OnwardError
 from onward.tensors.seeds import HOST
+from onward.tensors.trees import leaves
 
 # Samples that are read before their lanes are known are read this far from a lane's seed.
 READ_SEED = 0x1000_0000
@@ -89,6 +92,18 @@ def assemble(
             collation.fill(lane, lane.samples())
             batch.lanes.append(lane)
     return batch
+
+
+def digest_of(samples: Any) -> str:
+    """Hash the numbers and text in some samples."""
+    digest = xxhash.xxh3_64()
+    for leaf in leaves(samples):
+        with contextlib.suppress(TypeError, RuntimeError):  # tensors that NumPy cannot show
+            is_tensor = hasattr(type(leaf), "numpy")  # torch's or TensorFlow's
+            if is_tensor or isinstance(leaf, numpy.ndarray | numpy.generic | int | float | str):
+                array = numpy.asarray(leaf.numpy() if is_tensor else leaf)
+                digest.update(b"" if array.dtype.hasobject else array.tobytes())
+    return digest.hexdigest()
 
 
 def _with_new_containers(value: Any) -> Any:

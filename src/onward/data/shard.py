@@ -106,7 +106,9 @@ class Shard:
         pass_spec = self._spec.pass_spec
         seeds = [pass_spec.sample_seeds[0] + READ_SEED + (first << 16)]
         known = [place - first for place in pass_spec.unreadable.get(number, ())]
-        fetcher = Fetcher(self._samples, Collation(list, None, batched=True))
+        fetcher = Fetcher(
+            self._samples, Collation(list, None, True, None, self._spec.collation.seeds_named)
+        )
         request = BatchRequest(number, indices, seeds, [0], False, known)
         batch = on_one_thread(fetcher.__getitem__, request)
         samples = {

@@ -15,6 +15,7 @@ from onward.data.kept import KeptLane, KeptSamples, assemble
 from onward.data.order import shuffled
 from onward.data.shard import PartialBatch, Shard, ShardSpec
 from onward.data.shard_workers import Holder, Host, ProcessHolder, ThreadHolder
+from onward.data.watch import StepWatch
 from onward.data.workers import pinned
 from onward.errors import UsageError, announce
 from onward.format import Seed, ShardsState
@@ -94,6 +95,7 @@ class ShardSource:
         self._marks: dict[int, _Mark] = {}  # by pass
         self._seen = 0
         self._load_draws = False
+        self._watch = StepWatch({"load": shards.load, "collate_fn": collation.collate})
 
     def batch_count(self) -> int | None:
         return None
@@ -103,6 +105,11 @@ class ShardSource:
         return self._seen or None
 
     def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
+        self._collation.begin_pass()
+        batches = self._read(pass_spec)
+        return self._watch.over(batches, pass_spec) if self._options.get("num_workers") else batches
+
+    def _read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
         drops = self._drop_last and not pass_spec.each_once
         number, done = pass_spec.batches_done, pass_spec.samples_done
         with closing(self._batches(pass_spec, drops)) as batches:

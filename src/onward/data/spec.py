@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch.utils import data
@@ -10,6 +11,7 @@ from torch.utils import data
 from onward.data import workers
 from onward.data.batch import Source
 from onward.data.collate import Collation
+from onward.data.generators import HeldGenerators
 from onward.data.indexed import IndexedSource
 from onward.data.order import Order, SamplerOrder
 from onward.data.shards import Shards, ShardSource
@@ -36,12 +38,17 @@ class LoaderSpec:
     drop_last: bool = False
     cost: Callable[[Any], float] | None = None
     worker_options: dict[str, Any] = field(default_factory=dict)
+    seeds_named: bool = True  # see `Collation`
 
-    @property
+    @cached_property
     def collation(self) -> Collation:
         batched = self.batch_size is not None or self.batch_sampler is not None
         default: Any = data.default_collate if batched else data.default_convert
-        return Collation(self.collate_fn or default, self.cost, batched)
+        if not self.collate_fn:
+            return Collation(default, self.cost, batched, None, self.seeds_named)
+        reader = self.dataset if self.is_indexed else ()
+        generators = HeldGenerators("collate_fn", self.collate_fn, reader, self.seeds_named)
+        return Collation(self.collate_fn, self.cost, batched, generators, self.seeds_named)
 
     @property
     def has_sampler(self) -> bool:

@@ -10,18 +10,20 @@ from functools import partial
 from typing import Any
 
 from onward.config.units import counted
-from onward.data.attributes import Attributes, holds_more_than
+from onward.data.attributes import Attributes, NestedValues, SetByScript, differing, is_data
 from onward.data.batch import KNOWN_UNREADABLE, Batch, Lane, PassSpec
 from onward.data.collate import Collation
 from onward.data.indexed import on_one_thread
 from onward.data.kept import KeptLane, KeptSamples, assemble
+from onward.data.reach import Reach
+from onward.data.replay import CarriedState, needs_second_look, seed_webdataset
 from onward.data.stream_reader import Chunk, Mark, ReaderSpec, WorkerReader, read_chunks
+from onward.data.watch import StepWatch
 from onward.data.workers import Workers, pinned
 from onward.errors import CheckpointError, UsageError, announce
 from onward.format import STREAM_MARK, StreamState
 from onward.state.encode import Encoder
 
-_is_data = partial(holds_more_than, 50_000)
 _ENOUGH_TO_COUNT = 100  # samples; a share of fewer says nothing
 
 
@@ -68,7 +70,8 @@ class StreamSource:
 
     - By state: the stream has `state_dict` and `load_state_dict`, and the mark holds that state.
     - By replay: the pass begins again under the same seeds, and the batches that are done are
-      dropped. The stream's plain attributes are first set to what they were before the pass.
+      dropped. The stream's plain attributes, and the values nested deeper in it, are first set to
+      what they were before the pass.
     - One-shot: a generator or the like cannot begin again, so all passes share one lasting reader,
       which a new process replays from the very start.
     """
@@ -86,16 +89,25 @@ class StreamSource:
         self._stream, self._collation, self._options = stream, collation, options
         self._batch_size, self._drop_last = batch_size, drop_last
         self._why_replay = why_replay(stream)
+        seed_webdataset(Reach({"dataset": stream}))
         self._first_state, self._is_moved = None, False
         if not self._why_replay:
             with contextlib.suppress(Exception):  # Some have no state until they have begun.
                 self._first_state = copy.deepcopy(stream.state_dict())
-        self._attributes = Attributes(stream if self._why_replay else None, _is_data)
+        self._attributes = Attributes(stream if self._why_replay else None, is_data)
+        self._left_by_reading: dict[str, Any] | None = None  # the attributes, as a pass ended
         self._workers = self._asked_workers = options.get("num_workers") or 0
         self._is_one_shot = is_one_shot(stream)
         if self._is_one_shot and self._workers:
             announce(f"a {type(stream).__name__} cannot be shared out, so num_workers is not used")
             self._workers = self._asked_workers = 0
+        self._begins_anew = bool(self._why_replay) and not self._is_one_shot
+        self._nested = NestedValues(stream if self._begins_anew else None)
+        self._watch = StepWatch(
+            {"dataset": stream, "collate_fn": collation.collate}, is_stream=True
+        )
+        self._set_by_script = SetByScript(None if self._is_one_shot else stream)
+        self._warned: set[str] = set()
         self._lasting: _Reader | None = None  # the one reader of such a stream
         self._lasting_seeds: list[int] = []
         self._passes: dict[int, _PassState] = {}
@@ -117,11 +129,13 @@ class StreamSource:
             return None
 
     def read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
+        self._collation.begin_pass()
+        return self._watch.over(self._read(pass_spec), pass_spec, reads_here=not self._workers)
+
+    def _read(self, pass_spec: PassSpec) -> Generator[Batch, None, None]:
         number, done = pass_spec.batches_done, pass_spec.samples_done
         with contextlib.ExitStack() as stack:
             record, readers = self._open(pass_spec, stack)
-            while None in [reader.poll() for reader in readers]:  # Workers replay side by side.
-                pass
             while live := [index for index, reader in enumerate(readers) if reader.peek().batch]:
                 turn = next((index for index in live if index >= record.turn), live[0])
                 chunk, record.marks[turn] = readers[turn].take()
@@ -141,28 +155,111 @@ class StreamSource:
         """Start the pass's readers at their marks. `stack` ends them."""
         if self._is_one_shot:
             return self._open_one_shot(pass_spec)
+        replaced: dict[str, Any] = {}
         stream, count = self._stream, self._workers
         # One reader keeps the data's own order, but `worker_init_fn` may count on them all.
         if pass_spec.each_once and not self._options.get("worker_init_fn"):
             count = min(count, 1)
         if pass_spec.each_once or not pass_spec.training:
+            if self._first_state is not None and not (
+                self._is_moved or pass_spec.training or count
+            ):
+                now = {"state": stream.state_dict()}  # A restore may have moved it.
+                self._is_moved = bool(differing(now, {"state": self._first_state}))
             record = self._fresh_pass()
             if self._passes and not count:
                 stream = _copy_of(stream)
         else:
+            self._note_script_changes(pass_spec)
             record = self._record(pass_spec)
+            stack.callback(self._note_attributes)
+            if not pass_spec.batches_done:
+                self._nested.begin_pass()
+            elif not all(mark.ended for mark in record.marks):
+                replaced = self._nested.rewind()
         if pass_spec.batches_done:
             count = min(count, len(record.marks))
             self._announce_replay(sum(mark.batches for mark in record.marks if not mark.ended))
         self._is_moved = self._is_moved or not count
         marks = [*record.marks, *[Mark()] * count]
         start = partial(self._reader, stream, pass_spec, count, stack)
-        readers = [start(marks[0], 0)]
+        if self._begins_anew and pass_spec.training and not pass_spec.batches_done:
+            readers = [self._examined(pass_spec, record, count, stack)]
+        else:
+            readers = [start(marks[0], 0)]
         # A stream that does not ask which worker it is in would give every sample in each.
         if count > 1 and (pass_spec.batches_done or readers[0].peek().is_share):
             readers += [start(marks[index], index) for index in range(1, count)]
         record.marks = marks[: len(readers)]
+        while None in [reader.poll() for reader in readers]:  # Workers replay side by side.
+            pass
+        self._nested.keep_others(replaced)
         return record, readers
+
+    def _examined(
+        self, pass_spec: PassSpec, record: _PassState, count: int, stack: contextlib.ExitStack
+    ) -> _Reader:
+        """Start the first reader of a new pass, and say what a replay could not repeat."""
+        reach, trial = Reach({"dataset": self._stream}), None
+        carried = CarriedState(reach)
+        if pass_spec.number == 0 and needs_second_look(reach):
+            with contextlib.ExitStack() as own:
+                trial = self._reader(self._stream, pass_spec, count, own, Mark(), 0).peek().mark
+            self._attributes.set(record.attributes)
+            self._nested.rewind()
+        reader = self._reader(self._stream, pass_spec, count, stack, Mark(), 0)
+        first = reader.peek().mark
+        if trial and trial.digest != first.digest:
+            self._warn_once(
+                pass_spec,
+                f"{type(self._stream).__name__} gives other samples each time that the same pass "
+                "begins, so a resume will not be exact. Seed the generators that it makes, as "
+                "with random.Random(random.getrandbits(32)).",
+            )
+        own_values = getattr(self._stream, "__dict__", {}).values()
+        for path, value in carried.shuffled().items():
+            is_own = any(value is attribute for attribute in own_values)
+            if not is_own or is_data(value) or not _storable({path: value}):
+                self._warn_once(
+                    pass_spec,
+                    f"the stream reorders {path} in place, which cannot be saved, so a resume "
+                    "will not be exact. Shuffle a copy of it.",
+                )
+        if pass_spec.number and not count and (iterator := carried.lasting_iterator()):
+            self._warn_once(
+                pass_spec,
+                f"the stream carries the iterator {iterator} from pass to pass, which cannot be "
+                "saved, so a resume will not be exact. Give it state_dict and load_state_dict.",
+            )
+        return reader
+
+    def _warn_once(self, pass_spec: PassSpec, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            pass_spec.warn(text)
+
+    def _note_script_changes(self, pass_spec: PassSpec) -> None:
+        """Note what the script has set since the last pass, and name what cannot be saved.
+
+        The loop saves all changes to a stream that is read in workers, as none comes from reading.
+        """
+        replaced = self._set_by_script.begin_pass()
+        if replaced and pass_spec.number and not (pass_spec.batches_done or self._workers):
+            self._warn_once(
+                pass_spec,
+                f"the script has replaced {replaced} in a stream, which cannot be saved, so a "
+                "resume will not be exact unless it does so in every epoch. Use num_workers=1.",
+            )
+
+    def _note_attributes(self) -> None:
+        self._set_by_script.end_pass()
+        self._left_by_reading = self._attributes.changed()
+
+    def _set_stored(self, attributes: Mapping[str, Any]) -> None:
+        """Set the attributes to stored values. Those that cannot be stored stay as they are."""
+        now = self._attributes.changed()
+        unstorable = {name: now[name] for name in now.keys() - _storable(now).keys()}
+        self._attributes.set(unstorable | dict(attributes))
 
     def _record(self, pass_spec: PassSpec) -> _PassState:
         """Return the state of a training pass: as it was stored, or new for one that begins."""
@@ -180,11 +277,13 @@ class StreamSource:
         if pass_spec.batches_done:
             record = self._passes[pass_spec.number]
             if not all(mark.ended for mark in record.marks):  # The replay changes them again.
-                self._attributes.set(record.attributes)
+                self._set_stored(record.attributes)
             return record
         # The script may have had a look before its loop.
         if peeked := self._passes.get(pass_spec.number):
-            self._attributes.set(peeked.attributes)
+            now, left = self._attributes.changed(), self._left_by_reading
+            set_by_script = {} if left is None else differing(now, left)
+            self._attributes.set(peeked.attributes | set_by_script)
         before = self._passes.get(pass_spec.number - 1) or self._fresh_pass()
         marks = [Mark(state=mark.state) for mark in before.marks]
         self._passes[pass_spec.number] = _PassState(marks, attributes=self._attributes.changed())
@@ -236,6 +335,7 @@ class StreamSource:
             first_state=self._first_state,
             mark=mark,
             reader=index,
+            one_shot=self._is_one_shot,
         )
 
     def _reader(
@@ -272,6 +372,8 @@ class StreamSource:
             StreamState.WORKERS: self._workers,
             StreamState.SEEDS: self._lasting_seeds,
             StreamState.SEEN: self._seen,
+            StreamState.SET_BY_SCRIPT: self._set_by_script.state_dict(),
+            StreamState.NESTED: self._nested.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -279,7 +381,11 @@ class StreamSource:
             number: _PassState([Mark(**STREAM_MARK.load(mark)) for mark in marks], turn, attributes)
             for number, (marks, turn, attributes) in state.get(StreamState.PASSES, {}).items()
         }
-        self._attributes.set(state.get(StreamState.ATTRIBUTES, {}))
+        self._set_by_script.load_state_dict(state.get(StreamState.SET_BY_SCRIPT, {}))
+        self._set_stored(state.get(StreamState.ATTRIBUTES, {}))
+        self._nested.load_state_dict(state.get(StreamState.NESTED, {}))
+        self._set_by_script.end_pass()  # What a restore has set is not the script's doing.
+        self._left_by_reading = None
         self._workers = state[StreamState.WORKERS] if self._passes else self._workers
         self._lasting_seeds, self._seen = (
             state.get(StreamState.SEEDS, []),

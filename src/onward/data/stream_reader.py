@@ -6,22 +6,21 @@ import inspect
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy
-import xxhash
 from torch.utils.data import get_worker_info
 
-from onward.data.attributes import own_generators
+from onward.data import generators
+from onward.data.attributes import differing
 from onward.data.batch import Batch, PassSpec
 from onward.data.collate import Collation
-from onward.data.kept import READ_SEED, KeptSamples, assemble
+from onward.data.kept import READ_SEED, KeptSamples, assemble, digest_of
+from onward.data.reach import Reach
 from onward.data.workers import is_death_of_worker
 from onward.errors import OnwardError, announce, describe
 from onward.tensors import torch_private
 from onward.tensors.seeds import HOST, reseed
-from onward.tensors.trees import leaves
 
 _END = object()
 _SIGN_EVERY = 0.1  # seconds
@@ -35,6 +34,7 @@ class Mark:
     state: Any = None  # the stream's own, if it resumes by that
     digest: str = ""  # of the pass's first batch, if it resumes by a replay
     ended: bool = False
+    generators: dict[str, Any] = field(default_factory=dict)  # by path; see `_Draws`
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class ReaderSpec:
     first_state: Any  # the stream's, before any pass
     mark: Mark  # with no batches at the start of a pass, but with the state that the last one left
     reader: int = 0
+    one_shot: bool = False
 
     @property
     def own_pass(self) -> PassSpec:
@@ -76,10 +77,11 @@ class Chunk:
 def read_chunks(stream: Any, spec: ReaderSpec) -> Generator[Chunk | None, None, None]:
     """Yield the chunks after the spec's mark. A replay yields None at times, as a heartbeat."""
     pass_spec, mark, signed_at = spec.own_pass, spec.mark, time.monotonic()
-    samples = _samples(stream, spec)
+    samples, draws = _samples(stream, spec), _Draws(stream, spec)
     for number in itertools.count(mark.batches if spec.by_state else 0):
         HOST.seed(pass_spec.sample_seeds[0] + READ_SEED + number)
-        found, failures = _take(samples, spec.batch_size)
+        with draws.reading():
+            found, failures = _take(samples, spec.batch_size)
         count = len(found) + len(failures)
         if number == 0 and not spec.by_state:
             mark = _with_digest(mark, found)
@@ -95,7 +97,10 @@ def read_chunks(stream: Any, spec: ReaderSpec) -> Generator[Chunk | None, None, 
             )
         state = copy.deepcopy(stream.state_dict()) if spec.by_state else None
         if count == spec.batch_size or (count and not spec.drop_last):
-            kept, mark = KeptSamples(found), Mark(number + 1, state, mark.digest)
+            kept, mark = (
+                KeptSamples(found),
+                Mark(number + 1, state, mark.digest, generators=draws.kept),
+            )
             if get_worker_info() is not None:
                 kept.pack()  # Now, before the stream goes on and perhaps reuses a buffer.
             batch = assemble(number, range(count), kept, failures, pass_spec, spec.collation)
@@ -103,6 +108,80 @@ def read_chunks(stream: Any, spec: ReaderSpec) -> Generator[Chunk | None, None, 
         if count < spec.batch_size:
             yield Chunk(replace(mark, state=state, ended=True))
             return
+
+
+class _Draws:
+    """Makes the draws from a stream's own generators repeatable, by the way that it resumes.
+
+    - By replay: they are seeded for each pass. Their states are swapped in only for each read, so
+      that a training loop that shares one neither disturbs the stream nor is disturbed by it.
+    - One-shot: the same, but the named ones begin as the script left them, which `kept` records.
+    - By state: they are never seeded, as the stream's state may cover them. `kept` has the states
+      of those that it has drawn from, in case it does not.
+    """
+
+    def __init__(self, stream: Any, spec: ReaderSpec) -> None:
+        self._spec = spec
+        numbered = [] if spec.by_state else generators.numbered_generators(stream)
+        self._named = generators.named_generators(Reach({"dataset": stream}), numbered)
+        if not (spec.by_state or spec.collation.seeds_named):
+            self._named = {}
+        self._numbered = [] if spec.pass_spec.each_once else numbered
+        self._all = [*self._numbered, *self._named.values()]
+        self._own_states: list[Any] = []
+        self._has_begun = self._has_warned = False
+        self.kept = spec.mark.generators
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context for reading one batch."""
+        if not self._all:
+            return contextlib.nullcontext()
+        return self._recorded() if self._spec.by_state else self._swapped_in()
+
+    def _states(self) -> dict[str, Any]:
+        return {path: generators.state_of(one) for path, one in self._named.items()}
+
+    def _load_kept(self) -> None:
+        for path in self.kept.keys() & self._named.keys():
+            generators.set_state(self._named[path], self.kept[path])
+
+    @contextlib.contextmanager
+    def _swapped_in(self) -> Iterator[None]:
+        with generators.preserved(self._all):
+            if not self._has_begun:
+                self._seed()
+            for generator, state in zip(self._all, self._own_states, strict=False):
+                generators.set_state(generator, state)
+            yield
+            self._has_begun, self._own_states = True, list(map(generators.state_of, self._all))
+
+    def _seed(self) -> None:
+        for number, generator in enumerate(self._numbered):
+            reseed(generator, self._spec.pass_spec.order_seed + number)
+        if self._spec.one_shot:
+            self._load_kept()
+            self.kept = self._states()
+        else:
+            generators.seed_by_path(self._named, self._spec.own_pass.sample_seeds[0])
+
+    @contextlib.contextmanager
+    def _recorded(self) -> Iterator[None]:
+        if not self._has_begun:
+            self._has_begun = True
+            self._load_kept()
+        before = self._states()
+        if (shared := differing(self.kept, before)) and not self._has_warned:
+            self._has_warned = True
+            self._spec.pass_spec.warn_within_pass(
+                f"both the stream and the training loop draw from {next(iter(shared))}, so a "
+                "resume within a pass is not exact. Give the stream a generator of its own, or "
+                "use --resume-at epoch."
+            )
+        yield
+        after = self._states()
+        self.kept = {
+            path: after[path] for path in self.kept | differing(after, before) if path in after
+        }
 
 
 def _samples(stream: Any, spec: ReaderSpec) -> Iterator[Any]:
@@ -113,8 +192,6 @@ def _samples(stream: Any, spec: ReaderSpec) -> Iterator[Any]:
 def _begin(stream: Any, spec: ReaderSpec) -> Iterator[Any]:
     pass_spec, mark = spec.pass_spec, spec.mark
     if not spec.by_state:
-        for number, generator in enumerate(() if pass_spec.each_once else own_generators(stream)):
-            reseed(generator, pass_spec.order_seed + number)
         return _SkippingIterator(_started(stream, None, pass_spec))
     if mark.batches:
         _set_epoch(stream, pass_spec)
@@ -186,19 +263,13 @@ def _take(samples: Iterator[Any], count: int) -> tuple[dict[int, Any], dict[int,
 
 def _with_digest(mark: Mark, samples: dict[int, Any]) -> Mark:
     """Add a digest of the first batch to the mark, and warn if a replay finds another."""
-    digest = xxhash.xxh3_64()
-    for leaf in leaves(samples):
-        with contextlib.suppress(TypeError, RuntimeError):  # tensors that NumPy cannot show
-            is_tensor = hasattr(type(leaf), "numpy")  # torch's or TensorFlow's
-            if is_tensor or isinstance(leaf, numpy.ndarray | numpy.generic | int | float | str):
-                array = numpy.asarray(leaf.numpy() if is_tensor else leaf)
-                digest.update(b"" if array.dtype.hasobject else array.tobytes())
-    if mark.batches and mark.digest != digest.hexdigest():
+    digest = digest_of(samples)
+    if mark.batches and mark.digest != digest:
         announce(
             "the stream does not begin with the samples that it began with before, so this "
             "resume is not exact. Give the stream state_dict and load_state_dict."
         )
-    return replace(mark, digest=digest.hexdigest())
+    return replace(mark, digest=digest)
 
 
 class WorkerReader:

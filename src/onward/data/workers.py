@@ -45,6 +45,7 @@ class Workers:
         """Take a fetcher: `fetcher[request]` is a batch, and `.dataset` is the script's own."""
         self._fetcher, self._options = fetcher, options
         self._idle: list[tuple[_RequestSampler, DataLoader[Any]]] = [self._new_loader()]
+        self._generation = 0  # rises whenever the workers' copies of the data set are out of date
 
     def _new_loader(self) -> tuple["_RequestSampler", DataLoader[Any]]:
         sampler = _RequestSampler()
@@ -61,18 +62,21 @@ class Workers:
     def read(self, requests: Iterable[Any]) -> Generator[Batch, None, None]:
         # Two passes at once must not share persistent workers.
         sampler, loader = self._idle.pop() if self._idle else self._new_loader()
-        sampler.current = requests
+        sampler.current, generation = requests, self._generation
         with _deaths_named(torch_private.persistent_iterator(loader)), stop_signals_held():
             batches = iter(loader)
         try:
             with _deaths_named(batches):
                 yield from batches
         finally:
-            if not loader.persistent_workers:
+            if not loader.persistent_workers or generation != self._generation:
                 torch_private.shut_down_workers(batches)
-            self._idle.append((sampler, loader))
+            if generation == self._generation:
+                self._idle.append((sampler, loader))
 
     def close(self) -> None:
+        """End the persistent workers. A later pass starts new ones."""
+        self._generation += 1
         for _, loader in self._idle:
             torch_private.shut_down_workers(torch_private.persistent_iterator(loader))
         self._idle.clear()

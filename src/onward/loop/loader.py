@@ -7,6 +7,7 @@ read within `run.steps`. Either way its cursor is part of the position.
 
 import collections
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -24,6 +25,7 @@ from onward.format import Label, LoaderKey, Part, Seed, Tally
 from onward.loop.core import Core, Scope
 from onward.loop.position import Cursor
 from onward.protocol.status import Phase
+from onward.state.members import is_own_module
 from onward.tensors.memory import is_out_of_memory
 from onward.tensors.seeds import stream
 from onward.tensors.trees import Fingerprint, to_device
@@ -216,6 +218,7 @@ class Pass:
             batches_done=cursor.batches,
             samples_done=cursor.samples,
             unreadable=self._core.skips.known_unreadable(self._name),
+            resumes_within=attempt.settings.resume_at != "epoch",
         )
         if self._batches:
             self._batches.close()
@@ -321,14 +324,18 @@ class Loaders:
         self._taken.add(name)
         if self.core.scope == Scope.OUTSIDE:
             self._lasting.add(name)
-        self._watch(name, spec)
+        self._watch(name, training, spec)
+        if self.core.attempt.first_format == 1:
+            spec = dataclasses.replace(spec, seeds_named=False)
         self._loaders[name] = LoaderState(name, training, spec, self)
         return self._loaders[name]
 
-    def _watch(self, name: str, spec: LoaderSpec) -> None:
+    def _watch(self, name: str, training: bool, spec: LoaderSpec) -> None:
         """Have changes to the data set saved, apart from what the source itself saves."""
         script = self.core.state.script
         is_read_here = not spec.is_indexed and not spec.worker_options.get("num_workers")
+        # A validation's source is not saved. But no stream of the script's is then in mid-pass.
+        is_read_here &= training or not is_own_module(type(spec.dataset).__module__)
         saved_by_source = [spec.sampler, spec.batch_sampler, spec.dataset if is_read_here else None]
         script.ignored[name] = saved_by_source
         if self.core.scope == Scope.OUTSIDE:

@@ -1,8 +1,9 @@
 """`run.log`: gathers each step's values into one row, and watches the metric of `--best`."""
 
+import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -73,6 +74,16 @@ class MetricLog:
             self._best = value
             return True
         return False
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """Drop the numbers that are logged inside, and let none count as the best."""
+        kept = self._row, self._goal, self._finished
+        self._row, self._goal, self._finished = {"step": self._attempt.position.step}, None, []
+        try:
+            yield
+        finally:
+            self._row, self._goal, self._finished = kept
 
     def finish_row(self) -> None:
         if len(self._row) > 1 and not self._attempt.resume_target:

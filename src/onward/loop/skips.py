@@ -22,6 +22,8 @@ class Skips:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self.split_batches = 0
+        # By memory limit, once its loss has been tested: what a split does to it, or "" if nothing.
+        self.split_findings: dict[str, str] = {}
         self.steps_left_out = 0  # since an optimizer last made a sound step
         self._last_reason = ""
         self._nonfinite_count = 0
@@ -105,6 +107,9 @@ class Skips:
             group = self._attempt.group
             where = f", on rank {group.rank}" if group.size > 1 else ""
             announce(f"in all{where}: {summary}")
+        for purpose, finding in self.split_findings.items():
+            if finding:
+                self._attempt.say(f"{purpose}: {finding}")
 
     def _summary(self) -> str | None:
         found = []

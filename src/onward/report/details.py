@@ -364,6 +364,8 @@ def _classify(entry: Entry) -> tuple[str, str] | None:
             return "skipped sample", "a sample did not fit in memory even alone"
         case Event.OUT_OF_MEMORY:
             return "out of memory", f"{fact('samples')} samples did not fit, and were split"
+        case Event.SPLIT_TESTED if entry.get("cause"):
+            return "split loss", f"{fact('limit')}: {fact('cause')}"
         case Event.UNREADABLE_SAMPLE:
             return "skipped sample", f"sample {fact('index')} of {fact('loader')}: {fact('cause')}"
         case Event.NONFINITE_UPDATE:

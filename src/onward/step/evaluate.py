@@ -12,6 +12,7 @@ from onward import format
 from onward.format import Label, Part, Tally
 from onward.loop.core import Core, Scope
 from onward.loop.loader import IssuedBatch, LoaderState
+from onward.step.additivity import AdditivityTest, Loss
 from onward.step.result import Result, Term, Totals, unpack
 from onward.step.split import Piece, Splitter
 from onward.step.strategies import STAND_IN, Strategy
@@ -37,6 +38,7 @@ class Evaluator:
     ) -> None:
         self._core, self._attempt, self._tracked = core, core.attempt, core.tracked
         self._strategy, self._splitter, self._precision = strategy, splitter, precision
+        self._pieces: list[Piece] = []  # of the batch in hand
         core.state.add_part(Part.EVALUATIONS, self)
         # Results that a script comes past again on its way to the saved position, where the
         # weights are no longer those that it evaluated: this epoch's, and those between loops.
@@ -98,6 +100,7 @@ class Evaluator:
                 batches += self._splitter.run(
                     issued, purpose, work, compute, lambda: None, together
                 )
+                self._test_loss_if_split(purpose, Loss(function, count, issued.collation))
         by_rank = group.exchange(batches, "the end of run.evaluate")
         found = sorted(itertools.chain(*by_rank), key=lambda piece: piece.order)
         totals = Totals.of(piece.terms for piece in found)
@@ -108,6 +111,15 @@ class Evaluator:
             outputs = reorder(outputs, sorted(range(len(keys)), key=keys.__getitem__))
         return Result(totals.loss(), totals.metrics(), outputs, count=totals.count)
 
+    def _test_loss_if_split(self, purpose: str, loss: Loss) -> None:
+        """Test whether the loss adds up, unless ranks would have to meet in every batch for it."""
+        pieces, self._pieces = self._pieces, []
+        is_due = self._attempt.group.size == 1 and purpose not in self._core.skips.split_findings
+        if is_due and any(piece.part for piece in pieces):
+            specimen = self._splitter.specimen(pieces)
+            if specimen and specimen.has_fitted:
+                AdditivityTest(self._core, self._precision).run(purpose, loss, specimen, None)
+
     def _batch(
         self,
         function: Callable[[Any], Any],
@@ -116,7 +128,7 @@ class Evaluator:
         pieces: list[Piece],
     ) -> list[_Evaluated]:
         seeds = {lane.number: lane.compute_seed for lane in issued.lanes}
-        found = []
+        self._pieces, found = pieces, []
         for piece, data in self._splitter.each(self._strategy.for_evaluation(pieces)):
             if piece.lane == STAND_IN:
                 self._precision.call(function, data)

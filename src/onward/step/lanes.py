@@ -11,7 +11,7 @@ from onward.data.batch import TooLarge
 from onward.format import Seed, Tally
 from onward.loop.core import Core
 from onward.loop.loader import IssuedBatch
-from onward.step.split import Piece, whole_piece
+from onward.step.split import Piece, whole_piece, with_data
 from onward.step.strategies import STAND_IN, LanesByRank, Strategy
 from onward.tensors.modules import BufferSlots, is_lazy, silenced
 from onward.tensors.torch_private import foreach_copy
@@ -44,7 +44,7 @@ class LaneRunner:
         if issued:
             if any(lane.data is TooLarge for lane in issued.lanes):
                 raise MemoryError("The batch does not fit in memory as a whole.")
-            return [whole_piece(lane, splittable=False) for lane in issued.lanes]
+            return with_data([whole_piece(lane, splittable=False) for lane in issued.lanes])
         # With no batch, the loss function draws its own in each lane.
         lanes = attempt.own_lanes if batch is None else [attempt.group.rank]
         return [Piece(batch, lane) for lane in lanes]

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from onward import format
 from onward.data.batch import Lane, TooLarge
+from onward.data.kept import KeptSamples
 from onward.errors import UsageError
 from onward.format import Event, Part
 from onward.loop.core import Core
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 _SIZE = operator.attrgetter("size")
 _CLOSE = 0.9  # With the two sizes this close, another try between them is not worth a failure.
+_MOST_TESTED = 8  # samples in a specimen
 _PROBE = 1.25  # How far beyond the smallest failure a probe may go.
 
 
@@ -47,6 +49,7 @@ class Piece:
     whole: bool = True  # whether it is all of its lane
     splittable: bool = False
     weight: float = 1.0  # how many terms its loss averages over; its samples, unless counted
+    places: Sequence[int] = ()  # of its samples in the batch, if it was cut from a lane
 
     def weigh(self, count: Callable[[Any], Any] | None) -> float:
         """Set the weight by the script's `count`, if it has given one, and return it."""
@@ -67,6 +70,21 @@ def weighed(pieces: list[Piece], count: Callable[[Any], Any] | None) -> list[Pie
     return [piece for piece in pieces if piece.weigh(count)] if count else pieces
 
 
+def with_data(pieces: list[Piece]) -> list[Piece]:
+    """Drop the pieces that have collated to None, which means that no sample of them is usable."""
+    return [piece for piece in pieces if piece.data is not None]
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """A few samples of a split batch, in two halves, for testing whether the loss adds up."""
+
+    samples: KeptSamples
+    left: list[int]
+    right: list[int]
+    has_fitted: bool  # whether as many have just been computed at once
+
+
 def whole_piece(lane: Lane, splittable: bool = True) -> Piece:
     count, first = len(lane.keys), lane.places[0]
     data, size, keys = lane.data, lane.size, lane.keys
@@ -83,6 +101,8 @@ class Splitter:
         self._limits: dict[str, Limit] = {}
         self._work = 0  # tells the batch in hand from the others at the same step
         self._in_flight: Piece | None = None  # the piece being computed, if it can be split
+        # Until a loss has been tested: the samples of the lanes that are cut, with their costs.
+        self._uncollated: dict[int, tuple[Any, float]] | None = None
         core.state.add_part(Part.LIMITS, self, per_rank=True)
 
     def run(
@@ -103,6 +123,7 @@ class Splitter:
         lost: dict[int, bool] = {}  # by place in the batch: whether it failed just now
         step = self._core.position.step
         self._work, self._in_flight = work, None
+        self._uncollated = None if purpose in self._core.skips.split_findings else {}
         self._status.work_step, self._status.work, self._status.samples = step, work, 0
         for decision in self._decisions.get(step, ()):
             # Other ranks hear of a failure only through a restart.
@@ -118,7 +139,7 @@ class Splitter:
             pieces = self._pieces(issued, limit.bound, lost, is_retry)
             try:
                 self._refuse_uncollated(pieces)
-                result = compute(pieces)
+                result = compute(with_data(pieces))
                 break
             except Exception as error:
                 if not (is_out_of_memory(error) and self._in_flight):
@@ -150,6 +171,27 @@ class Splitter:
             else:
                 yield piece, to_device(piece.data, attempt.device)
             self._in_flight, self._status.samples = None, 0
+
+    def specimen(self, pieces: list[Piece]) -> Specimen | None:
+        """Pick samples of the batch that `run` has just split: of one piece, or else any two."""
+        uncollated, self._uncollated = self._uncollated or {}, None
+        groups = [[p for p in piece.places if p in uncollated] for piece in pieces]
+        places = max(groups, key=len, default=[])[:_MOST_TESTED]
+        if not (has_fitted := len(places) > 1):
+            places = sorted(itertools.chain(*groups), key=lambda place: uncollated[place][1])[:2]
+            # Two may fit without a backward pass. But a try is too dear if the kernel kills for it.
+            failures = itertools.chain(*self._decisions.values())
+            if len(places) < 2 or not all("limit" in failure for failure in failures):
+                return None
+        half = len(places) // 2
+        left, right = places[:half], places[half:]
+        largest = max(places, key=lambda place: uncollated[place][1])
+        if any(uncollated[place][1] < uncollated[largest][1] for place in places):
+            # With the largest sample in both halves, all three are padded alike.
+            others = [place for place in places if place != largest]
+            left, right = [largest, *others[: half - 1]], [largest, *others[half:]]
+        samples = KeptSamples({place: uncollated[place][0] for place in places})
+        return Specimen(samples, left, right, has_fitted)
 
     def blame(self, piece: Piece) -> None:
         """Journal that a piece of the last batch was too large, so that a restart splits it."""
@@ -198,7 +240,7 @@ class Splitter:
                 pieces.append(whole_piece(lane))
             else:
                 with self._attempt.generators.preserved():
-                    pieces += _cut_lane(issued, lane, bound, lost)
+                    pieces += _cut_lane(issued, lane, bound, lost, self._uncollated)
         return pieces
 
     def _account(
@@ -300,11 +342,19 @@ def _apply(
 
 
 def _cut_lane(
-    issued: IssuedBatch, lane: Lane, bound: float, lost: Mapping[int, bool]
+    issued: IssuedBatch,
+    lane: Lane,
+    bound: float,
+    lost: Mapping[int, bool],
+    uncollated: dict[int, tuple[Any, float]] | None,
 ) -> list[Piece]:
+    """Read a lane again and collate it in pieces. Its samples are added to `uncollated`."""
     collation = issued.collation
     samples = issued.source.samples_of(lane)
     costs = collation.costs(samples)
+    if uncollated is not None:  # Copies, as the collate function may take the samples apart.
+        copies = KeptSamples(dict(enumerate(samples))).at(range(len(samples)))
+        uncollated.update(zip(lane.places, zip(copies, costs, strict=True), strict=False))
     padded = collation.is_padded(lane, costs)
     costs = costs if any(costs) else [1.0] * len(costs)
     # Into the units of the lane's size, which may be that of the collated data.
@@ -315,11 +365,11 @@ def _cut_lane(
     for part, span in enumerate(cut(costs, padded, bound) if kept else ()):
         indices = kept[span.start : span.stop]
         whole = len(indices) == len(lane.keys)
-        data = collation.join(samples if whole else [samples[index] for index in indices])
+        own = samples if whole else [samples[index] for index in indices]
+        data = collation.join(own, lane.seed + (part << 20))
         size = lane.size if whole else size_of(costs[span.start : span.stop], padded)
         keys = [lane.keys[index] for index in indices]
-        place, count = lane.places[indices[0]], len(indices)
-        pieces.append(
-            Piece(data, lane.number, part, count, place, size, keys, whole, True, float(count))
-        )
+        places, count = [lane.places[index] for index in indices], len(indices)
+        piece = Piece(data, lane.number, part, count, places[0], size, keys, whole, True)
+        pieces.append(replace(piece, weight=float(count), places=places))
     return pieces

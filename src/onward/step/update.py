@@ -16,6 +16,7 @@ from onward.loop.core import Core, Scope
 from onward.loop.errors import Restart, mark_in_update
 from onward.loop.loader import IssuedBatch
 from onward.state.tracked import Tracked
+from onward.step.additivity import AdditivityTest, Loss, symptom_of
 from onward.step.lanes import LaneRunner
 from onward.step.result import Result, Totals, as_logged, unpack
 from onward.step.split import Piece, Splitter, weighed
@@ -60,6 +61,7 @@ class Updater:
         self._revision = 0  # of the tracked optimizers, for which `_known` holds
         self._scales: dict[str, LossScale] = {}
         self._pieces: list[Piece] = []  # of the update in hand
+        self._is_split = False  # whether any rank has split its share of that update
         self._warned: set[str] = set()
         self._warned_of_no_loop = False
         core.state.add_part(Part.LOSS_SCALES, self)
@@ -110,6 +112,10 @@ class Updater:
         if issued and request.split:
             purpose = Label.TRAINING_LIMIT.format(loader=issued.loader, optimizer=name)
             own = self._splitter.run(issued, purpose, number, compute, undo, self._group.size > 1)
+            if self._is_split and purpose not in self._core.skips.split_findings:
+                self._test_loss(
+                    purpose, Loss(request.loss_fn, request.count, issued.collation), own, parameters
+                )
         else:
             own = compute(self._lanes.whole_pieces(request.batch, issued))
 
@@ -149,6 +155,7 @@ class Updater:
         """Add up the pieces' gradients, each weighted by its share of the loss's terms."""
         self._pieces = pieces = weighed(pieces, request.count)
         lanes, total = self._lanes.share_out(pieces)
+        self._is_split = sum(map(len, map(set, lanes))) < sum(map(len, lanes))
         totals = Totals()
         for piece, data in self._splitter.each(self._lanes.run(pieces, lanes, parameters, number)):
             arguments = () if data is None and not _takes_argument(request.loss_fn) else (data,)
@@ -164,6 +171,17 @@ class Updater:
             # They hold memory that the next piece needs.
             del loss, metrics, outputs, data, arguments
         return totals
+
+    def _test_loss(
+        self, purpose: str, loss: Loss, own: Totals, parameters: list[torch.Tensor]
+    ) -> None:
+        """Test whether the loss adds up over samples, now that a batch has been split for it."""
+        symptom = None
+        if all(piece.samples == 1 for piece in self._pieces):
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            symptom = symptom_of([term.loss for term in own.terms()], gradients)
+        specimen = self._splitter.specimen(self._pieces)
+        AdditivityTest(self._core, self._precision).run(purpose, loss, specimen, symptom)
 
     def _is_sound(
         self,

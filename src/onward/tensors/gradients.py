@@ -165,17 +165,41 @@ def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
 
 
 def clip_norm(parameters: list[torch.Tensor], limit: float) -> None:
-    with_gradients = [parameter for parameter in parameters if parameter.grad is not None]
-    sharded = [parameter for parameter in with_gradients if is_sharded(parameter)]
-    if len(sharded) in (0, len(with_gradients)):
-        torch.nn.utils.clip_grad_norm_(with_gradients, limit)
+    """Scale the gradients down to a joint norm of `limit`: dense, sparse and sharded ones alike."""
+    dense, sharded, sparse = [], [], []
+    for parameter in parameters:
+        if parameter.grad is None:
+            continue
+        if parameter.grad.is_sparse:
+            # A row may be listed several times, and only the sum counts in the norm.
+            parameter.grad = parameter.grad.coalesce()
+            sparse.append(_values(parameter.grad))
+        elif is_sharded(parameter):
+            sharded.append(parameter)
+        else:
+            dense.append(parameter)
+    if not sparse and not (dense and sharded):
+        torch.nn.utils.clip_grad_norm_(dense or sharded, limit)
         return
-    # Torch cannot take the norm of sharded and whole tensors together.
-    kinds: Any = [sharded, [parameter for parameter in with_gradients if not is_sharded(parameter)]]
-    norms: Any = [torch.nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds]
-    total = torch.hypot(norms[0].full_tensor(), norms[1])
-    for kind in kinds:
+    # Torch cannot take the norm of these kinds together.
+    total = torch.nn.utils.get_total_norm([*_gradients_of(dense), *sparse])
+    if sharded:
+        norm: Any = torch.nn.utils.get_total_norm(_gradients_of(sharded))
+        total = torch.hypot(norm.full_tensor(), total)
+    for kind in (sharded, dense):
         torch.nn.utils.clip_grads_with_norm_(kind, limit, total)
+    factor = (limit / (total + 1e-6)).clamp(max=1)  # as torch computes it
+    for values in sparse:
+        values.mul_(factor.to(values.device))
+
+
+def _gradients_of(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def is_zero(gradient: torch.Tensor) -> bool:
+    """Tell whether this rank's part of a gradient is all zeros."""
+    return not _values(gradient).any()
 
 
 def _values(gradient: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ Onward also patches torch, in these ways only:
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.process import BaseProcess
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, _utils, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import SequentialLR
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import collate, pin_memory, worker
 
@@ -51,6 +52,20 @@ foreach_div = torch._foreach_div_
 foreach_mul = torch._foreach_mul_
 # The kernel of `GradScaler`: (tensors, a flag that it sets if any is not finite, a factor).
 foreach_check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
+
+DispatchMode = TorchDispatchMode  # While one is entered, it is handed every operation to carry out.
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """List the arguments that an operation handed to a `DispatchMode` will write to."""
+    found: list[Any] = []
+    for number, argument in enumerate(operation._schema.arguments):
+        is_declared = argument.alias_info and argument.alias_info.is_write
+        if is_declared or argument.name in ("running_mean", "running_var"):  # as in batch norm
+            value = args[number] if number < len(args) else kwargs.get(argument.name)
+            found += value if isinstance(value, list | tuple) else [value]
+    return found
+
 
 # Modules.
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,14 @@ def local_part(tensor: Any) -> torch.Tensor:
     """Return this rank's rows of a sharded tensor, or any other tensor itself."""
     part: torch.Tensor = torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor
     return part
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """Drop the whole weights that a forward pass with no backward pass has left gathered."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in modules:
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
 
 
 def is_cut_by_rows(tensor: Any) -> bool:
