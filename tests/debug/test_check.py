@@ -1,9 +1,11 @@
 from dataclasses import replace
 
-from onward.debug.check import CheckResult, Verdict, judge, plan_kills
+from onward.debug.check import CheckResult, Coverage, Unsaved, Verdict, judge
 from onward.debug.check_report import details
 from onward.debug.compare import first_difference, without
-from onward.debug.orders import Point, Reading, Variable
+from onward.debug.files import FileFindings
+from onward.debug.kills import plan_kills
+from onward.debug.orders import AFTER_LOOP, Point, Reading, Shortcut, Variable
 
 
 def epochs(count, length):
@@ -115,6 +117,67 @@ def test_a_copy_that_waits_to_be_overwritten_is_no_state():
 
     assert result.verdict == Verdict.RESUMABLE
     assert any("No epoch ended" in line for line in details(result))
+
+
+def live(readings, keeps_variables):
+    return [
+        replace(
+            reading,
+            variables={k: v._replace(is_live=True) for k, v in reading.variables.items()},
+            keeps_variables=keeps_variables,
+        )
+        for reading in readings
+    ]
+
+
+def test_a_loops_end_gets_a_kill_and_so_does_an_epoch_after_the_first():
+    points = [*epochs(3, 30)[:-1], Point(90, 0, 3, AFTER_LOOP)]
+    kills = plan_kills(trace(points), steps=30)
+    assert [(kill.step, kill.epoch) for kill in kills] == [
+        (3, 0),
+        (21, 0),
+        (30, 1),
+        (33, 1),
+        (90, 3),
+    ]
+
+
+def test_with_snapshots_only_at_epochs_two_tops_get_a_kill():
+    readings = [replace(r, resumable=not r.point.within) for r in trace(epochs(3, 10))]
+    assert plan_kills(readings) == [Point(10, 0, 1, None), Point(20, 0, 2, None)]
+
+
+def test_a_variable_that_is_read_again_must_be_right_unless_it_is_a_time():
+    def launch(count, **more):
+        return live(trace(POINTS, best=("value", count), elapsed=("value", count), **more), False)
+
+    result = verdict_on(launch(str), launch(starts_over, kills=from_step_3))
+
+    assert result.verdict == Verdict.UNTRACKED_STATE
+    assert [lost.name for lost in result.suspects] == ["best"]
+
+
+def test_a_restored_variable_is_not_blamed_for_what_it_suffers():
+    def drifts(step):
+        return step + (step > 5)
+
+    first = live(trace(POINTS, correct=("counter", str)), True)
+    killed = live(trace(POINTS, drifts, from_step_3, correct=("counter", drifts)), True)
+
+    result = verdict_on(first, killed)
+
+    assert (result.verdict, result.suspects) == (Verdict.UNTRACKED_STATE, [])
+
+
+def test_equal_traces_are_not_enough():
+    def verdict(**facts):
+        result = CheckResult(Verdict.RESUMABLE, 10, ["model"], **facts)
+        return judge(result, trace(POINTS), trace(POINTS), trace(POINTS, kills=from_step_3)).verdict
+
+    assert verdict(files=FileFindings(longer=["log"])) == Verdict.RESUMABLE
+    assert verdict(files=FileFindings(different={"a": "its content"})) == Verdict.UNTRACKED_STATE
+    assert verdict(unsaved=[Unsaved("noise", "a generator", "")]) == Verdict.UNTRACKED_STATE
+    assert verdict(coverage=Coverage(shortcuts=[Shortcut.LONG_EPOCH])) == Verdict.INCOMPLETE
 
 
 def test_ignoring_goes_by_whole_names():

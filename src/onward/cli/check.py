@@ -25,14 +25,14 @@ from onward.supervisor.task import Program
     type=click.IntRange(2),
     default=30,
     metavar="N",
-    help="How many steps to compare. Default: 30.",
+    help="How many steps of each loop to compare; passes are cut to a third. Default: 30.",
 )
 @click.option(
     "--ignore",
     "ignored",
     multiple=True,
     metavar="NAME",
-    help="An object or part that may differ, such as run.state/seconds. May be repeated.",
+    help="An object, part, variable or file that may differ. May be repeated.",
 )
 @json_option
 @setting_options()
@@ -49,8 +49,9 @@ def command(
 ) -> int:
     """Prove that a script resumes exactly, or find what it forgot to track.
 
-    Runs the first steps twice undisturbed and once with kills, and compares the tracked state
-    after each. It takes the options of `onward run`, but always works in a temporary folder.
+    Runs three short epochs of each loop, twice undisturbed and once with kills, and compares the
+    tracked state, the variables and the files in run.dir. It takes the options of `onward run`,
+    but always works in a temporary folder.
     """
     asked = Command(JobKind.SCRIPT, list(words), os.getcwd())
     if split_target(words[0])[1]:

@@ -1,9 +1,9 @@
 """Makes short texts that differ whenever two states do, for tracked objects and other variables."""
 
+import collections
 import contextlib
 import json
-import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,8 +13,10 @@ import xxhash
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.debug.orders import HASHED, Variable
-from onward.introspect.frames import is_own_file
+from onward.introspect.frames import read_locals
+from onward.introspect.iterators import Chain, is_iterator
 from onward.state.encode import SCALARS, Encoder, attributes
+from onward.state.members import is_own_module
 from onward.state.objects import state_of
 from onward.tensors.modules import is_lazy
 from onward.tensors.seeds import GENERATORS
@@ -22,6 +24,8 @@ from onward.tensors.seeds import GENERATORS
 _LONGEST_TEXT = 60
 # Beyond these sizes an untracked value is taken for data, which is not worth hashing each step.
 _MOST_ITEMS, _MOST_BYTES = 2000, 1 << 24
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
+_PLAIN = (int, float, str, type(None), torch.Tensor, numpy.ndarray, numpy.number)
 
 
 def fingerprints(state: Any, path: str) -> dict[str, str]:
@@ -58,15 +62,63 @@ def fingerprint(value: Any) -> str:
     return HASHED + digest.hexdigest()
 
 
-def untracked(frames: Sequence[FrameType], tracked: Collection[int]) -> dict[str, Variable]:
-    """Return these frames' variables that could hold state, but for the `id`s in `tracked`."""
+def untracked(
+    frames: Sequence[FrameType], tracked: Collection[int], live: Collection[str] = ()
+) -> dict[str, Variable]:
+    """Return these frames' variables that could hold state, but for the `id`s in `tracked`.
+
+    `live` names those that can be read again, with or without the name of their function.
+    """
+    live = {name.rpartition(".")[2] for name in live}
+    found: dict[str, Variable] = {}
+    for name, value in _variables(frames).items():
+        if id(value) in tracked or name.startswith("_"):
+            continue
+        found |= _describe({name: value}, tracked, name in live)
+        if is_own_module(type(value).__module__):
+            # A data set may have been read ahead, by more batches in one launch than in another.
+            is_live = name in live and not isinstance(value, torch.utils.data.Dataset)
+            found |= _describe(_public_attributes(name, value), tracked, is_live)
+    return found
+
+
+def own_attributes(objects: Mapping[str, Any], tracked: Collection[int]) -> dict[str, Variable]:
+    """Return what the script's own modules and optimizers hold outside their `state_dict`."""
+    parts = {name: v for name, v in objects.items() if isinstance(v, torch.optim.Optimizer)}
+    for name, value in objects.items():
+        if isinstance(value, torch.nn.Module):
+            parts |= dict(value.named_modules(prefix=name))
+    plain = {
+        path: item
+        for name, part in parts.items()
+        if is_own_module(type(part).__module__)
+        for path, item in _public_attributes(name, part).items()
+        if isinstance(item, _PLAIN)
+    }
+    return _describe(plain, tracked, is_live=True)
+
+
+def unsaved_iterators(live: Mapping[str, Any], loops: Sequence[tuple[str, Any]]) -> dict[str, str]:
+    """Say which iterators have state of their own, in variables and in `for` statements."""
+    chains = {name: Chain(v, is_replayed=False) for name, v in live.items() if is_iterator(v)}
+    chains |= {f"the loop at {at}": Chain(iterator, is_replayed=True) for at, iterator in loops}
+    return {
+        name: chain.obstacle or type(chain.counting[0]).__name__
+        for name, chain in chains.items()
+        if chain.obstacle or chain.counting
+    }
+
+
+def _describe(
+    values: Mapping[str, Any], tracked: Collection[int], is_live: bool
+) -> dict[str, Variable]:
     found = {}
-    for name, value in _variables(frames, tracked):
+    for name, value in values.items():
         # This is a guess about arbitrary objects, and must not break the script that it looks at.
         with contextlib.suppress(Exception):
-            if name not in found and (kind := _kind(value)):
+            if id(value) not in tracked and (kind := _kind(value)):
                 state = state_of(value, tracked) if hasattr(value, "state_dict") else value
-                found[name] = Variable(kind, type(value).__name__, _whole(state))
+                found[name] = Variable(kind, type(value).__name__, _whole(state), is_live)
     return found
 
 
@@ -75,17 +127,18 @@ def _whole(state: Any) -> str:
     return parts.get("") or HASHED + xxhash.xxh3_64_hexdigest(repr(sorted(parts.items())).encode())
 
 
-def _variables(frames: Sequence[FrameType], tracked: Collection[int]) -> Iterator[tuple[str, Any]]:
-    for frame in frames:
-        for name, value in {**frame.f_globals, **frame.f_locals}.items():
-            if id(value) in tracked or name.startswith("_"):
-                continue
-            yield name, value
-            module = sys.modules.get(type(value).__module__)
-            if is_own_file(getattr(module, "__file__", None) or "<"):
-                for key, item in attributes(value).items():
-                    if id(item) not in tracked and not key.startswith("_"):
-                        yield f"{name}.{key}", item
+def _variables(frames: Sequence[FrameType]) -> dict[str, Any]:
+    """Return the frames' variables. Of two with one name, the inner one counts."""
+    found: dict[str, Any] = {}
+    for frame in reversed(frames):
+        found = {**frame.f_globals, **found}
+        if frame.f_locals is not frame.f_globals:
+            found |= read_locals(frame, list(frame.f_locals))
+    return found
+
+
+def _public_attributes(name: str, value: object) -> dict[str, Any]:
+    return {f"{name}.{key}": item for key, item in attributes(value).items() if key[0] != "_"}
 
 
 def _kind(value: Any) -> str | None:
@@ -97,15 +150,17 @@ def _kind(value: Any) -> str | None:
         return "counter"
     if isinstance(value, GENERATORS):
         return "value"
-    items: Collection[Any] = [value]
-    if isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
-        items = value.values() if isinstance(value, dict) else value
-    return "value" if all(map(_is_numeric, items)) and _size(items) <= _MOST_BYTES else None
+    return "value" if not isinstance(value, str | None) and _is_small_data(value) else None
 
 
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, int | float | torch.Tensor | numpy.ndarray | numpy.number)
-
-
-def _size(items: Collection[Any]) -> int:
-    return sum(getattr(item, "nbytes", 0) for item in items)
+def _is_small_data(value: Any) -> bool:
+    """Tell whether a value is made of a modest amount of numbers, texts and arrays."""
+    items, size = [value], 0
+    for item in items:  # The list grows on the way.
+        if isinstance(item, _CONTAINERS) and len(items) + len(item) <= _MOST_ITEMS:
+            items += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, _PLAIN):
+            size += getattr(item, "nbytes", 0)
+        else:
+            return False
+    return size <= _MOST_BYTES

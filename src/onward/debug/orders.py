@@ -1,11 +1,43 @@
 """Defines what `check` and `replay` ask of the probe in a worker, and what it writes back."""
 
+import enum
 import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
 # Begins a fingerprint that is not the value itself.
 HASHED = "#"
+# What `Point.within` is for the two kinds of points that lie outside the loops.
+AFTER_LOOP, END_OF_SCRIPT = "after the loop", "end of the script"
+
+# A loop is checked for at least so many epochs: two ends, and an epoch for the second to act on.
+EPOCHS = 3
+MOST_LOOPS = 6
+_SHORTEST_PASS = 8
+_LONGEST_EPOCH = 20  # times `--steps`
+
+
+class Shortcut(enum.StrEnum):
+    """Names the ways in which a check leaves out a part of the training."""
+
+    PASS = "pass"  # one whose turns are steps
+    SIDE_PASS = "side pass"  # one that is read within steps
+    VALIDATION = "validation"
+    LOOP = "loop"  # ended early, to get to the next one
+    # With each of these, the script is ended.
+    LAST_LOOP = "last loop"
+    MANY_LOOPS = "many loops"
+    LONG_EPOCH = "long epoch"
+
+
+def pass_length(steps: int) -> int:
+    """Return the number of batches at which a check of so many steps cuts a pass."""
+    return max(-(-steps // EPOCHS), _SHORTEST_PASS)
+
+
+def longest_epoch(steps: int) -> int:
+    """Return the number of steps after which a check stops waiting for an epoch's end."""
+    return _LONGEST_EPOCH * max(steps, EPOCHS * _SHORTEST_PASS)
 
 
 class Point(NamedTuple):
@@ -19,10 +51,12 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class TraceOrders:
-    """Asks for a `Reading` at every safe point, and to end the script after so many steps."""
+    """Asks for a `Reading` at every safe point, and to shorten each loop to about `steps`."""
 
     file: str
+    shortcuts_file: str  # for a line whenever another `Shortcut` is taken
     steps: int
+    forbidden: list[str]  # the shortcuts that the script does not bear
     # Take a snapshot at each of these, and die at the next safe point.
     kills: list[Point] = field(default_factory=list)
 
@@ -58,6 +92,7 @@ class Variable(NamedTuple):
     kind: str  # "optimization" (an optimizer or a scheduler), "stateful", "counter" or "value"
     type: str
     fingerprint: str
+    is_live: bool = False  # whether the script can read it again
 
 
 @dataclass(frozen=True)
@@ -70,6 +105,9 @@ class Reading:
     tracked: dict[str, dict[str, str]]  # by object, and by the path within it
     variables: dict[str, Variable] = field(default_factory=dict)
     killed: bool = False  # whether the worker dies right after it
+    keeps_variables: bool = False  # whether snapshots hold the live variables
+    # If they do not: the iterators that a restart begins anew, each with what it is.
+    iterators: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> Self:

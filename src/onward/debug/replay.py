@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onward.config.layers import load_saved
+from onward.debug.files import own_entries
 from onward.debug.orders import ReplayOrders
 from onward.debug.scratch_run import scratch_folder, scratch_run
 from onward.errors import FAILED, FINISHED, OnwardError, UsageError, announce
@@ -123,13 +124,13 @@ def _check_step(run: RunPaths, record: Record, step: int) -> None:
 def _copy_run(run: RunPaths, copy: RunPaths, step: int) -> int | None:
     """Copy the script's own files, which it may read, and one checkpoint; return its step.
 
+    The ends of the finished loops come along, for the code between them.
     Links would be cheaper, but the script could write through them.
     """
-    ours = {run.record, run.config, run.journal, run.metrics, run.lock, run.holder}
-    ours |= {run.stop_request, run.checkpoints, run.logs, run.tensorboard, run.vis}
     try:
         copy.checkpoints.mkdir(parents=True)
-        for path in [*set(run.root.iterdir()) - ours, *Checkpoints(run.checkpoints).named()]:
+        folders = [run.source, run.shard, run.loops, *Checkpoints(run.checkpoints).named()]
+        for path in [*own_entries(run), *folders]:
             _copy(path, copy.root / path.relative_to(run.root))
         for path in Checkpoints(run.checkpoints).by_step():
             saved_at = step_of(path.name) or 0

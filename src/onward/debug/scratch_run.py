@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,7 @@ from onward.supervisor.output import Display, ProgressReport
 from onward.supervisor.supervisor import RunOver, Supervisor
 
 _KEPT_WRITES, _KEPT_LINES = 200, 30
+_INEXACT = re.compile(rb"^onward: (.*\bnot (?:be )?exact\b.*)\n", re.MULTILINE)
 # Nothing goes on from a scratch run's folder, so checkpoints there would only cost time and room.
 _SETTINGS = {"save_every": "1000000000steps", "keep": 1}
 
@@ -30,9 +32,11 @@ class QuietDisplay:
     def __init__(self, on_status: Callable[[ProgressReport], None]) -> None:
         self._on_status = on_status
         self._output: deque[bytes] = deque(maxlen=_KEPT_WRITES)
+        self.warnings: list[str] = []  # Onward's own, that a resume will not be exact
 
     def write(self, descriptor: int, data: bytes) -> None:
         self._output.append(data)
+        self.warnings += [line.decode(errors="replace") for line in _INEXACT.findall(data)]
 
     def show(self, status: ProgressReport | None) -> None:
         if status:

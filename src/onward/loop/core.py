@@ -5,7 +5,7 @@ import enum
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch.compiler import is_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
@@ -56,12 +56,36 @@ class OpenLoop:
     site: object  # equal for two entries into the same loop of the script
 
 
-class Probe(Protocol):
-    """Looks into a worker for `onward check` or `onward replay`."""
+class Probe:
+    """Looks into a worker for `onward check` or `onward replay`, and may shorten its loops.
 
-    def at_safe_point(self) -> None: ...
+    This base class does nothing. The answers of a subclass must follow from the position, so that
+    they are the same on all ranks and after a restart.
+    """
 
-    def on_crash(self, error: BaseException) -> None: ...
+    def at_safe_point(self) -> None:
+        """Look at the state. At a loop's end, this comes before the save."""
+
+    def after_loop(self) -> None:
+        """Act once the end of a loop is saved, before the script goes on."""
+
+    def at_end(self) -> None:
+        """Look at the state that the script has ended with."""
+
+    def on_crash(self, error: BaseException) -> None:
+        """Act on an exception that has ended the script."""
+
+    def ends_pass(self, done: int, drives: bool) -> bool:
+        """Tell whether a training pass is to end after so many turns."""
+        return False
+
+    def ends_validation(self, done: int) -> bool:
+        """Tell whether a validation is to end after so many batches."""
+        return False
+
+    def ends_loop(self) -> bool:
+        """Tell whether the open loop is to end now, as if it had reached its bound."""
+        return False
 
 
 class Core:
@@ -228,6 +252,10 @@ class Core:
     def out_of_steps(self) -> bool:
         return self._max_steps is not None and self.position.loop_step >= self._max_steps
 
+    def is_loop_over(self) -> bool:
+        """Tell whether the loop has made its steps, or a probe ends it."""
+        return self.out_of_steps or (self.probe is not None and self.probe.ends_loop())
+
     def _pass_finished_loop(self, number: int) -> None:
         """Give the code after a finished loop the state that it saw the first time."""
         if self.restores_newest:
@@ -249,6 +277,8 @@ class Core:
         self._run_guards()
         self.snapshots.save_if_stale()
         self._status.in_loop = self.snapshots.flush() is not None
+        if self.probe:
+            self.probe.after_loop()
 
     def _enter(self, scope: Scope) -> None:
         if self.step_owner is not None:
@@ -268,7 +298,7 @@ class Core:
         """Begin the next epoch, or go back into an interrupted one. False at the loop's bound."""
         position = self.position
         out_of_epochs = max_epochs is not None and position.loop_epoch >= max_epochs
-        if out_of_epochs or (self.out_of_steps and not position.within):
+        if out_of_epochs or (not position.within and self.is_loop_over()):
             self.finish_resume()
             return False
         if self.attempt.is_resuming and (position.within or position.cut):

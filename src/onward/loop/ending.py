@@ -30,6 +30,8 @@ def finish_run(core: Core, even_if_interrupted: bool) -> None:
         snapshots.retry_final_save(retake=is_between_loops)
         if is_between_loops and attempt.group.is_rank_zero:
             core.metrics.warn_of_missing_goal()
+        if core.probe and not snapshots.stopped_with:
+            core.probe.at_end()
     core.skips.report()
     if core.interrupted and not snapshots.stopped_with:
         attempt.say(_INTERRUPTED)

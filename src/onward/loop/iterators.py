@@ -93,7 +93,7 @@ def _epochs(core: Core, count: int | None, max_steps: int | None) -> Turns:
 def _steps(core: Core) -> Turns:
     core.finish_resume()
     core.expect()
-    while not core.out_of_steps:
+    while not core.is_loop_over():
         core.safe_point()
         if core.begin_step(owner=core.loop):
             yield core.position.loop_step
@@ -108,7 +108,10 @@ def _steps_as_pass(core: Core, count: int) -> Turns:
     owner, done = object(), core.position.steps_in_epoch.get(label, 0)
     core.expect(count - done, count)
     try:
-        while core.request_step(label, exhausted=done >= count) and done < count:
+        while True:
+            is_over = done >= count or bool(core.probe and core.probe.ends_pass(done, drives=True))
+            if not core.request_step(label, exhausted=is_over) or is_over:
+                return
             core.count_inner_step(label)
             done += 1
             if core.begin_step(owner):

@@ -133,7 +133,9 @@ class Pass:
             self.begin()
         if self._label is None:
             return False
-        return self._core.request_step(self._label, self._hold_cursor().exhausted)
+        cursor, probe = self._hold_cursor(), self._core.probe
+        is_over = cursor.exhausted or bool(probe and probe.ends_pass(cursor.batches, drives=True))
+        return self._core.request_step(self._label, is_over)
 
     def fetch_ahead(self) -> Batch | None:
         """Read the next batch without using it yet. None at the end of the pass."""
@@ -182,8 +184,10 @@ class Pass:
             core.end_step()
 
     def _fetch(self) -> Batch | None:
-        self._hold_cursor()
+        cursor, probe = self._hold_cursor(), self._core.probe
         assert self._batches
+        if probe and not cursor.exhausted and probe.ends_pass(cursor.batches, bool(self._label)):
+            return None
         return next(self._batches, None)
 
     def _fetch_within_step(self) -> Batch | None:
@@ -284,6 +288,8 @@ class LoaderState:
         )
         with core.validating(), closing(self.source.read(pass_spec)) as batches:
             for batch in batches:
+                if core.probe and core.probe.ends_validation(batch.number):
+                    return
                 core.validated_batch(on_all_ranks=each_once)
                 if issued := self.accept(name, batch, shared=each_once):
                     yield issued
