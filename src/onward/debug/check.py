@@ -145,6 +145,8 @@ class Check:
         result = self._with_causes(replace(result, kills=kills[:struck]), first, killed)
         if killed.failure:
             cause = killed.failure.report or killed.failure.cause
+            lost = wrong_when_read(first.trace, second.trace, killed.trace)
+            result = _with_iterators(_with_variables(result, [], lost), first.trace)
             return replace(result, verdict=Verdict.FAILS_TO_RESUME, failure=cause)
         files = compare_files(first.run, second.run, killed.run, self._ignored)
         disturbed = with_steady_end(killed.trace, first.trace, second.trace)
@@ -253,17 +255,28 @@ def judge(result: CheckResult, first: Trace, second: Trace, killed: Trace) -> Ch
         wrong = [lost for lost in wrong if lost.point.step < difference.point.step]
     wrong = [lost for lost in wrong if lost.name not in _names(blamed)]
     result = replace(result, harmless=[lost for lost in slight if lost.name not in _names(wrong)])
-    if result.keeps_variables:
-        result = replace(result, suspects=blamed, spoilt=wrong)
-    else:
-        result = replace(result, suspects=blamed + wrong)
+    result = _with_variables(result, blamed, wrong)
     if difference or blamed or wrong or result.files.different or result.unsaved:
-        iterators = {name: what for reading in first for name, what in reading.iterators.items()}
-        unsaved = [Unsaved(name, what, _KEEP_VARIABLES) for name, what in iterators.items()]
-        return replace(result, verdict=Verdict.UNTRACKED_STATE, unsaved=result.unsaved + unsaved)
+        return replace(_with_iterators(result, first), verdict=Verdict.UNTRACKED_STATE)
     if Shortcut.LONG_EPOCH in result.coverage.shortcuts:
         return replace(result, verdict=Verdict.INCOMPLETE)
     return result
+
+
+def _with_variables(
+    result: CheckResult, blamed: list[LostVariable], wrong: list[LostVariable]
+) -> CheckResult:
+    """Add the variables that went wrong. They are only to blame if snapshots leave them out."""
+    if result.keeps_variables:
+        return replace(result, suspects=blamed, spoilt=wrong)
+    return replace(result, suspects=blamed + wrong)
+
+
+def _with_iterators(result: CheckResult, trace: Trace) -> CheckResult:
+    """Add the iterators that begin anew on a restart, as variables are not being saved."""
+    iterators = {name: what for reading in trace for name, what in reading.iterators.items()}
+    unsaved = [Unsaved(name, what, _KEEP_VARIABLES) for name, what in iterators.items()]
+    return replace(result, unsaved=result.unsaved + unsaved)
 
 
 def _names(variables: Sequence[LostVariable]) -> set[str]:

@@ -42,8 +42,8 @@ as a timing, give --ignore NAME.""",
 Give objects and generators to run.track(...), keep numbers in run.state, and count batches
 with loader.position instead of enumerate. Or leave out --variables off, which saves them all.""",
     Verdict.FAILS_TO_RESUME: """\
-A restart runs the script again from onward.start(), and finished steps set no variables.
-Keep what later code needs in run.state.""",
+A restart runs the script again from onward.start(), and repeats the code around the loops.
+That code has to bear running twice, and what it needs has to be saved, as in run.state.""",
 }
 
 
