@@ -114,6 +114,18 @@ def test_a_transform_that_is_replaced_in_a_stream_is_named(start, capsys):
     assert capsys.readouterr().err.count("has replaced dataset.transform in a stream") == 1
 
 
+@pytest.mark.parametrize("source", [indexed, Streamed])
+def test_a_global_that_the_data_set_does_not_use_is_no_change(start, monkeypatch, capsys, source):
+    run, pids = start(), set()
+    train = run.loader(source(Rows()), 2, **PERSISTENT)
+    for _ in run.epochs(2):
+        for batch in train:
+            monkeypatch.setitem(globals(), "last_batch", batch)
+            pids.add(batch[0, 3].item())
+    assert len(pids) == (1 if source is indexed else 2)
+    assert "not be exact" not in capsys.readouterr().err
+
+
 def test_a_look_before_the_loop_does_not_undo_a_change_to_a_stream(start):
     run, stream = start(), Streamed(Rows())
     stream.strong = True

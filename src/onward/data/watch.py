@@ -4,6 +4,7 @@ Loader workers read a copy, and a stream is read ahead. So a change between pass
 workers, and one within a pass would take effect at another batch after a resume.
 """
 
+import sys
 import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -25,6 +26,8 @@ class Changes:
         values = {path: value for path, (_, value) in self._variables.items()}
         # Generators are seeded for each read, so their own state makes no difference.
         ignored = set(map(id, [*reach.generators().values(), *reach.parts_of_run()]))
+        # Of a module, only the globals that the code names count, and those are among the roots.
+        ignored.update(map(id, list(sys.modules.values())))
         self._baseline = Baseline({**roots, **values}, ignored=ignored)
 
     def paths(self) -> list[str]:
