@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-system lint bench install
+.PHONY: demo test test-system test-pythons lint bench install
 
 demo: install
 	$(BIN)/onward demo
@@ -12,6 +12,13 @@ test: install
 
 test-system: install
 	$(BIN)/pytest -q -m system
+
+# What depends on CPython's internals needs only pytest: make test-pythons PYTHONS="python3.13 ..."
+test-pythons:
+	for python in $(PYTHONS); do \
+		PYTHONPATH=src $$python -m pytest -q --noconftest -c /dev/null -p no:cacheprovider \
+			tests/introspect || exit; \
+	done
 
 lint: install
 	$(BIN)/ruff check .

@@ -261,6 +261,7 @@ class ScriptKey:
     VALUES: Final = "values"
     COUNTS: Final = "counts"
     SITE: Final = "site"
+    OPERANDS: Final = "operands"
 
 
 class Moment:

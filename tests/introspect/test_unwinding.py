@@ -1,6 +1,6 @@
 """This depends on bytecode. It needs only pytest, so try it on each new Python:
 
-PYTHONPATH=src python -m pytest --noconftest tests/introspect/test_unwinding.py
+PYTHONPATH=src python -m pytest --noconftest tests/introspect
 """
 
 import contextlib

@@ -146,15 +146,15 @@ EXACT = {
         report(model, seen)
     """,
     "islice, and a range that counts the batches": """
-        seen = []
+        seen, total = [], 0
         for epoch in run.epochs(2):
             for batch in itertools.islice(train, 3):
                 seen.append(step(batch))
             batches = iter(train)
             for index in range(3):
-                seen.append((index, step(next(batches))))
+                total += index * step(next(batches))
             del batches
-        report(model, seen)
+        report(model, seen, total)
     """,
     "batches gathered for one update": """
         for epoch in run.epochs(3):
@@ -282,8 +282,12 @@ EXACT = {
 
 @pytest.mark.parametrize("habit", EXACT)
 def test_a_habit_resumes_exactly_and_raises_no_alarm(scripts, habit):
-    kills = {"batches gathered for one update": (3, 5, 9), "an early stop": (6, "end")}
-    scripts.assert_exact(EXACT[habit], kills.get(habit, (2, 4, 6, 9)))
+    kills = {
+        "batches gathered for one update": (3, 5, 9),
+        "an early stop": (6, "end"),
+        "enumerate with a start, through tqdm and a filtering generator": (2, 5, 8, 10, 14),
+    }
+    scripts.assert_exact(EXACT[habit], kills.get(habit, (2, 4, 7, 10)))
 
 
 NAMED = {

@@ -6,7 +6,8 @@ and Python offers no way to save those. This package finds them:
 - `frames.py` lists the script's own frames, and reads and writes their variables.
 - `bytecode.py` tells from a frame's code which variables can still be read, and where on its stack
   the iterators of the open `for` statements lie.
-- `iterators.py` reads those iterators, and sets the count of an `enumerate` or the like.
+- `stack.py` reads those off the stack, and `iterators.py` reads and sets their counts.
+- `variables.py` puts these together, and names each variable.
 - `unwinding.py` tells a loop that `break` has ended from one that an exception has.
 
 All of it depends on CPython's internals, so `iterators.is_supported` tries it out first. It needs

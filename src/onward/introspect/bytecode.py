@@ -32,30 +32,44 @@ class Flow:
             covered = range(self._index(entry.start), self._index(entry.end - 1) + 1)
             self._handlers |= dict.fromkeys(covered, handler)
 
+    def instruction(self, offset: int) -> int:
+        """Return the number of the instruction at an offset, however it has been optimised."""
+        index = self._index(offset)
+        # Python 3.11 makes a call in either of two instructions, depending on how often it has run.
+        return index + 1 if self._steps[index].opname == "PRECALL" else index
+
     def live(self, offset: int) -> frozenset[str]:
         """Return the variables that may be read from here on, before they are next assigned.
 
         For a function those are its locals; for a module, the globals that its own code reads.
         """
-        return self._live[self._index(offset)]
+        return self._live[self.instruction(offset)]
 
     def loop_slots(self, offset: int) -> list[int]:
         """Return the stack slots of the iterators that are being iterated over, outermost first."""
-        index = self._index(offset)
+        index = self.instruction(offset)
         depth, loops = self._stacks.get(index, (0, ()))
         slots = [slot for slot, _ in loops]
         return [*slots, depth - 2] if self._steps[index].opname == "SEND" else slots
 
+    def operand_slots(self, offset: int) -> list[int]:
+        """Return the stack slots of values that wait for a call, as `a` does in `a += f()`."""
+        index = self.instruction(offset)
+        if not self._steps[index].opname.startswith("CALL") or index + 1 not in self._stacks:
+            return []
+        loops = self.loop_slots(offset)
+        return [slot for slot in range(self._stacks[index + 1][0] - 1) if slot not in loops]
+
     def is_iterating(self, offset: int) -> bool:
         """Tell whether the frame is asking its innermost loop's iterator for an item."""
-        return self._steps[self._index(offset)].opname in ("FOR_ITER", "SEND")
+        return self._steps[self.instruction(offset)].opname in ("FOR_ITER", "SEND")
 
     def is_gathering(self, offset: int) -> bool:
         """Tell whether items that the frame has asked for may wait where no variable holds them.
 
         They do in a comprehension, and in any call but that of `next`, as in `list(islice(...))`.
         """
-        index = self._index(offset)
+        index = self.instruction(offset)
         depth, loops = self._stacks.get(index, (0, ()))
         if self._code.co_name in _COMPREHENSIONS:
             return True

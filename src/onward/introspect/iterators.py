@@ -1,7 +1,6 @@
 """The state inside iterators: the count of an `enumerate`, the place in a `range`, and their kin.
 
-Python can neither list the iterators of a frame's `for` statements nor set such a count. Both are
-done here through `ctypes`, after `is_supported` has tried each on a frame of its own.
+Python cannot set such a count. It is done here through `ctypes`, after `is_supported` has tried it.
 """
 
 import copy
@@ -18,10 +17,7 @@ from typing import Any
 
 from onward.introspect.bytecode import flow_of
 from onward.introspect.frames import OUR_FOLDER, is_own, is_own_file, live_names, read_locals
-
-_VERSIONS = ((3, 11), (3, 12), (3, 13), (3, 14))
-_WORD = ctypes.sizeof(ctypes.c_void_p)
-_TAG_BITS = 3  # From Python 3.14 on, the stack marks its pointers in their lowest bits.
+from onward.introspect.stack import WORD, can_read_stacks, iterators_of
 
 # The words after the object's header that hold its counts.
 _COUNTS: dict[type, tuple[int, ...]] = {enumerate: (0,), itertools.islice: (1, 4)}
@@ -40,48 +36,15 @@ Counts = list[list[Any]]  # for each iterator that counts: its type's name, and 
 @functools.cache
 def is_supported() -> bool:
     """Tell whether this Python's frames and iterators are laid out as this package expects."""
-    if sys.implementation.name != "cpython" or sys.version_info[:2] not in _VERSIONS:
+    if not can_read_stacks():
         return False
     counter, window = enumerate("ab", 1234), itertools.islice("abcdefgh", 3, None, 2)
     next(window)
-    for _ in counter:
-        addresses = _addresses(sys._getframe()) if _locals_offset() else []
-        counts = [_words(counter), _words(window)]
-        return addresses == [id(counter)] and counts == [[1235], [5, 4]]
-    return False
-
-
-def iterators_of(frame: FrameType) -> list[Any]:
-    """Return the iterators of a frame's open `for` statements, outermost first.
-
-    The frame must be in a call or suspended, and not in the act of dropping an iterator.
-    """
-    return [ctypes.cast(address, ctypes.py_object).value for address in _addresses(frame)]
-
-
-def _frame_data(frame: FrameType) -> int:
-    return ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + _WORD).value
-
-
-@functools.cache
-def _locals_offset() -> int:
-    """Find where a frame's locals begin, by looking for the first one of this frame."""
-    marker = object()
-    words = (ctypes.c_size_t * 12).from_address(_frame_data(sys._getframe()))
-    addresses = [word & ~_TAG_BITS for word in words]
-    return addresses.index(id(marker)) * _WORD if id(marker) in addresses else 0
-
-
-def _addresses(frame: FrameType) -> list[int]:
-    code = frame.f_code
-    variables = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
-    stack = _frame_data(frame) + _locals_offset() + variables * _WORD
-    slots = flow_of(code).loop_slots(frame.f_lasti)
-    return [ctypes.c_size_t.from_address(stack + n * _WORD).value & ~_TAG_BITS for n in slots]
+    return [_words(counter), _words(window)] == [[1234], [5, 4]]
 
 
 def _word(iterator: Any, number: int) -> ctypes.c_ssize_t:
-    return ctypes.c_ssize_t.from_address(id(iterator) + object.__basicsize__ + number * _WORD)
+    return ctypes.c_ssize_t.from_address(id(iterator) + object.__basicsize__ + number * WORD)
 
 
 def _words(iterator: Any) -> list[int]:

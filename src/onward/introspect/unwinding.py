@@ -12,6 +12,8 @@ import inspect
 import sys
 from types import FrameType, TracebackType
 
+from onward.introspect.stack import can_read_stacks
+
 _DROPPING = ("POP_TOP", "POP_ITER", "RETURN_VALUE", "RETURN_CONST")  # None of these can raise.
 _RAISING_AGAIN = ("RERAISE", "RAISE_VARARGS")  # These may add nothing to the traceback.
 _SUSPENDED = ("YIELD_VALUE", "RESUME")  # where a wrapper that is closed gets its `GeneratorExit`
@@ -32,10 +34,14 @@ class Caller:
         self.site = frame and (frame.f_code.co_filename, frame.f_lineno)
 
     def cause_of_closing(self) -> Cause:
-        """To be asked while the generator is being closed."""
+        """Tell why the generator is being closed. Call this while it is."""
         wrappers, frame = _driving_frames()
         if frame is None or (id(frame), frame.f_code) != self._frame:
             return Cause.UNKNOWN  # The script held on to the iterator, and drops it only now.
+        if not can_read_stacks():
+            return Cause.UNKNOWN  # On an unknown Python, the instructions may mean anything.
+        if (_instruction(frame, back=1), _instruction(frame)) == ("END_FOR", "POP_ITER"):
+            return Cause.UNKNOWN  # A wrapper such as `zip` has ended.
         if _instruction(frame) in _DROPPING:
             return Cause.BREAK
         running = [frame, *(each for each in wrappers if _instruction(each) not in _SUSPENDED)]
@@ -45,7 +51,7 @@ class Caller:
 
 
 def _driving_frames() -> tuple[list[FrameType], FrameType | None]:
-    """The generators that wrap the asking one, such as tqdm's, and the first frame that is none."""
+    """Return the generators that wrap the asking one, and the first frame that is none."""
     generators = []
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
@@ -54,8 +60,8 @@ def _driving_frames() -> tuple[list[FrameType], FrameType | None]:
     return generators[1:], frame
 
 
-def _instruction(frame: FrameType) -> str:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+def _instruction(frame: FrameType, back: int = 0) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti - 2 * back]]
 
 
 def _has_raised(frames: list[FrameType]) -> bool:

@@ -18,9 +18,11 @@ from onward.introspect.frames import (
     read_locals,
     write_locals,
 )
-from onward.introspect.iterators import iterators_of
+from onward.introspect.stack import iterators_of, operands_of, set_operands
 
-Site = list[list[Any]]  # for each of the script's frames: its name, its code's hash, its offset
+Site = list[
+    list[Any]
+]  # for each of the script's frames: its name, its code's hash, its instruction
 
 
 class Variables:
@@ -100,7 +102,22 @@ class Variables:
 
 def site() -> Site:
     """Describe where in its code the script stands."""
-    return [[prefix, zlib.crc32(f.f_code.co_code), f.f_lasti] for prefix, f in _scopes()]
+    return [
+        [prefix, zlib.crc32(frame.f_code.co_code), flow_of(frame.f_code).instruction(frame.f_lasti)]
+        for prefix, frame in _scopes()
+    ]
+
+
+def read_operands() -> list[dict[int, Any]]:
+    """Return each frame's half-used values, such as `total` in `total += step(next(batches))`."""
+    return [operands_of(frame) for _, frame in _scopes()]
+
+
+def write_operands(operands: list[dict[int, Any]], there: Site) -> None:
+    """Put back what `read_operands` gave at a site, in each frame that stands there again."""
+    for (_, frame), values, now, then in zip(_scopes(), operands, site(), there, strict=False):
+        if now == then:
+            set_operands(frame, values)
 
 
 def is_elsewhere(here: Site, there: Site) -> bool:

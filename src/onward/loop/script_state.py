@@ -47,6 +47,7 @@ class _Mark:
     values: dict[str, Any]
     counts: list[Counts] | None = None  # of the `for` statements
     site: Site = field(default_factory=list)
+    operands: list[dict[int, Any]] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)
 
 
@@ -180,6 +181,10 @@ class ScriptState:
         if with_iterators:
             chains = self._chains()
             mark.counts, mark.site = [chain.counts() for _, chain in chains], variables.site()
+            mark.operands = [
+                {slot: v for slot, v in found.items() if kind_of(v) in (Kind.VALUE, Kind.ARRAY)}
+                for found in (variables.read_operands() if self._attempt.position.within else ())
+            ]
             mark.lost = {f"the loop at {at}": c.obstacle for at, c in chains if c.obstacle}
         return mark
 
@@ -193,7 +198,12 @@ class ScriptState:
             for name, value in mark.values.items()
             if not is_same_value(self._initial.get(name, ABSENT), value)
         }
-        return {ScriptKey.VALUES: values, ScriptKey.COUNTS: mark.counts, ScriptKey.SITE: mark.site}
+        return {
+            ScriptKey.VALUES: values,
+            ScriptKey.COUNTS: mark.counts,
+            ScriptKey.SITE: mark.site,
+            ScriptKey.OPERANDS: encoder.encode(mark.operands, "a half-used value"),
+        }
 
     def _name_the_lost(self, lost: Mapping[str, str], now: _Mark, remade: list[str]) -> None:
         # What the top of the epoch makes is made again, but an iterator would start over.
@@ -293,8 +303,10 @@ class ScriptState:
         self._variables.write(
             {k: v for k, v in values.items() if v is not ABSENT and k not in fresh}
         )
-        chains = self._chains() if mark[ScriptKey.COUNTS] is not None else []
-        for (_, chain), counts in zip(chains, mark[ScriptKey.COUNTS] or (), strict=False):
+        if mark[ScriptKey.COUNTS] is None:
+            return
+        variables.write_operands(decoder.decode(mark[ScriptKey.OPERANDS]), mark[ScriptKey.SITE])
+        for (_, chain), counts in zip(self._chains(), mark[ScriptKey.COUNTS], strict=False):
             chain.set_counts(counts)
 
     def _left_out(self) -> set[int]:

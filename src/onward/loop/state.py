@@ -220,6 +220,8 @@ class State:
 
     def warn_of_lost_weights(self) -> None:
         """Warn of weights that are trained but not stored: a resume would have random values."""
+        if self.script.keeps_variables:
+            return
         encoder = Encoder()
         self.tracked.encode(encoder)
         encoder.encode(self.values, "run.state")

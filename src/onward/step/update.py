@@ -231,7 +231,7 @@ class Updater:
             found = Optimizers.of(tuple(members), self._tracked)
             if all(found.names):  # Any other may be made anew for each step, and must not pile up.
                 self._known[key] = found
-            else:
+            elif not self._core.state.script.keeps_variables:
                 self._warn_once("run.update's optimizer is not tracked: a resume loses its state")
         return found
 
