@@ -463,3 +463,32 @@ def test_a_damaged_end_of_a_loop_is_named(scripts):
     killed.launch()
     (killed.folder / "run/loops/1/manifest.json").unlink()
     assert any("loops/1 is damaged" in line for line in killed.finish().warnings)
+
+
+RETRIED = """
+    tries, losses = 0, []
+    while tries < 3:
+        try:
+            for _ in run.epochs(2):
+                for batch in train:
+                    losses.append(step(batch))
+                    if run.step == 6 and os.path.exists("broken"):
+                        sys.argv[1:] or os.unlink("broken")
+                        raise OSError
+            break
+        except OSError:
+            tries += 1
+    report(model, losses)
+"""
+
+
+def test_a_script_that_retries_by_itself_goes_back_with_its_variables(scripts):
+    retried = scripts.write(RETRIED)
+    (retried.folder / "broken").touch()
+    assert retried.finish().report == scripts.run(RETRIED).report
+
+
+def test_a_script_that_counts_its_failures_still_gives_up(scripts):
+    hopeless = scripts.write(RETRIED.replace("tries, losses = 0", "tries, losses = -1"))
+    (hopeless.folder / "broken").touch()
+    assert "the run is not finished" in hopeless.finish("always").output

@@ -38,6 +38,11 @@ class Flow:
         # Python 3.11 makes a call in either of two instructions, depending on how often it has run.
         return index + 1 if self._steps[index].opname == "PRECALL" else index
 
+    def place(self, offset: int) -> int:
+        """Return a number for a place in the source. A `while` has its condition compiled twice."""
+        step = self._steps[self.instruction(offset)]
+        return self._places[step.opname, step.positions]
+
     def live(self, offset: int) -> frozenset[str]:
         """Return the variables that may be read from here on, before they are next assigned.
 
@@ -92,6 +97,10 @@ class Flow:
             for inner in self._steps[self._index(step.argval) : index]
             for name in self._effect(inner)[1]
         )
+
+    @functools.cached_property
+    def _places(self) -> dict[tuple[str, object], int]:
+        return {(step.opname, step.positions): n for n, step in enumerate(self._steps)}
 
     def _is_inlined_comprehension(self, header: int) -> bool:
         before = [step.opname for step in self._steps[max(header - 3, 0) : header]]

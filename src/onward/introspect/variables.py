@@ -22,7 +22,7 @@ from onward.introspect.stack import iterators_of, operands_of, set_operands
 
 Site = list[
     list[Any]
-]  # for each of the script's frames: its name, its code's hash, its instruction
+]  # for each of the script's frames: its name, its code's hash, its place in that
 
 
 class Variables:
@@ -103,7 +103,7 @@ class Variables:
 def site() -> Site:
     """Describe where in its code the script stands."""
     return [
-        [prefix, zlib.crc32(frame.f_code.co_code), flow_of(frame.f_code).instruction(frame.f_lasti)]
+        [prefix, zlib.crc32(frame.f_code.co_code), flow_of(frame.f_code).place(frame.f_lasti)]
         for prefix, frame in _scopes()
     ]
 

@@ -148,6 +148,7 @@ class Core:
 
         self._loop_ends = LoopEnds(attempt)
         self._revision_at_entry = 0  # of the position, when the last loop was entered
+        self._rewound_from: int | None = None  # the step
         self._stop_signals = StopSignals(attempt)
         self._hand_written = self.tracked.hand_written
         self._skipped_steps = attempt.decisions(Event.SKIPPED_STEP)
@@ -556,6 +557,12 @@ class Core:
 
     def _rewind(self) -> None:
         """Go back to the newest snapshot within this process, as a notebook or a retry needs."""
+        # The script may count its own failures. Were that undone each time, it would never give up.
+        is_repeated, self._rewound_from = (
+            self._rewound_from == self.position.step,
+            self.position.step,
+        )
+        self._script.only_tracked = is_repeated or self.snapshot_on_entry
         self.interrupted = self._unsaved_exit = None
         self.loops_entered -= 1
         self._status.stop = 0

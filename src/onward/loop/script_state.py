@@ -78,6 +78,8 @@ class ScriptState:
         self._has_passes = True  # whether the last epoch had any, and so needed a mark at its top
         self._remade: dict[str, int] = {}  # what the top of this epoch has assigned, with its `id`
         self._is_rewinding = False
+        # Set for a rewind that is to leave the script's own state as the exception has left it.
+        self.only_tracked = False
         self._saved: tuple[Node, ChangeDecoder] | None = None  # while resuming
         self._kept: dict[str, None] = {}
         self._named: set[str] = set()
@@ -249,6 +251,11 @@ class ScriptState:
         # A hook that the script adds later must not take the key of one that is restored.
         RemovableHandle.next_id = max(RemovableHandle.next_id, node[ScriptKey.NEXT_HOOK])
         changes = ChangeDecoder(decoder, self._baseline)
+        if self._is_rewinding and self.only_tracked:
+            names, edits = self._tracked.objects, node[ScriptKey.EDITS]
+            edits = [e for e in edits if any(_is_within(e[EditKey.PATH], name) for name in names)]
+            changes.apply(edits, undo_others=False)
+            return
         self._saved = node, changes
         marks = node[ScriptKey.MARKS]
         mark, is_in_pass = marks[Moment.NOW], point == RestorePoint.PASS

@@ -189,7 +189,7 @@ class ChangeDecoder(Decoder):
         owner, name = node[NodeKey.VALUE]
         return getattr(self.decode(owner), name, ABSENT)
 
-    def _iterator(self, node: Node) -> Any:
+    def _items_left(self, node: Node) -> Any:
         return iter(self._items(node[NodeKey.VALUE]))
 
     def _view(self, node: Node) -> Any:
@@ -220,7 +220,7 @@ _BUILDERS = {
     NodeKind.NOT_STORED: ChangeDecoder._not_stored,
     NodeKind.NAME: ChangeDecoder._named,
     NodeKind.METHOD: ChangeDecoder._method,
-    NodeKind.ITERATOR: ChangeDecoder._iterator,
+    NodeKind.ITERATOR: ChangeDecoder._items_left,
     NodeKind.VIEW: ChangeDecoder._view,
     NodeKind.OBJECT: ChangeDecoder._object,
 }

@@ -108,7 +108,7 @@ class ChangeEncoder(Encoder):
     def _describe(self, value: Any, path: str) -> Node:
         kind = Kind.OUTSIDE if id(value) in self._ignored else kind_of(value)
         if kind is Kind.ITERATOR and is_iterator(value):
-            return self._iterator(value, path)
+            return self._describe_iterator(value, path)
         if kind in (Kind.OUTSIDE, Kind.ITERATOR) and type(value).__name__ != "EagerTensor":
             return self._name(value) or {NodeKey.KIND: NodeKind.NOT_STORED}
         if isinstance(value, torch.Tensor) and (view := self._view(value)):
@@ -181,7 +181,7 @@ class ChangeEncoder(Encoder):
             return self._lose(path, "a function that was made in the loop")
         return {NodeKey.KIND: NodeKind.NOT_STORED}
 
-    def _iterator(self, iterator: Any, path: str) -> Node:
+    def _describe_iterator(self, iterator: Any, path: str) -> Node:
         if (items := remaining_items(iterator)) is not None:
             return {NodeKey.KIND: NodeKind.ITERATOR, NodeKey.VALUE: self._items(items, path)}
         counts = self._counts(iterator, path, is_replayed=False)

@@ -233,7 +233,7 @@ def digest(array: Any) -> object:
     """Return a value that changes with any bit of an ARRAY."""
     if isinstance(array, torch.Tensor):
         raw = array.detach().resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
-        facts = array.shape, array.dtype, array.requires_grad, array.grad is None
+        facts = array.shape, array.dtype, array.requires_grad, array.is_leaf and array.grad is None
         if raw.is_cpu:
             return facts, xxhash.xxh3_64_intdigest(raw.numpy())  # type: ignore[arg-type]
         words = raw.view(torch.int32 if array.itemsize % 4 == 0 else torch.uint8)
