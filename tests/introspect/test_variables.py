@@ -149,15 +149,15 @@ def test_a_for_statement_goes_on_from_its_saved_count(loop, in_function):
             assert not any(chain.obstacle for chain in chains)
             if item == 6 and not first:
                 saved.update(counts=[chain.counts() for chain in chains], values=found.read())
-                saved.update(operands=variables.read_operands(), site=variables.site())
+                saved.update(operands=found.read_operands(), site=found.site())
             elif item == 6:
-                assert not variables.is_elsewhere(variables.site()[1:], saved["site"][1:])
+                assert not variables.is_elsewhere(found.site(), saved["site"])
                 for chain, counts in zip(chains, saved["counts"], strict=True):
                     chain.set_counts(counts)
                 plain = [
                     {n: v for n, v in o.items() if type(v) in (int, str)} for o in saved["operands"]
                 ]
-                variables.write_operands(plain, saved["site"])
+                found.write_operands(plain, saved["site"])
             del chains
             yield item
 
@@ -187,13 +187,13 @@ def test_a_for_statement_goes_on_from_its_saved_count(loop, in_function):
     ],
 )
 def test_a_request_that_gathers_items_is_told_from_a_plain_one(request_, is_gathering):
-    answers, sites = set(), set()
+    answers, sites, found = set(), set(), Variables()
 
     @as_ours
     def source():
         for item in range(1, 99):  # so often that Python optimises the call
             answers.add(variables.is_gathering())
-            sites.add(repr(variables.site()))
+            sites.add(repr(found.site()))
             yield item
 
     run(request_, source=source())

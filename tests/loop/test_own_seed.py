@@ -30,7 +30,7 @@ def train(start, folder, seed=None, where=None, setter=set_seed, stop_at=None, *
 
     end_current_run()
     at("before start")
-    run = start(dir=folder, **settings)
+    run = start(dir=folder, variables="off", **settings)  # `seen` is of this launch alone.
     at("after start")
     seen = {"init": noise()}
     generator = torch.Generator()

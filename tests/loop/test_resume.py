@@ -1,6 +1,6 @@
 """Each shape of loop is interrupted at every position, and must end as if it had not been."""
 
-import itertools
+import io
 import random
 import shutil
 
@@ -273,15 +273,16 @@ class Interrupted(Exception):
 @pytest.mark.parametrize(("script", "settings"), SHAPES)
 def test_ends_the_same_from_every_position(script, settings, start, tmp_path):
     def launch(folder, at=None):
-        counter = itertools.count()
+        passed = io.StringIO()  # A count in a variable would be restored with the script's own.
 
         def point():
-            if next(counter) == at:
+            passed.write(".")
+            if passed.tell() - 1 == at:
                 raise Interrupted
 
         script(start(dir=folder, save_every="1step", **settings), point)
         end_current_run()
-        return next(counter)
+        return passed.tell()
 
     positions = launch(tmp_path / "calm")
     expected = outcome(tmp_path / "calm")

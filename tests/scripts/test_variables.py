@@ -236,6 +236,22 @@ EXACT = {
                 prune.remove(model[0], "weight")
         report(model)
     """,
+    "changes at the top of an epoch that cannot be made twice": """
+        from torch.nn.utils import prune
+        class Plan:
+            size = 2
+        plan, extra = Plan(), nn.Parameter(torch.ones(1))
+        for epoch in run.epochs(3):
+            plan.size *= 2
+            if epoch == 0:
+                prune.random_unstructured(model[0], "weight", 0.3)
+            if epoch == 1:
+                prune.remove(model[0], "weight")
+                optimizer.add_param_group({"params": [extra]})
+            for batch in run.loader(data, 16 // plan.size):
+                step(batch, extra)
+        report(model, extra)
+    """,
     "a new optimizer and scheduler in mid-run": """
         scheduler = None
         for epoch in run.epochs(3):

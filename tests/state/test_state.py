@@ -222,7 +222,8 @@ def test_tracking_is_strict(start):
     model = network()
     run = launch(model=model, optimizer=torch.optim.Adam(model.parameters()))
     with pytest.raises(onward.UsageError, match="after the loop had begun"):
-        run.track(late=network())
+        for _ in run.steps(1):
+            run.track(late=network())
     with pytest.raises(
         onward.CheckpointError, match="holds model, optimizer, but the script tracks model"
     ):
@@ -235,7 +236,7 @@ def test_tracking_is_strict(start):
 
 def test_a_changed_learning_rate_is_shown_journalled_and_in_effect(start, tmp_path, capsys):
     def launch(rate, steps):
-        run, model = start(), network()
+        run, model = start(variables="off"), network()
         optimizer = torch.optim.SGD(model.parameters(), lr=rate)
         scheduler = lr_scheduler.StepLR(optimizer, 2, gamma=0.5)
         run.track(model=model, optimizer=optimizer, scheduler=scheduler)
@@ -253,7 +254,7 @@ def test_a_changed_learning_rate_is_shown_journalled_and_in_effect(start, tmp_pa
 
 def test_a_longer_cosine_goes_on_at_the_longer_schedules_rate(start, tmp_path):
     def launch(folder, steps):
-        run, model = start(dir=tmp_path / folder), network()
+        run, model = start(dir=tmp_path / folder, variables="off"), network()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         scheduler = lr_scheduler.CosineAnnealingLR(optimizer, T_max=steps)
         run.track(model=model, optimizer=optimizer, scheduler=scheduler)
@@ -284,7 +285,7 @@ def test_other_changes_to_the_script_are_in_effect_or_named(start, capsys):
 
 
 def test_what_a_resume_could_not_bring_back_is_named_at_once(start, capsys):
-    run, stopper = start(save_every="1step"), argparse.Namespace(best=None)
+    run, stopper = start(save_every="1step", variables="off"), argparse.Namespace(best=None)
     run.track(stopper=stopper, optimizer=torch.optim.SGD(network().parameters()))
     with pytest.raises(onward.CheckpointError, match="stopper/best cannot be stored"):
         for _ in run.steps(3):

@@ -104,7 +104,8 @@ class Flow:
 
     def _is_inlined_comprehension(self, header: int) -> bool:
         before = [step.opname for step in self._steps[max(header - 3, 0) : header]]
-        return "SWAP" in before and not _EMPTY_CONTAINERS.isdisjoint(before)
+        begins_empty = "SWAP" in before and not _EMPTY_CONTAINERS.isdisjoint(before)
+        return begins_empty or self._steps[header + 1].opname in ("LIST_APPEND", "SET_ADD")
 
     def _index(self, offset: int) -> int:
         return max(bisect.bisect_right(self._offsets, offset) - 1, 0)

@@ -42,6 +42,7 @@ class Variables:
         for frame in sorted(own, key=is_function):
             self._add_globals(frame)
         # A resumed script comes through the `for` statements around the loop by itself.
+        self._outer_scopes = len(own) - sum(map(is_own, _asking(frames)))
         self._outer = {id(each) for frame in frames for each in iterators_of(frame)}
         for frame in _asking(frames):
             if flow_of(frame.f_code).is_iterating(frame.f_lasti):
@@ -99,25 +100,27 @@ class Variables:
             if id(iterator) not in self._outer
         ]
 
+    def site(self) -> Site:
+        """Describe where the script stands, within the function that has the loop."""
+        return [
+            [prefix, zlib.crc32(frame.f_code.co_code), flow_of(frame.f_code).place(frame.f_lasti)]
+            for prefix, frame in self._inner_scopes()
+        ]
 
-def site() -> Site:
-    """Describe where in its code the script stands."""
-    return [
-        [prefix, zlib.crc32(frame.f_code.co_code), flow_of(frame.f_code).place(frame.f_lasti)]
-        for prefix, frame in _scopes()
-    ]
+    def read_operands(self) -> list[dict[int, Any]]:
+        """Return each frame's half-used values, as `total` is in `total += step(next(batches))`."""
+        return [operands_of(frame) for _, frame in self._inner_scopes()]
 
+    def write_operands(self, operands: list[dict[int, Any]], there: Site) -> None:
+        """Put back what `read_operands` gave at a site, in each frame that stands there again."""
+        for (_, frame), values, now, then in zip(
+            self._inner_scopes(), operands, self.site(), there, strict=False
+        ):
+            if now == then:
+                set_operands(frame, values)
 
-def read_operands() -> list[dict[int, Any]]:
-    """Return each frame's half-used values, such as `total` in `total += step(next(batches))`."""
-    return [operands_of(frame) for _, frame in _scopes()]
-
-
-def write_operands(operands: list[dict[int, Any]], there: Site) -> None:
-    """Put back what `read_operands` gave at a site, in each frame that stands there again."""
-    for (_, frame), values, now, then in zip(_scopes(), operands, site(), there, strict=False):
-        if now == then:
-            set_operands(frame, values)
+    def _inner_scopes(self) -> list[tuple[str, FrameType]]:
+        return _scopes()[self._outer_scopes :]
 
 
 def is_elsewhere(here: Site, there: Site) -> bool:

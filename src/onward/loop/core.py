@@ -353,8 +353,7 @@ class Core:
         self._script.begin_pass()
         if self.attempt.is_resuming:
             if label != self._resume_pass:
-                self._script.recall(label)
-                self._script.mark(label)
+                self._script.end_pass(label)
                 return None
             self._restore(RestorePoint.PASS)  # It undoes what the top of the epoch has done twice.
             self.finish_resume()
@@ -392,7 +391,7 @@ class Core:
     def end_pass(self, label: str) -> None:
         """End a pass, and seed the code that follows it."""
         if label:
-            self._script.mark(label)
+            self._script.end_pass(label)
         self._status.alive(Phase.SCRIPT)
         self._seed(Seed.AFTER_PASS, label, offset=self.position.epoch)
 

@@ -18,7 +18,7 @@ from onward.introspect.iterators import Chain, Counts, is_supported
 from onward.introspect.variables import Site, Variables
 from onward.loop.attempt import Attempt
 from onward.loop.position import Position
-from onward.state.changes import Baseline, is_same_value
+from onward.state.changes import Baseline, Copies, is_same_value
 from onward.state.decode import Decoder
 from onward.state.decode_changes import ABSENT, ChangeDecoder
 from onward.state.encode import Encoder, Node
@@ -30,6 +30,7 @@ from onward.tensors.torch_private import own_parameters
 
 CONFIG = "run.config"
 _MOST_LISTED = 100
+_UNKNOWN = sys.maxsize
 # In a path, torch's own table between a module and its child or weight.
 _TABLE = re.compile(r"\._\w+\['(\w+)'\]")
 _REMEDIES = {
@@ -49,6 +50,7 @@ class _Mark:
     site: Site = field(default_factory=list)
     operands: list[dict[int, Any]] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)
+    objects: Copies | None = None
 
 
 class ScriptState:
@@ -59,8 +61,8 @@ class ScriptState:
     merely computed from its config is computed anew on a resume.
 
     On its way to an interrupted pass, a resumed script runs the top of the epoch again, and what
-    follows each finished pass. So the variables are also marked at those moments, and that code
-    sees the values that it saw the first time.
+    follows each finished pass. So the variables and the objects' members are also marked at
+    those moments, and that code sees them as it did the first time; only arrays have moved on.
     """
 
     def __init__(self, attempt: Attempt, tracked: Tracked, values: dict[Any, Any]) -> None:
@@ -75,7 +77,8 @@ class ScriptState:
         self._initial: dict[str, Any] = {}
         self._given = 0  # a digest of the config, the arguments and the code
         self._marks: dict[str, _Mark] = {}
-        self._has_passes = True  # whether the last epoch had any, and so needed a mark at its top
+        # This epoch's passes so far, and the last one's, which tell what marks may be needed.
+        self._passes = self._passes_before = _UNKNOWN
         self._remade: dict[str, int] = {}  # what the top of this epoch has assigned, with its `id`
         self._is_rewinding = False
         # Set for a rewind that is to leave the script's own state as the exception has left it.
@@ -99,7 +102,7 @@ class ScriptState:
                 f"{platform.python_version()}. Keep what the loop changes in run.state."
             )
         self._variables = Variables() if self._is_on else None
-        self._marks, self._remade, self._has_passes = {}, {}, True
+        self._marks, self._remade, self._passes = {}, {}, _UNKNOWN
         self._is_rewinding = is_rewinding and self._baseline is not None
         if self._is_rewinding:
             return
@@ -117,19 +120,29 @@ class ScriptState:
     def begin_epoch(self) -> None:
         self.recall(Moment.TOP_OF_EPOCH)
         self._marks, self._remade = {}, {}
-        if self._has_passes:
-            self.mark(Moment.TOP_OF_EPOCH, with_iterators=True)
-        self._has_passes = False
+        self._passes, self._passes_before = 0, self._passes
+        if self._passes_before:
+            self._mark_with_objects(Moment.TOP_OF_EPOCH, with_iterators=True)
 
     def begin_pass(self) -> None:
         """Note which variables a resumed script will assign by itself, on its way to this pass."""
-        self._has_passes = True
+        self._passes += 1
         if self._variables:
             top = self._marks.get(Moment.TOP_OF_EPOCH, _Mark({})).values
             now = self._variables.read()
             self._remade = {
                 name: id(v) for name, v in now.items() if top.get(name, ABSENT) is not v
             }
+
+    def end_pass(self, label: str) -> None:
+        """Mark the end of a pass, or give a resumed script what it had there."""
+        self.recall(label)
+        if self._passes != self._passes_before:  # Otherwise no further pass is to be expected.
+            self._mark_with_objects(label, with_iterators=False)
+
+    def _mark_with_objects(self, moment: str, with_iterators: bool) -> None:
+        self.mark(moment, with_iterators)
+        self._marks[moment].objects = self._baseline.copies() if self._baseline else None
 
     def end_loop(self, with_iterators: bool) -> None:
         """Mark the variables for every snapshot from here to the next loop."""
@@ -165,7 +178,8 @@ class ScriptState:
         self._name_the_lost(changes.lost, now, remade)
         self._list_the_kept(encoded[Moment.NOW], edits)
         for moment, mark in self._marks.items() if position.within or position.cut else ():
-            encoded.setdefault(moment, self._encode_mark(mark, changes))
+            if moment not in encoded:
+                encoded[moment] = self._encode_mark(mark, changes)
         return {
             ScriptKey.LOOP: self._loop,
             ScriptKey.EDITS: edits,
@@ -182,10 +196,12 @@ class ScriptState:
         mark = _Mark(self._variables.read(also))
         if with_iterators:
             chains = self._chains()
-            mark.counts, mark.site = [chain.counts() for _, chain in chains], variables.site()
+            mark.counts, mark.site = [chain.counts() for _, chain in chains], self._variables.site()
             mark.operands = [
                 {slot: v for slot, v in found.items() if kind_of(v) in (Kind.VALUE, Kind.ARRAY)}
-                for found in (variables.read_operands() if self._attempt.position.within else ())
+                for found in (
+                    self._variables.read_operands() if self._attempt.position.within else ()
+                )
             ]
             mark.lost = {f"the loop at {at}": c.obstacle for at, c in chains if c.obstacle}
         return mark
@@ -204,6 +220,7 @@ class ScriptState:
             ScriptKey.VALUES: values,
             ScriptKey.COUNTS: mark.counts,
             ScriptKey.SITE: mark.site,
+            ScriptKey.EDITS: [] if mark.objects is None else encoder.edits_back_to(mark.objects),
             ScriptKey.OPERANDS: encoder.encode(mark.operands, "a half-used value"),
         }
 
@@ -272,17 +289,19 @@ class ScriptState:
         self._assign(mark, changes, present, fresh)
 
     def recall(self, moment: str) -> None:
-        """Give a resumed script's variables the values of an earlier moment in the epoch."""
+        """Give a resumed script its variables and objects as they were earlier in the epoch."""
         if self._saved and (mark := self._saved[0][ScriptKey.MARKS].get(moment)):
             changes = self._saved[1]
-            self._assign(mark, changes, self._pair(mark, changes), ())
+            present = self._pair(mark, changes)
+            changes.apply(mark[ScriptKey.EDITS], undo_others=False)
+            self._assign(mark, changes, present, ())
 
     def has_yet_to_arrive(self, moment: str) -> bool:
         """Tell whether the script asks for a batch at another line than it did at that moment."""
         mark = self._saved[0][ScriptKey.MARKS].get(moment) if self._saved else None
         if not mark or not self._variables:
             return False
-        return variables.is_elsewhere(variables.site(), mark[ScriptKey.SITE])
+        return variables.is_elsewhere(self._variables.site(), mark[ScriptKey.SITE])
 
     def confirm(self) -> None:
         """Say what the saved state had that the script no longer has."""
@@ -312,7 +331,9 @@ class ScriptState:
         )
         if mark[ScriptKey.COUNTS] is None:
             return
-        variables.write_operands(decoder.decode(mark[ScriptKey.OPERANDS]), mark[ScriptKey.SITE])
+        self._variables.write_operands(
+            decoder.decode(mark[ScriptKey.OPERANDS]), mark[ScriptKey.SITE]
+        )
         for (_, chain), counts in zip(self._chains(), mark[ScriptKey.COUNTS], strict=False):
             chain.set_counts(counts)
 

@@ -28,6 +28,7 @@ from onward.tensors.torch_private import version_of
 # second figure holds once there are `_MANY` objects in all.
 _WIDE, _NARROW, _MANY, _SAMPLED = 1000, 64, 50_000, 32
 _MOST_HASHED = 100_000  # members of bulk data
+_MOST_COPIED = 5000
 _ALWAYS_WALKED = (torch.nn.Parameter, torch.nn.Module, *GENERATORS)
 # An array over `_LARGE` bytes has an outline that is compared first. Where reading all of those
 # takes longer than `_QUICK` seconds, it is done in a small share of the time, and over `_HUGE`
@@ -50,6 +51,10 @@ class Entry:
     bulk: "Entry | None" = None  # the bulk container in which it is one of the few looked into
     is_bulk: bool = False
     is_settled: bool = False  # It has changed in a way that is not worth looking for again.
+
+
+# Shallow copies of some entries' attributes and items, as they were at one moment.
+Copies = dict[Entry, tuple[dict[str, Any], Any]]
 
 
 class Baseline:
@@ -111,6 +116,26 @@ class Baseline:
             if entry.is_settled or type(entry.value) is not entry.type or self._differs(entry):
                 yield entry
 
+    def copies(self) -> Copies:
+        """Copy the members of the first objects, bulk data aside. It is quick enough for each epoch."""
+        filled = [entry for entry in self._empty if entry.value] if any(self._empty_values) else []
+        return {
+            entry: (self.attributes_of(entry), self.items_of(entry))
+            for entry in (*self._objects[:_MOST_COPIED], *filled)
+            if entry.items is None or len(entry.value) <= _WIDE
+        }
+
+    def changed_since(self, copies: Copies) -> Copies:
+        """Return those of some `copies` whose objects have changed since."""
+        were_empty = [entry for entry in self._empty if entry.value and entry not in copies]
+        before = {entry: ({}, entry.items) for entry in were_empty if len(entry.value) <= _WIDE}
+        return before | {
+            entry: (attributes, items)
+            for entry, (attributes, items) in copies.items()
+            if not is_same(attributes, self.attributes_of(entry))
+            or (items is not None and not is_same(items, self.items_of(entry)))
+        }
+
     def attributes_of(self, entry: Entry) -> dict[str, Any]:
         """Return the attributes that are watched, as they are now."""
         if entry.attributes is None:
@@ -119,6 +144,8 @@ class Baseline:
 
     def items_of(self, entry: Entry) -> Any:
         """Return the items that are watched, as they are now."""
+        if entry.items is None:
+            return None
         items = members.items_of(entry.value)
         return self._watched(entry.value, items) if isinstance(items, dict) else items
 
@@ -199,7 +226,9 @@ class Baseline:
 
     def _enter_object(self, entry: Entry, is_watched: bool) -> list[tuple[str, Any]]:
         value, path = entry.value, entry.path
-        entry.items = self.items_of(entry)
+        entry.items = members.items_of(value)
+        if isinstance(entry.items, dict):
+            self._watched(value, entry.items)
         if entry.items is None or hasattr(value, "__dict__"):
             entry.attributes = self._watched(value, members.attributes_of(value))
         is_plain_container = entry.type.__module__ in ("builtins", "collections")

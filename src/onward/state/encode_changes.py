@@ -12,7 +12,7 @@ from onward.format import EditKey, NodeKey, NodeKind
 from onward.introspect.frames import is_own_file
 from onward.introspect.iterators import Chain, is_iterator, remaining_items
 from onward.state import members
-from onward.state.changes import Baseline, Entry, differing, is_same, join
+from onward.state.changes import Baseline, Copies, Entry, differing, is_same, join
 from onward.state.encode import MAPPINGS, SCALARS, SEQUENCES, Encoder, Node
 from onward.state.members import Kind, kind_of
 from onward.tensors.trees import byte_size
@@ -47,6 +47,14 @@ class ChangeEncoder(Encoder):
                 edits.append({EditKey.PATH: entry.path, EditKey.COUNTS: counts})
         return [edit for edit in edits if edit]
 
+    def edits_back_to(self, copies: Copies) -> list[Node]:
+        """Describe the objects that have changed since some copies were made, as they were then."""
+        earlier = self._baseline.changed_since(copies).items()
+        edits = [
+            self._edit_object(entry, attributes, items) for entry, (attributes, items) in earlier
+        ]
+        return [edit for edit in edits if edit]
+
     def encode(self, value: Any, path: str) -> Node:
         if type(value) in SCALARS:
             return value
@@ -70,18 +78,21 @@ class ChangeEncoder(Encoder):
             if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
                 edit[EditKey.GRADIENT] = self.encode(value.grad, f"{path}.grad")
             return edit
-        lost = len(self.lost)
+        return self._edit_object(entry, baseline.attributes_of(entry), baseline.items_of(entry))
+
+    def _edit_object(self, entry: Entry, now: dict[str, Any], items: Any) -> Node:
+        value, path, lost = entry.value, entry.path, len(self.lost)
+        edit: Node = {EditKey.PATH: path}
         if type(value) is not entry.type:
             edit[EditKey.CLASS] = self.encode(type(value), f"the class of {path}")
         if entry.attributes is not None:
-            now = baseline.attributes_of(entry)
             names = differing(entry.attributes, now)
             edit[EditKey.ATTRIBUTES] = self._attributes(
                 {n: now[n] for n in names if n in now}, path
             )
             edit[EditKey.REMOVED_ATTRIBUTES] = [name for name in names if name not in now]
         if entry.items is not None:
-            edit |= self._edit_items(entry, baseline.items_of(entry))
+            edit |= self._edit_items(entry, items)
         # Half of a library's object is worse than none.
         is_library = entry.items is None and not members.is_own_module(entry.type.__module__)
         is_whole = len(self.lost) == lost or not is_library or isinstance(value, _TORCH_OBJECTS)
