@@ -82,6 +82,35 @@ def loss_at(run, step):
     return next(r for r in read_lines(run / "metrics.jsonl") if r["step"] == step)["train/loss"]
 
 
+TWO_LOOPS = """
+    import torch, onward
+
+    run = onward.start(device="cpu")
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.track(model=model, optimizer=optimizer)
+    total = 0.0
+    for _ in range(2):
+        target = model.bias.item()  # what the loop before has left
+        for _ in run.steps(4):
+            total += 0.1
+            run.update(optimizer, lambda: (model(torch.randn(4)) - target - total).square().mean())
+"""
+
+
+@pytest.mark.system
+def test_a_step_of_a_later_loop_has_the_variables_and_the_end_of_the_loop_before(lab):
+    lab.write("train.py", TWO_LOOPS)
+    lab.onward(
+        "run", "--dir", "run", "--save-every", "2steps", "--keep", "all", "train.py"
+    ).finish()
+
+    output = replay(lab.folder / "run", "--step", 7)
+
+    assert "from the checkpoint of step 6" in output
+    assert "as in the run" in output
+
+
 def test_the_debugger_opens_at_the_exception_in_the_scripts_own_frame(failed):
     output = replay(failed, "--step", 7, "--pdb", typed="p 'width', width\nq\n", code=1)
 

@@ -139,10 +139,10 @@ class Check:
         if difference := first_difference(*traces):
             return replace(result, verdict=Verdict.NOT_REPEATABLE, difference=difference)
         killed = self._launch_in(scratch, "with kills", kills)
-        struck = sum(reading.killed for reading in killed.trace)
+        struck = [reading.back_to for reading in killed.trace if reading.back_to]
         if killed.failure and not struck:
             raise _failed(killed.failure)
-        result = self._with_causes(replace(result, kills=kills[:struck]), first, killed)
+        result = self._with_causes(replace(result, kills=struck), first, killed)
         if killed.failure:
             cause = killed.failure.report or killed.failure.cause
             lost = wrong_when_read(first.trace, second.trace, killed.trace)

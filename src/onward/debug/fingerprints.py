@@ -82,18 +82,21 @@ def untracked(
     return found
 
 
-def own_attributes(objects: Mapping[str, Any], tracked: Collection[int]) -> dict[str, Variable]:
-    """Return what the script's own modules and optimizers hold outside their `state_dict`."""
-    parts = {name: v for name, v in objects.items() if isinstance(v, torch.optim.Optimizer)}
+def extra_attributes(objects: Mapping[str, Any], tracked: Collection[int]) -> dict[str, Variable]:
+    """Return what tracked modules hold outside their `state_dict`.
+
+    Of a library's, only tensors and lists count, such as a metric's sums. The rest are settings.
+    """
+    parts: dict[str, object] = {}
     for name, value in objects.items():
         if isinstance(value, torch.nn.Module):
             parts |= dict(value.named_modules(prefix=name))
     plain = {
         path: item
         for name, part in parts.items()
-        if is_own_module(type(part).__module__)
         for path, item in _public_attributes(name, part).items()
-        if isinstance(item, _PLAIN)
+        if isinstance(item, torch.Tensor | list)
+        or (isinstance(item, _PLAIN) and is_own_module(type(part).__module__))
     }
     return _describe(plain, tracked, is_live=True)
 

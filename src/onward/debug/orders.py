@@ -104,7 +104,7 @@ class Reading:
     resumable: bool  # False while gradients wait for an optimizer step
     tracked: dict[str, dict[str, str]]  # by object, and by the path within it
     variables: dict[str, Variable] = field(default_factory=dict)
-    killed: bool = False  # whether the worker dies right after it
+    back_to: Point | None = None  # if the worker dies right after it: where it goes on from
     keeps_variables: bool = False  # whether snapshots hold the live variables
     # If they do not: the iterators that a restart begins anew, each with what it is.
     iterators: dict[str, str] = field(default_factory=dict)
@@ -113,4 +113,5 @@ class Reading:
     def of(cls, entry: dict[str, Any]) -> Self:
         """Make one from a line of the trace file."""
         variables = {name: Variable(*fields) for name, fields in entry["variables"].items()}
-        return cls(**{**entry, "point": Point(*entry["point"]), "variables": variables})
+        points = {key: entry[key] and Point(*entry[key]) for key in ("point", "back_to")}
+        return cls(**{**entry, **points, "variables": variables})

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from onward.debug.fingerprints import fingerprints, own_attributes, unsaved_iterators, untracked
+from onward.debug.fingerprints import extra_attributes, fingerprints, unsaved_iterators, untracked
 from onward.debug.later_loops import may_loop_again
 from onward.debug.orders import (
     AFTER_LOOP,
@@ -125,7 +125,8 @@ class Tracer(Probe):
         self._trace = LineWriter(Path(orders.file))
         self._shortcuts = LineWriter(Path(orders.shortcuts_file))
         self._last_shortcut: Shortcut | None = None
-        self._kills = sum(entry["killed"] for entry in read_entries(self._trace.path))
+        earlier = map(Reading.of, read_entries(self._trace.path))
+        self._struck = [reading.back_to for reading in earlier if reading.back_to]
         self._doomed_at: Point | None = None  # of the snapshot that the next attempt is to load
         self._pass_length = pass_length(orders.steps)
         self._has_ended_loop = False
@@ -142,7 +143,8 @@ class Tracer(Probe):
         steps_in_epoch = position.step - position.epoch_began_at
         if core.scope == Scope.EPOCH and steps_in_epoch >= longest_epoch(self._orders.steps):
             self._end(Shortcut.LONG_EPOCH)
-        if reading.resumable and reading.point in self._orders.kills[self._kills :]:
+        is_planned = reading.point in self._orders.kills and reading.point not in self._struck
+        if is_planned and reading.resumable and not self._doomed_at:
             # Left to the clock, the restart would go on from a different point each time.
             if not is_after_loop:
                 core.snapshots.take_waiting()
@@ -212,7 +214,7 @@ class Tracer(Probe):
             self._trace.append([asdict(reading)], wait=False)
         # No rank may end the attempt before that is written.
         attempt.group.exchange(None, "a safe point")
-        if reading.killed:
+        if reading.back_to:
             os.kill(os.getpid(), signal.SIGKILL)
         return reading
 
@@ -227,10 +229,10 @@ class Tracer(Probe):
         core = self._core
         reading = Reading(
             point=point,
-            kills=self._kills,
+            kills=len(self._struck),
             resumable=core.scope == Scope.OUTSIDE or core.snapshots.can_take(),
             tracked={},
-            killed=self._is_kill_due(point),
+            back_to=self._doomed_at if self._is_kill_due(point) else None,
             keeps_variables=core.state.script.keeps_variables,
         )
         if point.within == END_OF_SCRIPT:
@@ -241,7 +243,7 @@ class Tracer(Probe):
         live = finder.read() if finder else {}
         skipped = {*core.tracked.elsewhere, id(core.state.values)}
         variables = untracked(frames.own_frames(), skipped, live)
-        variables |= own_attributes(core.tracked.objects, skipped)
+        variables |= extra_attributes(core.tracked.objects, skipped)
         if finder and not reading.keeps_variables and core.scope != Scope.OUTSIDE:
             iterators = unsaved_iterators(live, finder.iterators()) if reading.resumable else {}
             reading = replace(reading, iterators=iterators)
