@@ -159,7 +159,8 @@ def test_forgotten_state_is_named(lab, mistake, variable, path, step):
 
 @pytest.mark.system
 def test_an_untracked_optimizer_is_told_in_words_and_nothing_is_left_behind(lab):
-    lab.write("train.py", SCRIPT)
+    # A tracked scheduler would lead to the optimizer, and so have it saved.
+    lab.write("train.py", SCRIPT.replace(" scheduler=scheduler,", ""))
     (scratch := lab.folder / "scratch").mkdir()
 
     launched = lab.onward(*FORGETFUL, "--steps", 12, "train.py", "optimizer", TMPDIR=str(scratch))

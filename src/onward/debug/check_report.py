@@ -142,7 +142,7 @@ def _files(result: CheckResult) -> list[str]:
         ("Files not compared, as they differ with no kill too", files.unsteady),
     ):
         if names:
-            more = ", ..." if len(names) > _MOST_LISTED else ""
+            more = " and more" if len(names) > _MOST_LISTED else ""
             lines.append(f"{title}: {', '.join(names[:_MOST_LISTED])}{more}.")
     return lines
 
