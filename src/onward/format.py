@@ -114,6 +114,7 @@ class Event:
     UNSEEN_TRAINING: Final = "unseen_training"
     KEPT: Final = "kept"
     NOT_KEPT: Final = "not_kept"
+    INEXACT_DATA: Final = "inexact_data"
 
     # Decisions: they change the result, so a restart replays each at its step.
     OUT_OF_MEMORY: Final = "out_of_memory"
@@ -261,6 +262,7 @@ class ScriptKey:
     VALUES: Final = "values"
     COUNTS: Final = "counts"
     SITE: Final = "site"
+    STEP: Final = "step"
     OPERANDS: Final = "operands"
 
 

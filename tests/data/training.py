@@ -35,7 +35,8 @@ class Noisy:
 
 def attempt(start, make, seen, kill_at=None, epochs=2, per_epoch=None, **settings):
     """`make(run)` gives the loader. `seen` gets each step's epoch and samples."""
-    run = start(save_every="1step" if kill_at is not None else "99epochs", **settings)
+    every = "1step" if kill_at is not None else "99epochs"
+    run = start(save_every=every, **{"variables": "off", **settings})  # or `seen` would go back too
     loader = make(run)
     with contextlib.suppress(Killed):
         for epoch in run.epochs(epochs):

@@ -133,7 +133,7 @@ LOOPS = [
     "for index, item in wrapped(enumerate(source)): seen.append((index, item))",
     "for index, item in delegated(enumerate(source)): seen.append((index, item))",
     "for index in range(2, 12): seen.append((index, next(source)))",
-    "for word in list('abcdefghij'):\n with open(os.devnull): seen.append(word + str(next(source)))",
+    "for word in list('abcdefghij'):\n with open(os.devnull): seen.append(word * next(source))",
 ]
 
 

@@ -2,6 +2,9 @@
 
 import pytest
 
+from onward.report.details import read_details
+from onward.report.summary import summary_lines
+
 EXACT = {
     "sums, lists and the best weights at module level": """
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.2)
@@ -169,6 +172,7 @@ EXACT = {
             size *= 2
             if previous is not None:
                 means.append(previous)
+            assert run.step == 6 * epoch
             losses, count = [], 0
             for batch in train:
                 losses.append(step(batch))
@@ -508,3 +512,16 @@ def test_a_script_that_counts_its_failures_still_gives_up(scripts):
     hopeless = scripts.write(RETRIED.replace("tries, losses = 0", "tries, losses = -1"))
     (hopeless.folder / "broken").touch()
     assert "the run is not finished" in hopeless.finish("always").output
+
+
+def test_show_lists_what_is_kept_and_what_is_not(scripts):
+    calm = scripts.run("""
+        batches, total = itertools.cycle(train), 0
+        for _ in run.steps(3):
+            total += step(next(batches))
+            model[0].last = total
+    """)
+    lines = summary_lines(read_details(calm.folder / "run", "run"), everything=False)
+    text = " ".join(" ".join(lines).split())
+    assert "model.0.last, total" in text
+    assert "batches (itertools.cycle). Write a generator" in text

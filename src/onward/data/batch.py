@@ -28,11 +28,13 @@ class PassSpec:
     # By batch: the places in it of samples that the journal says to leave out.
     unreadable: Mapping[int, Sequence[int]] = field(default_factory=dict)
     resumes_within: bool = True  # False if the run only ever goes on from the top of an epoch
+    warnings: list[str] = field(default_factory=list)  # what `warn` has said, for the journal
 
     def warn(self, text: str) -> None:
         """Tell the user what keeps this source from resuming exactly. Only one rank speaks."""
         if self.training and 0 in self.own_lanes:
             announce(text)
+            self.warnings.append(text)
 
     def warn_within_pass(self, text: str) -> None:
         """Warn of something that matters only to a resume in the middle of a pass."""

@@ -21,7 +21,7 @@ from onward.data.batch import Batch, PassSpec, Source, TooLarge
 from onward.data.collate import Collation
 from onward.data.spec import LoaderSpec
 from onward.errors import UsageError
-from onward.format import Label, LoaderKey, Part, Seed, Tally
+from onward.format import Event, Label, LoaderKey, Part, Seed, Tally
 from onward.loop.core import Core, Scope
 from onward.loop.position import Cursor
 from onward.protocol.status import Phase
@@ -43,7 +43,7 @@ class Loader:
 
     @property
     def position(self) -> int:
-        """The number of the current batch in its pass. `enumerate` gets it wrong after a resume."""
+        """The number of the current batch in its pass."""
         return self._state.issued.batch.number if self._state.issued else 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -84,6 +84,7 @@ class Pass:
         self._batches: Generator[Batch, None, None] | None = None
         self._consumed = 0  # of `_batches`, counted from the start of the pass
         self._ended = False
+        self._warnings: list[str] = []
         if self._core.scope == Scope.EPOCH and self._core.step_owner is None:
             self._core.drop_unread_cursors(loader.name)
 
@@ -151,6 +152,8 @@ class Pass:
             loader.unconsumed.popleft()
         self._core.consume(loader.name, cursor, batch)
         self._consumed, self._ended = cursor.batches, batch is None
+        while self._warnings:
+            self._attempt.log_event(Event.INEXACT_DATA, cause=self._warnings.pop(0))
         return None if batch is None else loader.accept(self._name, batch)
 
     def close(self) -> None:
@@ -219,6 +222,7 @@ class Pass:
             sample_seeds=[seeds(Seed.SAMPLES, name, n) + cursor.first_batch for n in lanes],
             own_lanes=attempt.own_lanes,
             resumed=resumed,
+            warnings=self._warnings,
             batches_done=cursor.batches,
             samples_done=cursor.samples,
             unreadable=self._core.skips.known_unreadable(self._name),

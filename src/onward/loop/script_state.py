@@ -46,6 +46,7 @@ class _Mark:
     """The script at one moment. The values are referred to, not copied."""
 
     values: dict[str, Any]
+    step: int = 0
     counts: list[Counts] | None = None  # of the `for` statements
     site: Site = field(default_factory=list)
     operands: list[dict[int, Any]] = field(default_factory=list)
@@ -83,6 +84,7 @@ class ScriptState:
         self._is_rewinding = False
         # Set for a rewind that is to leave the script's own state as the exception has left it.
         self.only_tracked = False
+        self.recalled_step: int | None = None  # what `run.step` was at the moment last recalled
         self._saved: tuple[Node, ChangeDecoder] | None = None  # while resuming
         self._kept: dict[str, None] = {}
         self._named: set[str] = set()
@@ -153,6 +155,7 @@ class ScriptState:
         """Remember the variables as they are now. Iterators cannot be read during a `break`."""
         mark = self._read(with_iterators, also)
         mark.values = _holdable(mark.values, self._baseline)
+        mark.step = mark.step if self.recalled_step is None else self.recalled_step
         self._marks[moment] = mark
 
     def release(self) -> None:
@@ -192,8 +195,8 @@ class ScriptState:
 
     def _read(self, with_iterators: bool, also: Collection[str] = ()) -> _Mark:
         if not self._variables:
-            return _Mark({})
-        mark = _Mark(self._variables.read(also))
+            return _Mark({}, self._attempt.position.step)
+        mark = _Mark(self._variables.read(also), self._attempt.position.step)
         if with_iterators:
             chains = self._chains()
             mark.counts, mark.site = [chain.counts() for _, chain in chains], self._variables.site()
@@ -220,6 +223,7 @@ class ScriptState:
             ScriptKey.VALUES: values,
             ScriptKey.COUNTS: mark.counts,
             ScriptKey.SITE: mark.site,
+            ScriptKey.STEP: mark.step,
             ScriptKey.EDITS: [] if mark.objects is None else encoder.edits_back_to(mark.objects),
             ScriptKey.OPERANDS: encoder.encode(mark.operands, "a half-used value"),
         }
@@ -261,7 +265,7 @@ class ScriptState:
         self, node: Node, decoder: Decoder, point: str, saved: Position, is_restart: bool
     ) -> None:
         """Put back the objects' changes and the variables, with the script at a `RestorePoint`."""
-        self._saved = None
+        self._saved = self.recalled_step = None
         if not node or not self._baseline or node[ScriptKey.LOOP] != self._loop:
             return
         self._named |= set(node[ScriptKey.NAMED] if is_restart else ())
@@ -292,6 +296,7 @@ class ScriptState:
         """Give a resumed script its variables and objects as they were earlier in the epoch."""
         if self._saved and (mark := self._saved[0][ScriptKey.MARKS].get(moment)):
             changes = self._saved[1]
+            self.recalled_step = mark[ScriptKey.STEP]
             present = self._pair(mark, changes)
             changes.apply(mark[ScriptKey.EDITS], undo_others=False)
             self._assign(mark, changes, present, ())

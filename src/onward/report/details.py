@@ -106,6 +106,7 @@ class RunDetails:
     checkpoints: list[dict[str, Any]]
     incidents: list[Incident]
     decisions: dict[str, Any]
+    kept: list[str]  # the script's variables and attributes that snapshots have held
     seconds: dict[str, float]
     launch: dict[str, Any]  # the record of the latest launch that has one
     source: Path | None  # the folder of that launch's source files
@@ -127,6 +128,7 @@ class RunDetails:
             "checkpoints": self.checkpoints,
             "incidents": [asdict(incident) for incident in self.incidents],
             **self.decisions,
+            "kept": self.kept,
             "seconds": self.seconds,
             "warnings": self.warnings,
         }
@@ -157,6 +159,7 @@ def read_details(folder: Path, name: str) -> RunDetails:
         checkpoints=part(lambda: _list_checkpoints(paths), []),
         incidents=part(lambda: _incidents(status, run), []),
         decisions=part(lambda: _read_decisions(paths), _NO_DECISIONS),
+        kept=part(lambda: _kept(paths), []),
         seconds=_time_spent(record.seconds, run),
         launch=launch,
         source=source,
@@ -188,6 +191,11 @@ def _incidents(status: RunStatus, run: Listed) -> list[Incident]:
     if not run.has_steps:
         found = [replace(incident, step=None, steps_lost=None) for incident in found]
     return found
+
+
+def _kept(paths: RunPaths) -> list[str]:
+    lists = (e.get("names") for e in read_journal(paths.journal) if e["event"] == Event.KEPT)
+    return sorted({str(name) for names in lists if isinstance(names, list) for name in names})
 
 
 def _death(status: RunStatus) -> Incident | None:
@@ -353,6 +361,10 @@ def _classify(entry: Entry) -> tuple[str, str] | None:
         case Event.PASSED_OVER:
             return "damaged checkpoint", f"{fact('file')}: {fact('cause')}"
         case Event.UNSEEN_TRAINING:
+            return "not saved", fact("cause", "")
+        case Event.NOT_KEPT:
+            return "not saved", f"{fact('name')} ({fact('cause')}). {fact('remedy')}"
+        case Event.INEXACT_DATA:
             return "not saved", fact("cause", "")
         case Event.SAVE_FAILED:
             return "failed save", fact("cause", "")

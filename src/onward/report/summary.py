@@ -37,6 +37,7 @@ def summary_lines(details: RunDetails, everything: bool) -> Iterator[str]:
         "Memory and skips": [
             line for text in decisions(details, everything) for line in _wrapped(text)
         ],
+        "Kept with the tracked state": _wrapped(", ".join(details.kept)) if details.kept else [],
         "Time": _time(details),
         "Checkpoints": _checkpoints(details, everything),
         "Config": [

@@ -117,7 +117,7 @@ class Baseline:
                 yield entry
 
     def copies(self) -> Copies:
-        """Copy the members of the first objects, bulk data aside. It is quick enough for each epoch."""
+        """Copy the members of the objects, bulk data aside, quickly enough for each epoch."""
         filled = [entry for entry in self._empty if entry.value] if any(self._empty_values) else []
         return {
             entry: (self.attributes_of(entry), self.items_of(entry))
@@ -128,7 +128,9 @@ class Baseline:
     def changed_since(self, copies: Copies) -> Copies:
         """Return those of some `copies` whose objects have changed since."""
         were_empty = [entry for entry in self._empty if entry.value and entry not in copies]
-        before = {entry: ({}, entry.items) for entry in were_empty if len(entry.value) <= _WIDE}
+        before: Copies = {
+            entry: ({}, entry.items) for entry in were_empty if len(entry.value) <= _WIDE
+        }
         return before | {
             entry: (attributes, items)
             for entry, (attributes, items) in copies.items()

@@ -102,7 +102,7 @@ class Trainer:
         self._calls = 0
         self._in_epoch = self._is_restored = False
         self._track()
-        core_of(self.run).state.script.roots["actor"] = actor
+        core_of(self.run).state.script.roots["actor"] = actor  # No variable may lead to it.
 
     @property
     def epoch(self) -> int:

@@ -26,7 +26,7 @@ does not fit, the model is too large for this memory."""
 
 _RESUMING = """\
 The script was on its way back to the saved position, where finished passes yield nothing and
-their variables stay unset. Keep what the code after a pass needs in run.state."""
+what Onward has not saved stays unset. Keep what the code after a pass needs in run.state."""
 
 
 def explain(error: BaseException, training: bool, resuming: bool) -> Crash:

@@ -60,7 +60,8 @@ class Run:
     @property
     def step(self) -> int:
         """How many steps are finished."""
-        return self._core.position.step
+        recalled = self._core.state.script.recalled_step
+        return self._core.position.step if recalled is None else recalled
 
     @property
     def epoch(self) -> int:
