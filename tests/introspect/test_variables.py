@@ -11,6 +11,7 @@ import weakref
 import pytest
 
 from onward.introspect import stack, variables
+from onward.introspect.bytecode import flow_of
 from onward.introspect.iterators import Chain, is_supported
 from onward.introspect.variables import Variables
 
@@ -219,3 +220,16 @@ def test_a_suspended_generator_is_an_obstacle_only_if_it_remembers_something():
         next(iterator)
         obstacles.append(Chain(iterator, is_replayed=False).obstacle)
     assert obstacles == [None, "the generator counting", "itertools.cycle"]
+
+
+def test_only_a_manager_that_may_swallow_an_error_keeps_a_variable_live():
+    def body(torch, quietly):
+        with torch.no_grad(), torch.autocast("cpu", dtype=torch.half):
+            logits = 1
+        with quietly(), torch.no_grad():
+            before = 1
+        with torch.no_grad(), quietly():
+            after = 1
+        return logits, before, after
+
+    assert flow_of(body.__code__).live(0) == {"torch", "quietly", "before", "after"}

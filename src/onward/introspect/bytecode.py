@@ -4,6 +4,7 @@ import bisect
 import dis
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from types import CodeType
 
@@ -15,6 +16,9 @@ _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>"}
 _EMPTY_CONTAINERS = {"BUILD_LIST", "BUILD_SET", "BUILD_MAP"}
 # After a call of one of these, any variable may be read.
 _REFLECTION = {"locals", "globals", "eval", "exec"}
+# Context managers that let every exception through. Any other might swallow one, and so skip an
+# assignment in its block.
+_NEVER_SWALLOW = {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast"}
 EVERYTHING = "*"
 
 
@@ -119,6 +123,28 @@ class Flow:
         if falls_through and index + 1 < len(self._steps):
             yield index + 1, False
 
+    def _ways_on_after_swallowing(self) -> set[int]:
+        """Return the instructions that follow if torch's grad mode or autocast swallows an error.
+
+        They never do. Otherwise logits that are assigned in such a block would count as live.
+        """
+        found, seen = set(), set()
+        for first, (handler, depth) in sorted(self._handlers.items()):
+            operations = [step.opname for step in self._steps[handler : handler + 5]]
+            if handler in seen or operations[1:2] != ["WITH_EXCEPT_START"]:
+                continue
+            seen.add(handler)
+            # The manager's expression begins where the stack held neither its `__exit__`, which
+            # from Python 3.14 takes two slots, nor the two that the handler is given.
+            base, start = depth - (4 if sys.version_info >= (3, 14) else 3), first - 1
+            while start and self._stacks.get(start, (0, ()))[0] > base:
+                start -= 1
+            names = [step.argval for step in self._steps[start:first] if step.opcode in dis.hasname]
+            if any(name in _NEVER_SWALLOW for name in names):
+                jump = next(n for n, name in enumerate(operations) if "JUMP" in name)
+                found.add(self._index(self._steps[handler + jump].argval))
+        return found
+
     def _effect(self, step: dis.Instruction) -> tuple[set[str], set[str]]:
         """Return the variables that an instruction reads, and those that it assigns."""
         is_function = bool(self._code.co_flags & inspect.CO_OPTIMIZED)
@@ -140,7 +166,11 @@ class Flow:
     def _live(self) -> list[frozenset[str]]:
         """Solve the usual backward data flow problem, exception handlers included."""
         effects = list(map(self._effect, self._steps))
-        following = [[to for to, _ in self._successors(i)] for i in range(len(self._steps))]
+        unreached = self._ways_on_after_swallowing()
+        following = [
+            [to for to, _ in self._successors(index) if to not in unreached]
+            for index in range(len(self._steps))
+        ]
         live: list[frozenset[str]] = [frozenset()] * (len(self._steps))
         has_grown = True
         while has_grown:

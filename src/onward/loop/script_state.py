@@ -1,5 +1,6 @@
 """The state that a script keeps without saying so: its variables, and what its objects hold."""
 
+import functools
 import platform
 import re
 import sys
@@ -33,7 +34,11 @@ _MOST_LISTED = 100
 _UNKNOWN = sys.maxsize
 # In a path, torch's own table between a module and its child or weight.
 _TABLE = re.compile(r"\._\w+\['(\w+)'\]")
+# In a path, all from a container's item on.
+_MEMBER = re.compile(r"(/|\[\d).*")
+_GRAPH = "the autograd graph that a later step's backward goes through"
 _REMEDIES = {
+    _GRAPH: "Put each backward into the same step as its forward passes.",
     "itertools.cycle": "Write a generator with `while True: yield from loader`.",
     "an iterator of a plain DataLoader": "Make the loader with run.loader.",
     "zip with the loader after another member": "Put the loader first, or use enumerate.",
@@ -88,6 +93,7 @@ class ScriptState:
         self._saved: tuple[Node, ChangeDecoder] | None = None  # while resuming
         self._kept: dict[str, None] = {}
         self._named: set[str] = set()
+        self._graph_hooks: list[RemovableHandle] = []
 
     @property
     def keeps_variables(self) -> bool:
@@ -179,6 +185,7 @@ class ScriptState:
         edits = changes.edits()
         remade = [name for name, value in now.values.items() if self._remade.get(name) == id(value)]
         self._name_the_lost(changes.lost, now, remade)
+        self._watch_graphs(changes.graphs)
         self._list_the_kept(encoded[Moment.NOW], edits)
         for moment, mark in self._marks.items() if position.within or position.cut else ():
             if moment not in encoded:
@@ -236,15 +243,37 @@ class ScriptState:
             is_twice = path in now.lost and what in lost.values()
             if path in self._named or is_made_again or is_twice:
                 continue
-            self._named.add(path)
-            remedy = _REMEDIES.get(what, "Keep its state in plain variables, or in run.state.")
             is_within_epoch = path in now.lost or any(_is_within(path, name) for name in remade)
-            if is_within_epoch and self._attempt.position.within:
-                remedy = f"{remedy.removesuffix('.')}, or use --resume-at epoch."
-            name = _TABLE.sub(r".\1", path)
-            self._attempt.say(f"a resume will not be exact: {name} ({what}) is not saved. {remedy}")
-            if self._attempt.group.is_rank_zero:
-                self._attempt.log_event(Event.NOT_KEPT, name=name, cause=what, remedy=remedy)
+            self._name(path, what, is_within_epoch and bool(self._attempt.position.within))
+
+    def _name(self, path: str, what: str, is_within_epoch: bool) -> None:
+        self._named.add(path)
+        remedy = _REMEDIES.get(what, "Keep its state in plain variables, or in run.state.")
+        if is_within_epoch:
+            remedy = f"{remedy.removesuffix('.')}, or use --resume-at epoch."
+        name = _TABLE.sub(r".\1", path)
+        self._attempt.say(f"a resume will not be exact: {name} ({what}) is not saved. {remedy}")
+        if self._attempt.group.is_rank_zero:
+            self._attempt.log_event(Event.NOT_KEPT, name=name, cause=what, remedy=remedy)
+
+    def _watch_graphs(self, graphs: Mapping[str, torch.autograd.graph.Node]) -> None:
+        """Name a saved tensor if a gradient comes to it, which after a resume would stop there.
+
+        Having a graph is no fault in itself: a hidden state is detached before its next use, and
+        a sum of losses is only printed. So this waits for a backward.
+        """
+        for hook in self._graph_hooks:
+            hook.remove()
+        is_within_epoch = bool(self._attempt.position.within)
+        self._graph_hooks = [
+            node.register_prehook(functools.partial(self._name_graph, path, is_within_epoch))
+            for path, node in graphs.items()
+        ]
+
+    def _name_graph(self, path: str, is_within_epoch: bool, gradients: object) -> None:
+        holder = _MEMBER.sub("", path)
+        if holder not in self._named:
+            self._name(holder, _GRAPH, is_within_epoch)
 
     def _list_the_kept(self, mark: Node, edits: list[Node]) -> None:
         """Journal the names of what is kept, for `onward show`, whenever there are new ones."""

@@ -1,6 +1,7 @@
 """Stores what has changed since a `Baseline`: edits of its objects, and the new objects in them."""
 
 import collections
+import contextlib
 import sys
 import types
 from typing import Any
@@ -36,6 +37,8 @@ class ChangeEncoder(Encoder):
         """`data` has the paths of the data sets, and `ignored` the `id`s of what others save."""
         vars(self).update(vars(encoder))  # The two fill the same tables.
         self.lost: dict[str, str] = {}  # by path: what it is
+        # By path: the node of autograd that has made a tensor. Only the tensor's values are stored.
+        self.graphs: dict[str, torch.autograd.graph.Node] = {}
         self._baseline, self._data, self._ignored = baseline, data, ignored
         self._depth = 0
 
@@ -74,6 +77,7 @@ class ChangeEncoder(Encoder):
         if path.startswith(self._data) and self._is_too_much_data(value, path):
             return None
         if entry.kind is Kind.ARRAY:
+            self._note_graph(value, path)
             edit[EditKey.VALUE] = self._describe_data(value, path)
             if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
                 edit[EditKey.GRADIENT] = self.encode(value.grad, f"{path}.grad")
@@ -122,6 +126,7 @@ class ChangeEncoder(Encoder):
             return self._describe_iterator(value, path)
         if kind in (Kind.OUTSIDE, Kind.ITERATOR) and type(value).__name__ != "EagerTensor":
             return self._name(value) or {NodeKey.KIND: NodeKind.NOT_STORED}
+        self._note_graph(value, path)
         if isinstance(value, torch.Tensor) and (view := self._view(value)):
             return view
         if isinstance(value, type | types.ModuleType | types.FunctionType):
@@ -132,6 +137,13 @@ class ChangeEncoder(Encoder):
         if kind is Kind.OBJECT and type(value) not in _CONTAINERS:
             return self._object(value, path)
         return self._describe_data(value, path)
+
+    def _note_graph(self, value: object, path: str) -> None:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            # Torch refuses to tell for some views whose base has been written to since.
+            with contextlib.suppress(RuntimeError):
+                if value.grad_fn is not None:
+                    self.graphs[path] = value.grad_fn
 
     def _describe_data(self, value: Any, path: str) -> Node:
         try:
