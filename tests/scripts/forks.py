@@ -6,6 +6,7 @@ A launch then takes a fraction of a second, so that a test can kill a script at 
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -33,6 +34,7 @@ def step(batch, scale=1.0):
 
 """
 _LONGEST = 300  # seconds
+_QUIET = re.compile(r"onward: (run folder|since step \d+: \d+ redone steps? matched$)")
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -93,8 +95,7 @@ class Outcome:
     @property
     def warnings(self):
         lines = self.output.splitlines()
-        quiet = ("onward: run folder", "onward: the redone", "onward: redone")
-        return [line for line in lines if line.startswith("onward:") and not line.startswith(quiet)]
+        return [line for line in lines if line.startswith("onward:") and not _QUIET.match(line)]
 
     def events(self, name):
         lines = (self.folder / "run/journal.jsonl").read_text().splitlines()
