@@ -256,6 +256,7 @@ class ScriptKey:
     MARKS: Final = "marks"
     REMADE: Final = "remade"
     GIVEN: Final = "given"
+    FIRST_VALUES: Final = "first_values"
     NAMED: Final = "named"
     NEXT_HOOK: Final = "next_hook"
     # Of each mark.
@@ -479,6 +480,7 @@ class NodeKind:
     OBJECT: Final = "object"
     NAME: Final = "name"  # of a module, a class or a function
     METHOD: Final = "method"
+    WEAK_REFERENCE: Final = "weak"
     ITERATOR: Final = "iterator"
     NOT_STORED: Final = "not_stored"
     BYTES: Final = "bytes"

@@ -283,6 +283,144 @@ EXACT = {
                 step(batch)
         report(model)
     """,
+    "a training and a validation phase in one loop": """
+        loaders = {"train": train, "val": run.loader(data, 8)}
+        best, hist = 9, []
+        for epoch in run.epochs(3):
+            for phase in ["train", "val"]:
+                model.train(phase == "train")
+                running, n = 0.0, 0
+                for x, y in loaders[phase]:
+                    fault(run.step)
+                    optimizer.zero_grad()
+                    with torch.set_grad_enabled(phase == "train"):
+                        loss = (model(x) - y).square().mean()
+                        if phase == "train":
+                            loss.backward(); optimizer.step()
+                    running += loss.item(); n += 1
+                hist.append(running / n)
+                if phase == "val" and running < best:
+                    best, w = running, copy.deepcopy(model.state_dict())
+        report(model, hist, best, w)
+    """,
+    "accumulation with a scaler that is not tracked": """
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        it = 0
+        for epoch in run.epochs(3):
+            tot = 0
+            for i, (x, y) in enumerate(train):
+                fault(run.step)
+                loss = (model(x) - y).square().mean()
+                scaler.scale(loss).backward()
+                tot += loss
+                it += 1
+                if it % 3 == 0:
+                    scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+            print(float(tot))
+        report(model, scaler.get_scale(), tot.detach())
+    """,
+    "a weight average that begins in mid-run": """
+        from torch.optim.swa_utils import AveragedModel, SWALR
+        swa, sched = None, None
+        for epoch in run.epochs(4):
+            for b in train: step(b)
+            if epoch == 0:
+                swa = AveragedModel(model); sched = SWALR(optimizer, 0.001, 3)
+            swa.update_parameters(model); sched.step()
+        report(model, swa)
+    """,
+    "a model and an optimizer that are not tracked": """
+        net = nn.Linear(4, 1); opt = torch.optim.Adam(net.parameters())
+        for epoch in run.epochs(3):
+            for i, (x, y) in enumerate(train):
+                fault(run.step)
+                (net(x) - y).square().mean().backward()
+                if i % 2: opt.step(); opt.zero_grad()
+        report(net)
+    """,
+    "an environment and a replay memory": """
+        import gymnasium
+        Transition = collections.namedtuple("Transition", "s a r")
+        env = gymnasium.make("CartPole-v1"); obs, _ = env.reset(seed=1); env.action_space.seed(2)
+        memory = collections.deque(maxlen=5); returns = []; ret = 0
+        for t in run.steps(40):
+            a = env.action_space.sample()
+            nxt, r, done, cut, _ = env.step(a); ret += r
+            memory.append(Transition(torch.tensor(obs), a, r)); obs = nxt
+            if done: obs, _ = env.reset(); returns.append(ret); ret = 0
+            s = torch.stack([m.s for m in random.sample(list(memory), min(2, len(memory)))])
+            step((s, s[:, :1]))
+        report(model, returns)
+    """,
+    "an iterator that is renewed when it ends": """
+        it = iter(train); n = 0
+        for _ in run.steps(12):
+            try: b = next(it)
+            except StopIteration:
+                it = iter(train); b = next(it); n += 1
+            step(b, 1 + n)
+        report(model, n)
+    """,
+    "classes that a function defines, a heap and clocks": """
+        import dataclasses, time, logging, pathlib, datetime, heapq
+        def main():
+            @dataclasses.dataclass(order=True)
+            class Rec:
+                loss: float
+                path: pathlib.Path
+            class Stop:
+                def __init__(s): s.best = None; s.n = 0
+                def __call__(s, v):
+                    if s.best is None or v < s.best: s.best = v
+                    else: s.n += 1
+            log, stop, c = logging.getLogger("x"), Stop(), collections.Counter()
+            top, seen = [], set()
+            for epoch in run.epochs(3):
+                t0 = time.time(); d = datetime.datetime.now()
+                for b in train:
+                    stop(loss := step(b))
+                    heapq.heappush(top, Rec(loss, pathlib.Path(str(epoch))))
+                    seen.add(run.step % 5)
+                    c[epoch] += 1
+                log.info("%s %s", time.time() - t0, d)
+            report(model, stop.best, stop.n, [(r.loss, str(r.path)) for r in top], sorted(seen), c)
+        main()
+    """,
+    "a hook that is added and removed": """
+        acts = {}
+        def hook(m, i, o): acts["o"] = o; return o * 0.5
+        h = None
+        for epoch in run.epochs(4):
+            if epoch == 1: h = model[0].register_forward_hook(hook)
+            if epoch == 2: h.remove(); model[0].requires_grad_(False); model[2].p = 0.5
+            for b in train: step(b)
+        report(model)
+    """,
+    "a parametrization that is added in mid-run": """
+        for epoch in run.epochs(3):
+            for b in train: step(b)
+            if epoch == 0: torch.nn.utils.parametrizations.spectral_norm(model[0])
+        report(model)
+    """,
+    "a teacher, an optimizer and a scheduler for each epoch": """
+        for epoch in run.epochs(3):
+            teacher = copy.deepcopy(model).eval()
+            opt = torch.optim.Adam(model.parameters(), 0.01)
+            sch = torch.optim.lr_scheduler.LambdaLR(opt, lambda n: 1 / (1 + n + epoch))
+            for x, y in train:
+                fault(run.step)
+                run.update(opt, lambda: (model(x) - teacher(x) - y).square().mean()); sch.step()
+        report(model)
+    """,
+    "batches cut by hand from a permutation": """
+        X, Y = data.tensors
+        for epoch in run.epochs(3):
+            perm = torch.randperm(16); tot = 0
+            for i in run.steps(4):
+                idx = perm[4 * i : 4 * i + 4]; tot += step((X[idx], Y[idx]))
+            X = X[perm]; Y = Y[perm]
+        report(model, tot)
+    """,
     "an early stop": """
         def fit():
             worse, log = 0, []
@@ -342,6 +480,12 @@ NAMED = {
         for _ in run.epochs(2):
             for index, batch in zip(range(3), train):
                 step(batch, index)
+    """,
+    "table._mgr (a pandas": """
+        import pandas
+        table = pandas.DataFrame(columns=["loss"])
+        for _ in run.steps(3):
+            table.loc[len(table)] = [step(data[:4])]
     """,
     "weigh (a function that was made in the loop) is not saved": """
         weigh = abs
@@ -525,3 +669,68 @@ def test_show_lists_what_is_kept_and_what_is_not(scripts):
     text = " ".join(" ".join(lines).split())
     assert "model.0.last, total" in text
     assert "batches (itertools.cycle). Write a generator" in text
+
+
+def test_a_new_setting_that_the_loop_has_overruled_is_named(scripts):
+    stopped = scripts.write(
+        """
+        import time
+        rate, options, since = float(sys.argv[1]), {"decay": float(sys.argv[1])}, time.time()
+        for _ in run.steps(4):
+            step(data[:4], rate)
+            rate, options["decay"], since = rate / 2, 0.0, max(since, time.time())
+        report(rate)
+        """,
+        kills=[2],
+    )
+    stopped.launch("16")
+    assert stopped.finish("1").report == [1]
+    assert [line.partition(", but")[0] for line in stopped.warnings] == [
+        "onward: the script sets rate to 1.0 where it was 16.0",
+        "onward: the script sets options.decay to 1.0 where it was 16.0",
+    ]
+
+
+def test_an_object_that_raises_when_looked_into_does_not_end_the_run(scripts):
+    calm = scripts.run("""
+        class Odd:
+            __slots__ = ("never_set",)
+            def __getattr__(self, name):
+                raise KeyError(name)
+        odd = Odd()
+        for _ in run.steps(2):
+            step(data[:4], bool(odd))
+    """)
+    (warning,) = calm.warnings
+    assert "the script's own state (reading it raised KeyError" in warning
+
+
+def test_the_globals_of_another_module_are_kept(scripts):
+    def launch(kills):
+        script = scripts.write(
+            """
+            import engine
+            for _ in run.epochs(2):
+                engine.one_epoch(step, train)
+            report(model, engine.steps)
+            """,
+            kills,
+        )
+        (script.folder / "engine.py").write_text(
+            "steps = 0\ndef one_epoch(step, loader):\n    global steps\n"
+            "    for batch in loader:\n        steps += 1\n        step(batch, steps)\n"
+        )
+        return script.finish().report
+
+    assert launch([2, 5]) == launch([])
+
+
+def test_what_is_tracked_after_the_last_loop_does_not_spoil_the_run(scripts):
+    calm = scripts.run("""
+        for _ in run.steps(2):
+            step(data[:4])
+        run.track(late=nn.Linear(1, 1))
+        run.save()
+    """)
+    assert "late was tracked after the last loop" in calm.warnings[0]
+    calm.finish()

@@ -376,3 +376,12 @@ def test_a_dispatch_mode_learns_which_tensors_an_operation_writes_to():
         norm(read)
     assert {id(changed), id(out), id(norm.running_mean)} <= set(written)
     assert id(read) not in written
+
+
+def test_a_module_that_holds_parametrizations_can_be_given_their_properties():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    weight = layer.weight
+    layer.__class__ = nn.Linear
+    assert not hasattr(layer, "weight")
+    torch_private.attach_parametrizations(layer)
+    assert torch.equal(layer.weight, weight)

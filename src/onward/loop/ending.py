@@ -23,6 +23,12 @@ def finish_run(core: Core, even_if_interrupted: bool) -> None:
         core.save_early_exit(even_if_interrupted)
     if not attempt.is_resuming:
         is_between_loops = core.tracked.frozen and not core.interrupted
+        if (late := core.tracked.too_late) and snapshots.save_requested:
+            snapshots.save_requested = False
+            attempt.say(
+                f"run.save() is left out, as {late[0]} was tracked after the last loop. "
+                "Give the checkpoint a name to save it: run.save(name)."
+            )
         if is_between_loops:
             snapshots.save_if_stale()
         core.metrics.finish_row()

@@ -1,8 +1,6 @@
 """The state that a script keeps without saying so: its variables, and what its objects hold."""
 
-import functools
 import platform
-import re
 import sys
 import zlib
 from collections.abc import Collection, Mapping
@@ -13,37 +11,28 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from onward.format import EditKey, Event, Moment, NodeKey, NodeKind, RestorePoint, ScriptKey
+from onward.data.workers import is_death_of_worker
+from onward.format import EditKey, Moment, RestorePoint, ScriptKey
 from onward.introspect import variables
 from onward.introspect.iterators import Chain, Counts, is_supported
 from onward.introspect.variables import Site, Variables
 from onward.loop.attempt import Attempt
 from onward.loop.position import Position
+from onward.loop.script_messages import ScriptMessages
 from onward.state.changes import Baseline, Copies, is_same_value
 from onward.state.decode import Decoder
 from onward.state.decode_changes import ABSENT, ChangeDecoder
 from onward.state.encode import Encoder, Node
-from onward.state.encode_changes import LARGE_DATA, ChangeEncoder
+from onward.state.encode_changes import ChangeEncoder
 from onward.state.members import Kind, kind_of
 from onward.state.tracked import Tracked
 from onward.tensors.distributed.sharding import is_sharded
-from onward.tensors.torch_private import own_parameters
+from onward.tensors.memory import is_out_of_memory
+from onward.tensors.torch_private import STEPPED_FLAG, own_parameters
 
 CONFIG = "run.config"
-_MOST_LISTED = 100
+_ODD_OBJECTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _UNKNOWN = sys.maxsize
-# In a path, torch's own table between a module and its child or weight.
-_TABLE = re.compile(r"\._\w+\['(\w+)'\]")
-# In a path, all from a container's item on.
-_MEMBER = re.compile(r"(/|\[\d).*")
-_GRAPH = "the autograd graph that a later step's backward goes through"
-_REMEDIES = {
-    _GRAPH: "Put each backward into the same step as its forward passes.",
-    "itertools.cycle": "Write a generator with `while True: yield from loader`.",
-    "an iterator of a plain DataLoader": "Make the loader with run.loader.",
-    "zip with the loader after another member": "Put the loader first, or use enumerate.",
-    LARGE_DATA: "If it is more than a cache, pass it to run.track.",
-}
 
 
 @dataclass
@@ -91,9 +80,7 @@ class ScriptState:
         self.only_tracked = False
         self.recalled_step: int | None = None  # what `run.step` was at the moment last recalled
         self._saved: tuple[Node, ChangeDecoder] | None = None  # while resuming
-        self._kept: dict[str, None] = {}
-        self._named: set[str] = set()
-        self._graph_hooks: list[RemovableHandle] = []
+        self._messages = ScriptMessages(attempt)
 
     @property
     def keeps_variables(self) -> bool:
@@ -116,7 +103,10 @@ class ScriptState:
             return
         self._loop, self._baseline = number, None
         self._initial = self._variables.read() if self._variables else {}
-        self._baseline = self._make_baseline()
+        try:
+            self._baseline = self._make_baseline()
+        except _ODD_OBJECTS as error:
+            self._give_up(error)
         self._initial = _holdable(self._initial, self._baseline)
         given = (
             self.roots.get(CONFIG),
@@ -176,6 +166,20 @@ class ScriptState:
 
     def encode(self, encoder: Encoder) -> Node:
         """Describe all that has changed, and name whatever of that cannot be stored."""
+        try:
+            return self._encode(encoder)
+        except _ODD_OBJECTS as error:
+            if is_out_of_memory(error) or is_death_of_worker(error):
+                raise
+            self._give_up(error)
+            return None
+
+    def _give_up(self, error: Exception) -> None:
+        """Go on with the tracked state alone, as an object has raised when it was looked into."""
+        self.release()
+        self._messages.unreadable(error)
+
+    def _encode(self, encoder: Encoder) -> Node:
         if not self._baseline:
             return None
         changes = ChangeEncoder(encoder, self._baseline, tuple(self.data), self._left_out())
@@ -185,8 +189,8 @@ class ScriptState:
         edits = changes.edits()
         remade = [name for name, value in now.values.items() if self._remade.get(name) == id(value)]
         self._name_the_lost(changes.lost, now, remade)
-        self._watch_graphs(changes.graphs)
-        self._list_the_kept(encoded[Moment.NOW], edits)
+        self._messages.watch_graphs(changes.graphs)
+        self._messages.list_kept(encoded[Moment.NOW][ScriptKey.VALUES], edits)
         for moment, mark in self._marks.items() if position.within or position.cut else ():
             if moment not in encoded:
                 encoded[moment] = self._encode_mark(mark, changes)
@@ -196,7 +200,8 @@ class ScriptState:
             ScriptKey.MARKS: encoded,
             ScriptKey.REMADE: remade,
             ScriptKey.GIVEN: self._given,
-            ScriptKey.NAMED: sorted(self._named),
+            ScriptKey.FIRST_VALUES: self._first_values(encoded[Moment.NOW], edits),
+            ScriptKey.NAMED: sorted(self._messages.named),
             ScriptKey.NEXT_HOOK: RemovableHandle.next_id,
         }
 
@@ -235,58 +240,30 @@ class ScriptState:
             ScriptKey.OPERANDS: encoder.encode(mark.operands, "a half-used value"),
         }
 
+    def _first_values(self, mark: Node, edits: list[Node]) -> dict[str, float]:
+        """Return what the numbers that the loop has changed were before it, by their paths."""
+        first = {name: self._initial.get(name) for name in mark[ScriptKey.VALUES]}
+        known = self._baseline.by_path if self._baseline else {}
+        for edit in edits:
+            if entry := known.get(edit[EditKey.PATH]):
+                before = entry.items if isinstance(entry.items, dict) else entry.attributes or {}
+                pairs = edit.get(EditKey.PAIRS) or edit.get(EditKey.ATTRIBUTES, ())
+                keys = (key for key, _ in pairs if isinstance(key, str))
+                first |= {f"{entry.path}.{key}": before.get(key) for key in keys}
+        return {path: v for path, v in first.items() if type(v) in (int, float) and v == v}
+
     def _name_the_lost(self, lost: Mapping[str, str], now: _Mark, remade: list[str]) -> None:
         # What the top of the epoch makes is made again, but an iterator would start over.
         again = [name for name in remade if kind_of(now.values[name]) is not Kind.ITERATOR]
         for path, what in {**lost, **now.lost}.items():
             is_made_again = any(_is_within(path.removeprefix("the class of "), n) for n in again)
             is_twice = path in now.lost and what in lost.values()
-            if path in self._named or is_made_again or is_twice:
+            if is_made_again or is_twice:
                 continue
             is_within_epoch = path in now.lost or any(_is_within(path, name) for name in remade)
-            self._name(path, what, is_within_epoch and bool(self._attempt.position.within))
-
-    def _name(self, path: str, what: str, is_within_epoch: bool) -> None:
-        self._named.add(path)
-        remedy = _REMEDIES.get(what, "Keep its state in plain variables, or in run.state.")
-        if is_within_epoch:
-            remedy = f"{remedy.removesuffix('.')}, or use --resume-at epoch."
-        name = _TABLE.sub(r".\1", path)
-        self._attempt.say(f"a resume will not be exact: {name} ({what}) is not saved. {remedy}")
-        if self._attempt.group.is_rank_zero:
-            self._attempt.log_event(Event.NOT_KEPT, name=name, cause=what, remedy=remedy)
-
-    def _watch_graphs(self, graphs: Mapping[str, torch.autograd.graph.Node]) -> None:
-        """Name a saved tensor if a gradient comes to it, which after a resume would stop there.
-
-        Having a graph is no fault in itself: a hidden state is detached before its next use, and
-        a sum of losses is only printed. So this waits for a backward.
-        """
-        for hook in self._graph_hooks:
-            hook.remove()
-        is_within_epoch = bool(self._attempt.position.within)
-        self._graph_hooks = [
-            node.register_prehook(functools.partial(self._name_graph, path, is_within_epoch))
-            for path, node in graphs.items()
-        ]
-
-    def _name_graph(self, path: str, is_within_epoch: bool, gradients: object) -> None:
-        holder = _MEMBER.sub("", path)
-        if holder not in self._named:
-            self._name(holder, _GRAPH, is_within_epoch)
-
-    def _list_the_kept(self, mark: Node, edits: list[Node]) -> None:
-        """Journal the names of what is kept, for `onward show`, whenever there are new ones."""
-        names = [name for name, node in mark[ScriptKey.VALUES].items() if _has_state(node)]
-        for edit in edits:
-            path, changed = edit[EditKey.PATH], edit.get(EditKey.ATTRIBUTES)
-            inner = [f"{path}.{name}" for name, node in changed or () if _has_state(node)]
-            names += inner if changed else [path]
-        names = [_TABLE.sub(r".\1", name).removesuffix(".cell_contents") for name in names]
-        if len(self._kept) < _MOST_LISTED and not self._kept.keys() >= set(names):
-            self._kept |= dict.fromkeys(names[:_MOST_LISTED])
-            if self._attempt.group.is_rank_zero:
-                self._attempt.log_event(Event.KEPT, names=list(self._kept))
+            self._messages.not_saved(
+                path, what, is_within_epoch and bool(self._attempt.position.within)
+            )
 
     # Restoring
 
@@ -297,7 +274,7 @@ class ScriptState:
         self._saved = self.recalled_step = None
         if not node or not self._baseline or node[ScriptKey.LOOP] != self._loop:
             return
-        self._named |= set(node[ScriptKey.NAMED] if is_restart else ())
+        self._messages.named |= set(node[ScriptKey.NAMED] if is_restart else ())
         # A hook that the script adds later must not take the key of one that is restored.
         RemovableHandle.next_id = max(RemovableHandle.next_id, node[ScriptKey.NEXT_HOOK])
         changes = ChangeDecoder(decoder, self._baseline)
@@ -338,12 +315,15 @@ class ScriptState:
         return variables.is_elsewhere(self._variables.site(), mark[ScriptKey.SITE])
 
     def confirm(self) -> None:
-        """Say what the saved state had that the script no longer has."""
-        if self._saved and (missing := self._saved[1].missing):
-            name = _TABLE.sub(r".\1", missing[0])
-            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-            self._attempt.say(f"the script has changed, so the saved {name}{others} is left out")
-        self._saved, self._is_rewinding = None, False
+        """Say where a changed script or config and the saved state disagree."""
+        if self._saved:
+            node, changes = self._saved
+            if node[ScriptKey.GIVEN] != self._given:
+                now = self._first_values(node[ScriptKey.MARKS][Moment.NOW], node[ScriptKey.EDITS])
+                self._messages.overruled(node[ScriptKey.FIRST_VALUES], now)
+            self._messages.left_out(changes.missing)
+        self._saved = self.recalled_step = None
+        self._is_rewinding = False
 
     def _pair(self, mark: Node, decoder: ChangeDecoder) -> dict[str, Any]:
         saved = mark[ScriptKey.VALUES]
@@ -401,7 +381,7 @@ def _leave_out_state_dict(
     elif type(value).__module__.startswith("onward."):
         ignored.add(id(value))
     elif getattr(type(value), "state_dict", None) is torch.optim.Optimizer.state_dict:
-        without[id(value)] = ["state", "defaults"]
+        without[id(value)] = ["state", "defaults", STEPPED_FLAG]
         without |= {id(group): group.keys() - {"params"} for group in value.param_groups}
     elif isinstance(value, LRScheduler):
         without[id(value)] = [
@@ -423,11 +403,6 @@ def _is_setting(value: object) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(kind_of(item) is Kind.VALUE for item in value)
     return kind_of(value) is Kind.VALUE
-
-
-def _has_state(node: Node) -> bool:
-    kinds = (NodeKind.NOT_STORED, NodeKind.KNOWN, NodeKind.NAME)
-    return not isinstance(node, dict) or node.get(NodeKey.KIND) not in kinds
 
 
 def _is_within(path: str, name: str) -> bool:

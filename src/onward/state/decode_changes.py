@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib
 import sys
+import weakref
 from typing import Any
 
 import numpy
@@ -18,6 +19,7 @@ from onward.state.encode import MAPPINGS, Node
 from onward.state.encode_changes import find_by_name
 from onward.state.members import Kind, kind_of
 from onward.tensors.seeds import GENERATORS
+from onward.tensors.torch_private import attach_parametrizations
 
 ABSENT: Any = object()  # in place of what was not stored, and that the script has not made again
 _LISTS = {NodeKind.LIST: list, NodeKind.SET: set, NodeKind.DEQUE: collections.deque}
@@ -101,6 +103,8 @@ class ChangeDecoder(Decoder):
                 self._apply_to_array(entry, edit)
             elif entry.kind is Kind.ITERATOR and EditKey.COUNTS in edit:
                 Chain(entry.value, is_replayed=False).set_counts(edit[EditKey.COUNTS])
+        for entry in by_entry:
+            attach_parametrizations(entry.value)
 
     def _apply_to_object(self, entry: Entry, edit: Node) -> None:
         value = entry.value
@@ -189,6 +193,10 @@ class ChangeDecoder(Decoder):
         owner, name = node[NodeKey.VALUE]
         return getattr(self.decode(owner), name, ABSENT)
 
+    def _weak_reference(self, node: Node) -> Any:
+        target = self.decode(node[NodeKey.VALUE])
+        return ABSENT if target is ABSENT else weakref.ref(target)
+
     def _items_left(self, node: Node) -> Any:
         return iter(self._items(node[NodeKey.VALUE]))
 
@@ -212,6 +220,7 @@ class ChangeDecoder(Decoder):
         _set_attributes(value, members.attributes_of(value), wanted)
         if node[NodeKey.ITEMS] is not None:
             members.set_items(value, self.decode(node[NodeKey.ITEMS]))
+        attach_parametrizations(value)
         return value
 
 
@@ -219,6 +228,7 @@ _BUILDERS = {
     NodeKind.KNOWN: ChangeDecoder._known,
     NodeKind.NOT_STORED: ChangeDecoder._not_stored,
     NodeKind.NAME: ChangeDecoder._named,
+    NodeKind.WEAK_REFERENCE: ChangeDecoder._weak_reference,
     NodeKind.METHOD: ChangeDecoder._method,
     NodeKind.ITERATOR: ChangeDecoder._items_left,
     NodeKind.VIEW: ChangeDecoder._view,

@@ -4,9 +4,11 @@ import collections
 import contextlib
 import sys
 import types
+import weakref
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from onward.errors import CheckpointError
 from onward.format import EditKey, NodeKey, NodeKind
@@ -88,7 +90,7 @@ class ChangeEncoder(Encoder):
         value, path, lost = entry.value, entry.path, len(self.lost)
         edit: Node = {EditKey.PATH: path}
         if type(value) is not entry.type:
-            edit[EditKey.CLASS] = self.encode(type(value), f"the class of {path}")
+            edit[EditKey.CLASS] = self._class_of(value, path)
         if entry.attributes is not None:
             names = differing(entry.attributes, now)
             edit[EditKey.ATTRIBUTES] = self._attributes(
@@ -122,6 +124,11 @@ class ChangeEncoder(Encoder):
 
     def _describe(self, value: Any, path: str) -> Node:
         kind = Kind.OUTSIDE if id(value) in self._ignored else kind_of(value)
+        if type(value) is weakref.ref and self._is_stored(value()):
+            return {
+                NodeKey.KIND: NodeKind.WEAK_REFERENCE,
+                NodeKey.VALUE: self.encode(value(), path),
+            }
         if kind is Kind.ITERATOR and is_iterator(value):
             return self._describe_iterator(value, path)
         if kind in (Kind.OUTSIDE, Kind.ITERATOR) and type(value).__name__ != "EagerTensor":
@@ -145,6 +152,15 @@ class ChangeEncoder(Encoder):
                 if value.grad_fn is not None:
                     self.graphs[path] = value.grad_fn
 
+    def _is_stored(self, value: object) -> bool:
+        return id(value) in self._baseline.by_id or id(value) in self._seen
+
+    def _class_of(self, value: Any, path: str) -> Node:
+        """Describe an object's class. Torch's own for a parametrization is made anew."""
+        is_module = isinstance(value, torch.nn.Module)
+        kind = parametrize.type_before_parametrizations(value) if is_module else type(value)
+        return self.encode(kind, f"the class of {path}")
+
     def _describe_data(self, value: Any, path: str) -> Node:
         try:
             return super()._describe(value, path)
@@ -160,7 +176,7 @@ class ChangeEncoder(Encoder):
             found[DEFAULT_FACTORY] = value.default_factory
         return {
             NodeKey.KIND: NodeKind.OBJECT,
-            NodeKey.CLASS: self.encode(type(value), f"the class of {path}"),
+            NodeKey.CLASS: self._class_of(value, path),
             NodeKey.VALUE: self._attributes(found, path),
             NodeKey.ITEMS: None if items is None else self._describe_data(items, path),
         }

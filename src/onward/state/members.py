@@ -35,6 +35,8 @@ _OUTSIDE = (
 )
 # Ours, but for the script to build on.
 _INSIDE = ("onward.config.", "onward.step.result", "onward.trainer.", "onward.compat.")
+# Their objects fill caches as they are read, which changes nothing.
+_CACHING = ("pandas", "transformers")
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, threading.Condition, threading.Event)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _BASES: tuple[type, ...] = (object, dict, list, set, collections.deque, collections.OrderedDict)
@@ -94,10 +96,11 @@ def _is_in(module: str, packages: tuple[str, ...]) -> bool:
 
 
 def _is_all_python(kind: type) -> bool:
-    return all(
-        base in _BASES or ("__module__" in vars(base) and not base.__flags__ & _IMMUTABLE_TYPE)
-        for base in kind.__mro__
-        if base.__module__ != "typing"
+    bases = [base for base in kind.__mro__ if base not in _BASES and base.__module__ != "typing"]
+    return not any(
+        base.__flags__ & _IMMUTABLE_TYPE
+        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)  # Cython, pybind11
+        for base in bases
     )
 
 
@@ -136,7 +139,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if isinstance(value, type | types.ModuleType):
         members = dict(vars(value)).items()
         return {k: v for k, v in members if k[:2] != "__" or isinstance(v, types.FunctionType)}
-    return attributes(value) if hasattr(kind, "__slots__") else dict(vars(value))
+    found = attributes(value) if hasattr(kind, "__slots__") else dict(vars(value))
+    if kind.__module__.startswith(_CACHING) and not isinstance(value, torch.nn.Module):
+        return {name: item for name, item in found.items() if not name.endswith("cache")}
+    return found
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:

@@ -198,6 +198,11 @@ class Tracked:
             self._unchecked = self._unchecked + [key for key in found if key not in trained]
         self._new.clear()
 
+    @property
+    def too_late(self) -> list[str]:
+        """The names that were tracked after the last loop, which no resume could fill."""
+        return sorted(self._new) if self.frozen else []
+
     def reopen(self) -> None:
         """Take objects again, now that a loop has ended."""
         self.is_open = True

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, _utils, nn
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import SequentialLR
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -89,6 +90,20 @@ COMPILED_WRAPPER_MODULE = "torch._dynamo.eval_frame"
 COMPILED_CHILD = "_orig_mod"  # its name for the module inside, and so a part of every key
 uncompiled: Callable[[nn.Module], nn.Module] = attrgetter(COMPILED_CHILD)
 
+
+def attach_parametrizations(module: object) -> None:
+    """Give a module the class and the properties that go with the parametrizations it holds."""
+    if not isinstance(module, nn.Module) or "parametrizations" not in vars(module).get(
+        "_modules", ()
+    ):
+        return
+    if not type(module).__name__.startswith("Parametrized"):
+        parametrize._inject_new_class(module)
+    for name in module.get_submodule("parametrizations")._modules:
+        if name not in vars(type(module)):
+            parametrize._inject_property(module, name)
+
+
 # DDP's reducer.
 
 reset_reducer: Callable[[Any], None] = methodcaller("_reset_state")
@@ -99,10 +114,12 @@ check_reducer_finalized: Callable[[Any], None] = methodcaller("_check_reducer_fi
 
 # Optimizers and schedulers.
 
+STEPPED_FLAG = "_opt_called"  # on an optimizer, for its scheduler
+
 
 def mark_stepped(optimizer: Optimizer) -> None:
     """Make a skipped update count as a step, or a scheduler would warn that one is missing."""
-    vars(optimizer)["_opt_called"] = True
+    vars(optimizer)[STEPPED_FLAG] = True
 
 
 def takes_step_hooks(optimizer: object) -> bool:
