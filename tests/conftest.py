@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import sys
 import types
 
@@ -45,5 +46,7 @@ def start(tmp_path, monkeypatch):
     torch.set_num_threads(1)
     HOST.seed(1 << 62)  # What an earlier test has seeded would count as this script's own seed.
     monkeypatch.chdir(tmp_path)
+    gc.freeze()  # Or each split would collect among all that other tests have imported.
     yield lambda **settings: start(**{"dir": tmp_path / "run", "device": "cpu", **settings})
     end_current_run()
+    gc.unfreeze()

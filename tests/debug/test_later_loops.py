@@ -11,7 +11,7 @@ FUNCTION = "def fit():\n    for epoch in run.epochs(9):\n        pass\n"
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        (f"{LOOP}model.train()\nexport(model)", False),
+        (f"{LOOP}model.train()\nwrite_out(model)", False),
         (f"{LOOP}for step in run.steps(3):\n    pass", True),
         (f"{FUNCTION}def tune():\n    fit()\n{LOOP}tune()", True),
         (f"{FUNCTION}for fold in range(3):\n    fit()  # here", True),

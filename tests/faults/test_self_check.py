@@ -52,7 +52,9 @@ if step == 14 and run.rank == 0 and is_first("c"): Path("drift").touch(); {KILL}
     output = launched.finish()
 
     assert re.search(r"restart at step 3: .*; lost .* s; \d redone steps? matched\n", output)
-    assert re.search(r"restart at step 7: .* s\n.*since step \d: \d redone steps? matched", output)
+    assert re.search(
+        r"restart at step 7: .* s\n(.*\n)?.*since step \d: \d redone steps? matched", output
+    )
     assert re.search(rf"restart at step 14: .* s; redone step 1\d {MISMATCH}.*onward check", output)
     assert verdicts(lab) == ["matched", "matched", "differed"]
     assert not (lab.folder / "run" / ".fingerprints").exists()

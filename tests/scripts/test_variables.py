@@ -421,6 +421,16 @@ EXACT = {
             X = X[perm]; Y = Y[perm]
         report(model, tot)
     """,
+    "variables that share their lists with run.state": """
+        last = []
+        for epoch in run.epochs(3):
+            first = current = run.state[f"top {epoch}"] = [len(last)]
+            for batch in train:
+                current.append(step(batch))
+                last = current = run.state[run.step] = [run.step]
+            first.append(epoch)
+        report(model, {str(key): value for key, value in run.state.items()})
+    """,
     "an early stop": """
         def fit():
             worse, log = 0, []

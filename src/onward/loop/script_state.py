@@ -271,13 +271,14 @@ class ScriptState:
         self, node: Node, decoder: Decoder, point: str, saved: Position, is_restart: bool
     ) -> None:
         """Put back the objects' changes and the variables, with the script at a `RestorePoint`."""
+        earlier = self._saved[1] if self._saved and self._saved[0] is node else None
         self._saved = self.recalled_step = None
         if not node or not self._baseline or node[ScriptKey.LOOP] != self._loop:
             return
         self._messages.named |= set(node[ScriptKey.NAMED] if is_restart else ())
         # A hook that the script adds later must not take the key of one that is restored.
         RemovableHandle.next_id = max(RemovableHandle.next_id, node[ScriptKey.NEXT_HOOK])
-        changes = ChangeDecoder(decoder, self._baseline)
+        changes = ChangeDecoder(decoder, self._baseline, earlier)
         if self._is_rewinding and self.only_tracked:
             names, edits = self._tracked.objects, node[ScriptKey.EDITS]
             edits = [e for e in edits if any(_is_within(e[EditKey.PATH], name) for name in names)]
@@ -301,7 +302,8 @@ class ScriptState:
     def recall(self, moment: str) -> None:
         """Give a resumed script its variables and objects as they were earlier in the epoch."""
         if self._saved and (mark := self._saved[0][ScriptKey.MARKS].get(moment)):
-            changes = self._saved[1]
+            changes = self._saved[1].again()
+            self._saved = self._saved[0], changes
             self.recalled_step = mark[ScriptKey.STEP]
             present = self._pair(mark, changes)
             changes.apply(mark[ScriptKey.EDITS], undo_others=False)
@@ -326,10 +328,14 @@ class ScriptState:
         self._is_rewinding = False
 
     def _pair(self, mark: Node, decoder: ChangeDecoder) -> dict[str, Any]:
-        saved = mark[ScriptKey.VALUES]
+        """Read the variables, and have those objects filled that the epoch's top has made again."""
+        saved, remade = (
+            mark[ScriptKey.VALUES],
+            self._saved[0][ScriptKey.REMADE] if self._saved else (),
+        )
         present = self._variables.read(also=saved) if self._variables else {}
         for name, node in saved.items():
-            decoder.pair(node, present.get(name, ABSENT))
+            decoder.pair(node, present.get(name, ABSENT), may_fill=name in remade)
         return present
 
     def _assign(
@@ -374,9 +380,12 @@ def _leave_out_state_dict(
     """Note the parts of a tracked object that are saved with its `state_dict`."""
     if isinstance(value, torch.nn.Module):
         ignored.update(map(id, value.parameters()), map(id, value.buffers()))
+        has_shards = any(map(is_sharded, value.parameters()))
         for part in value.modules():
-            without[id(part)] = ["training"]
-            if any(map(is_sharded, own_parameters(part).values())):  # FSDP2 swaps them.
+            # FSDP2 swaps the weights, and adds hooks of its own in the first step.
+            hooks = [name for name in vars(part) if has_shards and "hook" in name]
+            without[id(part)] = ["training", *hooks]
+            if has_shards:
                 ignored.add(id(own_parameters(part)))
     elif type(value).__module__.startswith("onward."):
         ignored.add(id(value))

@@ -160,7 +160,7 @@ class State:
         decoder = Decoder(file.tree, file.tensor, device, file.sharded_reader(self.sharder))
         own_file, own_decoder = file, decoder
         if 0 < group.rank < file.tree[Tree.RANKS]:  # A rank that is new begins as a copy of rank 0.
-            own_file = StoredStateFile(saved.files[rank_file(group.rank)])
+            own_file = self._open(saved, rank_file(group.rank))
             own_decoder = Decoder(own_file.tree, own_file.tensor, device)
         if self.sharder and not file.tree[Tree.SHARDED]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
@@ -207,11 +207,11 @@ class State:
         """Read where a saved state stands, without restoring it."""
         return Position(**parse_position(self.saved_part(saved, Part.POSITION)))
 
-    def _open(self, saved: SnapshotFiles) -> StoredStateFile:
-        """Open rank 0's file, once, so that a second restore finds the pages mapped already."""
-        path = saved.files[STATE_FILE]
+    def _open(self, saved: SnapshotFiles, name: str = STATE_FILE) -> StoredStateFile:
+        """Open a file, once, so that a second restore finds the pages mapped already."""
+        path = saved.files[name]
         if path not in self._files:
-            self._files[path] = StoredStateFile(path, saved.files)
+            self._files[path] = StoredStateFile(path, saved.files if name == STATE_FILE else None)
         return self._files[path]
 
     def forget_files(self) -> None:

@@ -33,15 +33,26 @@ class ChangeDecoder(Decoder):
     that one is filled. So whatever refers to it stays valid, even if that could not be stored.
     """
 
-    def __init__(self, decoder: Decoder, baseline: Baseline) -> None:
+    def __init__(
+        self, decoder: Decoder, baseline: Baseline, earlier: "ChangeDecoder | None" = None
+    ) -> None:
+        """What an `earlier` decoder of the same file has built is filled again, not made anew."""
         vars(self).update(vars(decoder))  # The two share what they have built.
         self.missing: list[str] = []  # the paths of changed objects that the script no longer has
         self._baseline = baseline
         self._live: dict[int, Any] = {}  # by node: what now stands in its place
-        self._paired: set[int] = set()
+        self._earlier = {} if earlier is None else earlier._earlier | earlier._values
+        # By `id`: what belongs to a node already, and so must not be filled from another.
+        self._paired = set(map(id, self._earlier.values()))
         self._absences = 0
 
-    def pair(self, node: Node, live: Any) -> None:
+    def again(self) -> "ChangeDecoder":
+        """Return a decoder that reads the file once more, into the same objects."""
+        decoder = ChangeDecoder(self, self._baseline, earlier=self)
+        decoder._values, decoder.missing = {}, self.missing
+        return decoder
+
+    def pair(self, node: Node, live: Any, may_fill: bool = True) -> None:
         """Note what now stands in a node's place. Call this for all nodes before decoding any."""
         if not isinstance(node, dict) or live is ABSENT:
             return
@@ -49,7 +60,9 @@ class ChangeDecoder(Decoder):
         kind = node[NodeKey.KIND]
         if kind == NodeKind.NOT_STORED:
             self._live[id(node)] = live
-        if id(node) in self._live or id(live) in self._paired or id(live) in self._baseline.by_id:
+        if not may_fill or id(node) in self._live:
+            return
+        if id(live) in self._paired or id(live) in self._baseline.by_id:
             return
         if kind == NodeKind.OBJECT and kind_of(live) is Kind.OBJECT:
             if self.decode(node[NodeKey.CLASS]) in (type(live), ABSENT):
@@ -84,7 +97,7 @@ class ChangeDecoder(Decoder):
         With `undo_others`, those that have changed in this process alone are put back.
         """
         known = self._baseline.by_path
-        self.missing = [edit[EditKey.PATH] for edit in edits if edit[EditKey.PATH] not in known]
+        self.missing += [edit[EditKey.PATH] for edit in edits if edit[EditKey.PATH] not in known]
         by_entry = {known[e[EditKey.PATH]]: e for e in edits if e[EditKey.PATH] in known}
         for entry, edit in by_entry.items():
             self._pair_members(
@@ -157,9 +170,9 @@ class ChangeDecoder(Decoder):
         kind, absences = node[NodeKey.KIND], self._absences
         if kind in _CONTAINERS:
             value = super()._build(node)
-            if self._absences == absences and id(node) not in self._live:
+            target = self._target(node, value)
+            if self._absences == absences and target is value:
                 return value
-            target = self._live.get(id(node), value)
             members.set_items(target, _without_absent(members.items_of(value)))
             return target
         if kind not in _BUILDERS:
@@ -208,8 +221,11 @@ class ChangeDecoder(Decoder):
             return ABSENT
         return view.requires_grad_(node[NodeKey.REQUIRES_GRAD])
 
+    def _target(self, node: Node, otherwise: Any) -> Any:
+        return self._live.get(id(node), self._earlier.get(id(node), otherwise))
+
     def _object(self, node: Node) -> Any:
-        value = self._live.get(id(node), ABSENT)
+        value = self._target(node, ABSENT)
         if value is ABSENT:
             kind = self.decode(node[NodeKey.CLASS])
             if not isinstance(kind, type) or members.kind_of_type(kind) is not Kind.OBJECT:
@@ -217,7 +233,10 @@ class ChangeDecoder(Decoder):
             value = members.new_instance(kind)
         self._values[id(node)] = value  # Known before it is filled, as it may contain itself.
         wanted = self._decode_pairs(node[NodeKey.VALUE])
-        _set_attributes(value, members.attributes_of(value), wanted)
+        present = members.attributes_of(value)
+        # What was not stored stays as it is, if the object has it.
+        kept = {name: present[name] for name, _ in node[NodeKey.VALUE] if name in present}
+        _set_attributes(value, present, kept | wanted)
         if node[NodeKey.ITEMS] is not None:
             members.set_items(value, self.decode(node[NodeKey.ITEMS]))
         attach_parametrizations(value)

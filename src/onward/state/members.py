@@ -34,7 +34,7 @@ _OUTSIDE = (
     *("tensorflow", "keras", "pytest", "_pytest", "hypothesis", "IPython", "onward."),
 )
 # Ours, but for the script to build on.
-_INSIDE = ("onward.config.", "onward.step.result", "onward.trainer.", "onward.compat.")
+_INSIDE = ("onward.config.", "onward.step.result", "onward.trainer.")
 # Their objects fill caches as they are read, which changes nothing.
 _CACHING = ("pandas", "transformers")
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, threading.Condition, threading.Event)
@@ -76,7 +76,11 @@ def kind_of_type(kind: type) -> Kind:
         return Kind.FIXED
     if issubclass(kind, type | types.ModuleType | types.CellType):
         return Kind.OBJECT
-    if is_own_module(module):
+    bases = [str(base.__module__) for base in kind.__mro__]
+    if any(base.startswith(("tensorflow.", "keras.src.backend")) for base in bases):
+        return Kind.OUTSIDE  # Its state is in TensorFlow, and is saved if it is tracked.
+    is_sharded_module = kind.__name__.startswith("FSDP") and issubclass(kind, torch.nn.Module)
+    if is_own_module(module) or is_sharded_module:
         return Kind.OBJECT if _is_all_python(kind) else Kind.OPAQUE
     if hasattr(kind, "__next__") and not module.startswith("onward."):
         return Kind.ITERATOR
