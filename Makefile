@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-system test-pythons lint bench install
+.PHONY: demo test test-slow test-system test-pythons lint bench install
 
 demo: install
 	$(BIN)/onward demo
 
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal -q -m "not system"
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow and not system"
+
+test-slow: install
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not system"
 
 test-system: install
 	$(BIN)/pytest -q -m system

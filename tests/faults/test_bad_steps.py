@@ -22,6 +22,7 @@ def trained_on(folder):
     return sorted(i for piece in onward.load(folder).state["order"].values() for i in piece)
 
 
+@pytest.mark.slow
 def test_a_split_is_replayed_after_a_kill_even_if_the_batch_would_now_fit(lab):
     calm, killed = Victim(lab, "calm"), Victim(lab)
     output = calm.run(faults={"import": CAP, "forward 2!": HUNGRY}).finish()
@@ -71,6 +72,7 @@ def test_a_kill_by_the_kernel_teaches_the_limit_at_once(control_group, victim):
     assert trained_on(victim.folder) == sorted([*range(30)] * 3)
 
 
+@pytest.mark.slow
 def test_with_little_memory_saves_go_straight_to_disk(control_group, victim, undisturbed):
     victim.lab.enter = control_group
     faults = {"before!": "hoard.append(torch.ones(600 << 18))", "forward 6": "kill()"}

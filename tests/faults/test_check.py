@@ -192,6 +192,7 @@ def test_on_two_ranks_it_finds_what_only_the_second_has_lost(lab):
     assert finding["difference"]["point"]["step"] == 4
 
 
+@pytest.mark.slow
 def test_epochs_steps_and_hand_written_accumulation_raise_no_alarm(lab):
     lab.write("train.py", CORRECT)
     options = ["--steps", 100, "--lanes", 2, "--set", "+lr=0.01", "--ignore", "run.state/time"]

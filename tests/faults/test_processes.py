@@ -54,6 +54,7 @@ def test_four_ranks_with_kills_and_a_hang_end_as_one_process_does(victim, on_one
     assert max(sizes[:3]) < sizes[3] / 2, "only rank 0's file holds the replicated state"
 
 
+@pytest.mark.slow
 def test_a_run_changes_its_process_count_and_ends_under_torchrun(victim, on_one_process):
     stop = "kill(signal.SIGTERM)"
     in_validation = {"validation 0 2 @2": f"{stop}; time.sleep(1.1)", "validation 0 4": "kill()"}
@@ -166,6 +167,7 @@ SHAPES = """
 """
 
 
+@pytest.mark.slow
 def test_awkward_models_give_the_same_bits_on_one_and_two_processes(lab):
     script, runs = lab.write("shapes.py", SHAPES), [Victim(lab, "one"), Victim(lab, "two")]
     launches = [lab.onward("run", "--dir", v.folder, script, n + 1) for n, v in enumerate(runs)]
@@ -238,6 +240,7 @@ def test_what_cannot_work_on_several_ranks_is_explained(lab):
     assert "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_fsdp_resumes_exactly_and_loads_on_another_process_count(lab, on_one_process):
     options = [*FOUR_LANES, "--strategy", "fsdp", "--keep", "all"]
     calm, killed = Victim(lab, "calm"), Victim(lab)
@@ -282,6 +285,7 @@ def test_an_unchanged_torchrun_script_is_restarted_on_all_ranks(lab):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.system)])
+@pytest.mark.slow
 def test_a_split_on_one_rank_has_all_test_the_loss_once_and_changes_no_bit(lab, strategy):
     script = """
         import torch, onward

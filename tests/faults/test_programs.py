@@ -165,6 +165,7 @@ LIGHTNING = """
 """
 
 
+@pytest.mark.slow
 def test_a_lightning_script_survives_a_kill_and_a_truncated_checkpoint(lab):
     install(lab)
     lab.write("lit.py", LIGHTNING)

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from onward.protocol.self_check import FingerprintFile, parse
 from tests.faults.harness import MISMATCH, events, read_lines
 
@@ -38,6 +40,7 @@ def verdicts(lab):
     return [entry["result"] for entry in events(lab.folder / "run", "redone")]
 
 
+@pytest.mark.slow
 def test_a_match_a_slow_match_and_a_mismatch_on_another_rank(lab):
     lab.expects_mismatch = True
     lab.write("train.py", SCRIPT)
@@ -66,6 +69,7 @@ if step == 14 and run.rank == 0 and is_first("c"): Path("drift").touch(); {KILL}
     assert [incident["verdict"]["result"] for incident in incidents] == verdicts(lab)
 
 
+@pytest.mark.slow
 def test_a_launch_checks_itself_against_one_that_was_killed_whole(lab):
     lab.expects_mismatch = True
     lab.write("train.py", SCRIPT)

@@ -1,6 +1,7 @@
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 
 import onward
@@ -51,6 +52,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_killed_holders_and_workers_and_a_stop_leave_no_trace(lab):
     script = lab.write("script.py", SCRIPT)
     words = ("run", "--device", "cpu", "--save-every", "1step", "--dir")

@@ -17,6 +17,7 @@ def outcome(folder):
     return fingerprints(onward.load(folder), ""), read_lines(folder / "metrics.jsonl")
 
 
+@pytest.mark.slow
 def test_the_cases_that_need_tensorflow_in_their_process(lab):
     cases = ROOT / "tests" / "adapters" / "tensorflow_cases.py"
     lab.python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp=cases", cases).finish()

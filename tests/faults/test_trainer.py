@@ -1,5 +1,7 @@
 """The trainer, with real processes."""
 
+import pytest
+
 import onward
 from tests.faults.harness import events, read_lines
 
@@ -46,6 +48,7 @@ def outcome(folder, *names):
     return [state(name) for name in (None, *names)], read_lines(folder / "metrics.jsonl")
 
 
+@pytest.mark.slow
 def test_kills_and_ctrl_c_leave_the_same_weights_and_history(lab, start):
     script = lab.write("train.py", SCRIPT)
     exec(script.read_text().replace('dir="run"', 'dir="calm"'), {})

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import onward
 
 SCRIPT = """
@@ -30,6 +32,7 @@ print("same", all(map(torch.equal, model.parameters(), twin.parameters())))
 """
 
 
+@pytest.mark.slow
 def test_it_goes_on_as_its_plain_twin_does_also_on_another_number_of_ranks(lab):
     lab.write("zero.py", SCRIPT)
     for ranks, epochs in [("2", "1"), ("3", "2")]:

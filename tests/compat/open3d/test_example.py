@@ -27,6 +27,7 @@ KILLER = """
 """
 
 
+@pytest.mark.slow
 def test_the_example_is_killed_stopped_resumed_and_tested(lab, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     from ply import read_scan, write_scan
@@ -84,6 +85,7 @@ def test_a_keras_pipeline_trains_and_tests(lab, monkeypatch):
     assert accuracy > 0.75
 
 
+@pytest.mark.slow
 def test_the_cases_that_need_tensorflow_in_their_process(lab):
     cases = Path(__file__).with_name("keras_cases.py")
     lab.python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp=cases", cases).finish()
