@@ -233,3 +233,26 @@ def test_only_a_manager_that_may_swallow_an_error_keeps_a_variable_live():
         return logits, before, after
 
     assert flow_of(body.__code__).live(0) == {"torch", "quietly", "before", "after"}
+
+
+def test_code_that_was_analysed_ahead_is_not_analysed_again():
+    source = """
+        def main():
+            total = 0
+            ahead()
+            for batch in range(1):
+                total += look()
+            return total
+        misses = main()
+    """
+
+    @as_ours
+    def look():
+        before = flow_of.cache_info().misses
+        Variables().read()
+        return flow_of.cache_info().misses - before
+
+    flow_of.cache_clear()
+    assert run(source, ahead=lambda: None, look=look)["misses"] > 0
+    flow_of.cache_clear()
+    assert run(source, ahead=variables.analyse_ahead, look=look)["misses"] == 0

@@ -18,6 +18,7 @@ from onward.introspect.frames import (
     read_locals,
     write_locals,
 )
+from onward.introspect.iterators import is_supported
 from onward.introspect.stack import iterators_of, operands_of, set_operands
 
 Site = list[
@@ -121,6 +122,15 @@ class Variables:
 
     def _inner_scopes(self) -> list[tuple[str, FrameType]]:
         return _scopes()[self._outer_scopes :]
+
+
+def analyse_ahead() -> None:
+    """Analyse the code that is running now, so that each fork of this process need not."""
+    if is_supported():
+        for frame in filter(is_own, _frames()):
+            live_names(frame)
+            iterators_of(frame)
+            read_by_functions(frame.f_code)
 
 
 def is_elsewhere(here: Site, there: Site) -> bool:

@@ -17,6 +17,7 @@ from onward.config.layers import load_saved
 from onward.config.settings import Settings, tidy
 from onward.errors import UsageError
 from onward.format import Fixed, Seed
+from onward.introspect.variables import analyse_ahead
 from onward.loop.attempt import Attempt
 from onward.loop.core import Core
 from onward.protocol.messages import PROBE_VARIABLE, Join, RankInfo, ResumePoint, StartRequest
@@ -113,6 +114,8 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any], seeds: See
     if cold:
         supervisor.move_to(Connection(recv_handle(supervisor.connection)))
     else:
+        if settings.variables == "auto":
+            analyse_ahead()
         supervisor.move_to(fork.fork_attempts(supervisor.connection, framework))
 
     point = supervisor.ask(Join(os.getpid()))
