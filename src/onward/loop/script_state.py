@@ -242,7 +242,7 @@ class ScriptState:
 
     def _first_values(self, mark: Node, edits: list[Node]) -> dict[str, float]:
         """Return what the numbers that the loop has changed were before it, by their paths."""
-        first = {name: self._initial.get(name) for name in mark[ScriptKey.VALUES]}
+        first: dict[str, Any] = {name: self._initial.get(name) for name in mark[ScriptKey.VALUES]}
         known = self._baseline.by_path if self._baseline else {}
         for edit in edits:
             if entry := known.get(edit[EditKey.PATH]):

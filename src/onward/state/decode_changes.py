@@ -41,7 +41,7 @@ class ChangeDecoder(Decoder):
         self.missing: list[str] = []  # the paths of changed objects that the script no longer has
         self._baseline = baseline
         self._live: dict[int, Any] = {}  # by node: what now stands in its place
-        self._earlier = {} if earlier is None else earlier._earlier | earlier._values
+        self._earlier: dict[int, Any] = earlier._earlier | earlier._values if earlier else {}
         # By `id`: what belongs to a node already, and so must not be filled from another.
         self._paired = set(map(id, self._earlier.values()))
         self._absences = 0
