@@ -273,6 +273,14 @@ def test_a_scheduler_warns_unless_the_optimizer_is_marked_as_stepped(marked):
     assert bool(caught) != marked
 
 
+def test_a_step_under_a_scheduler_sets_the_flag_and_nothing_else():
+    optimizer = sgd()
+    lr_scheduler.StepLR(optimizer, 1)
+    before = set(vars(optimizer))
+    optimizer.step()
+    assert set(vars(optimizer)) - before == {torch_private.STEPPED_FLAG}
+
+
 def test_only_an_initialised_optimizer_takes_step_hooks():
     assert torch_private.takes_step_hooks(sgd())
     assert not torch_private.takes_step_hooks(object.__new__(SGD))

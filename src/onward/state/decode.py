@@ -46,7 +46,7 @@ class Decoder:
         self._shared, self._aliases = tree[Tree.SHARED], tree[Tree.ALIASES]
         self._read = read
         self._device = device or torch.device("cpu")
-        self._values: dict[int, Any] = {}
+        self._built: dict[int, Any] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
         # By stored name. Filled in beforehand with a model's own tensors, it keeps them shared.
         self.tensors: dict[str, torch.Tensor] = {}
@@ -61,9 +61,9 @@ class Decoder:
         if not isinstance(node, dict):
             return node
         node = self.follow(node)
-        if id(node) not in self._values:
-            self._values[id(node)] = self._build(node)
-        return self._values[id(node)]
+        if id(node) not in self._built:
+            self._built[id(node)] = self._build(node)
+        return self._built[id(node)]
 
     def decode_into(self, node: Node, live: torch.Tensor) -> bool:
         """Write a stored tensor into a live one, which `decode` then gives for it, if it fits."""
@@ -71,7 +71,7 @@ class Decoder:
         is_dense = node[NodeKey.KIND] == NodeKind.TENSOR
         if not write_into(live, self.view(node) if is_dense else self.decode(node)):
             return False
-        self._values[id(node)] = live
+        self._built[id(node)] = live
         if is_dense:
             self.tensors[node[NodeKey.VALUE]] = live
         return True
@@ -114,7 +114,7 @@ class Decoder:
             )
         else:
             value = _CONTAINERS[kind]()
-        self._values[id(node)] = value  # Known before it is filled, as it may contain itself.
+        self._built[id(node)] = value  # Known before it is filled, as it may contain itself.
         if isinstance(value, dict):
             for key, item in node[NodeKey.VALUE]:
                 value[self.decode(key)] = self.decode(item)
@@ -243,7 +243,7 @@ class Decoder:
             record = object.__new__(cast(Any, kind))
         else:
             return {name: self.decode(item) for name, item in node[NodeKey.VALUE]}
-        self._values[id(node)] = record
+        self._built[id(node)] = record
         for name, item in node[NodeKey.VALUE]:
             object.__setattr__(record, name, self.decode(item))
         return record

@@ -41,7 +41,7 @@ class ChangeDecoder(Decoder):
         self.missing: list[str] = []  # the paths of changed objects that the script no longer has
         self._baseline = baseline
         self._live: dict[int, Any] = {}  # by node: what now stands in its place
-        self._earlier: dict[int, Any] = earlier._earlier | earlier._values if earlier else {}
+        self._earlier: dict[int, Any] = earlier._earlier | earlier._built if earlier else {}
         # By `id`: what belongs to a node already, and so must not be filled from another.
         self._paired = set(map(id, self._earlier.values()))
         self._absences = 0
@@ -49,7 +49,7 @@ class ChangeDecoder(Decoder):
     def again(self) -> "ChangeDecoder":
         """Return a decoder that reads the file once more, into the same objects."""
         decoder = ChangeDecoder(self, self._baseline, earlier=self)
-        decoder._values, decoder.missing = {}, self.missing
+        decoder._built, decoder.missing = {}, self.missing
         return decoder
 
     def pair(self, node: Node, live: Any, may_fill: bool = True) -> None:
@@ -231,7 +231,7 @@ class ChangeDecoder(Decoder):
             if not isinstance(kind, type) or members.kind_of_type(kind) is not Kind.OBJECT:
                 return ABSENT
             value = members.new_instance(kind)
-        self._values[id(node)] = value  # Known before it is filled, as it may contain itself.
+        self._built[id(node)] = value  # Known before it is filled, as it may contain itself.
         wanted = self._decode_pairs(node[NodeKey.VALUE])
         present = members.attributes_of(value)
         # What was not stored stays as it is, if the object has it.
