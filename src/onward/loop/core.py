@@ -542,7 +542,9 @@ class Core:
         saved = self.attempt.resume_target
         self.state.confirm(saved)
         self.attempt.resume_target = self._resume_pass = None
-        self.snapshots.begin(is_restart=bool(saved and saved.in_memory))
+        # All ranks must agree on this, and those of other machines are not given the memory.
+        is_on_one_machine = self.attempt.resume_point.rank_info.machines == 1
+        self.snapshots.begin(is_restart=bool(saved and saved.in_memory and is_on_one_machine))
         self._status.alive(Phase.SCRIPT)
 
     def _restore(self, point: str, earlier: SnapshotFiles | None = None) -> None:
