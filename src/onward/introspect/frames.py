@@ -47,6 +47,12 @@ def own_frames() -> list[FrameType]:
     return frames
 
 
+def running_modules() -> list[object]:
+    """Return the user's modules whose code has led to this call."""
+    names = {frame.f_globals.get("__name__") for frame in own_frames()}
+    return [module for name, module in list(sys.modules.items()) if name in names]
+
+
 def is_function(frame: FrameType) -> bool:
     """Tell whether a frame has locals of its own, where a module's has only its globals."""
     return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from onward.data.workers import is_death_of_worker
 from onward.format import EditKey, Moment, RestorePoint, ScriptKey
 from onward.introspect import variables
+from onward.introspect.frames import running_modules
 from onward.introspect.iterators import Chain, Counts, is_supported
 from onward.introspect.variables import Site, Variables
 from onward.loop.attempt import Attempt
@@ -363,7 +364,8 @@ class ScriptState:
     def _make_baseline(self) -> Baseline:
         tracked, found = self._tracked, self._variables
         ignored = self._left_out()
-        ignored.update(map(id, found.script_modules if found else ()))
+        # A data set's methods lead to the script's module, whose globals count only as variables.
+        ignored.update(map(id, found.script_modules if found else running_modules()))
         without: dict[int, Collection[object]] = {}
         for value in tracked.objects.values():
             _leave_out_state_dict(value, ignored, without)
