@@ -14,7 +14,7 @@ test-slow: install
 	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not system"
 
 test-system: install
-	$(BIN)/pytest -q -m system
+	$(BIN)/pytest -n 2 --dist loadfile -q -m system
 
 # What depends on CPython's internals needs only pytest: make test-pythons PYTHONS="python3.13 ..."
 test-pythons:
