@@ -131,6 +131,18 @@ def _original(value: Any, originals: Mapping[int, Any]) -> Any:
     return value if is_same else tuple.__new__(type(value), members)
 
 
+def refill(container: Any, items: Any) -> None:
+    """Replace the items of a dict, set, list or deque, through its own class's methods."""
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
 def _fill(old: Any, new: Any) -> bool:
     """Copy the contents of `new` into `old`, and tell whether that was possible."""
     if isinstance(old, torch.Tensor):
@@ -142,14 +154,7 @@ def _fill(old: Any, new: Any) -> bool:
     elif isinstance(old, GENERATORS):
         copy_generator(new, old)
     elif isinstance(old, dict | set | list | collections.deque):
-        old.clear()
-        if isinstance(old, dict):
-            for key, item in new.items():
-                old[key] = item
-        elif isinstance(old, set):
-            old.update(new)
-        else:
-            old.extend(new)
+        refill(old, new)
     elif _is_record(old):
         for name, item in attributes(new).items():
             object.__setattr__(old, name, item)

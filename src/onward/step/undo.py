@@ -10,6 +10,7 @@ import torch
 
 from onward.data.generators import named_generators, preserved
 from onward.data.reach import ABSENT, Reach
+from onward.state.identity import refill
 from onward.tensors import torch_private
 
 _CONTAINERS = (list, dict, set, deque)
@@ -78,26 +79,18 @@ def undone(reach: Reach) -> Iterator[Operations]:
         for array, values in arrays:
             array[...] = values
         for container, members in contents:
-            _refill(container, members)
+            _refill_if_changed(container, members)
         for place, value in bindings:
             if value is not ABSENT and place.get() is not value:
                 place.set(value)
 
 
-def _refill(container: Any, members: Any) -> None:
+def _refill_if_changed(container: Any, members: Any) -> None:
     def identities(collection: Any) -> list[int]:
         return list(map(id, collection.values() if isinstance(collection, Mapping) else collection))
 
-    if identities(container) == identities(members):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in members.items():
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(members)
-    else:
-        container.extend(members)
+    if identities(container) != identities(members):
+        refill(container, members)
 
 
 def _is_plain(value: Any) -> bool:
