@@ -12,6 +12,8 @@ import psutil
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _ROOT = Path(__file__).parents[2]
+# What the command lines of a supervisor's own helpers contain.
+WRITER, REAPER = "onward.store.writer", "onward-reaper"
 
 
 def adopt_orphans() -> None:
@@ -46,6 +48,16 @@ def children(process: psutil.Process, recursive: bool = False) -> list[psutil.Pr
     with contextlib.suppress(psutil.NoSuchProcess):
         return [child for child in process.children(recursive) if is_alive(child)]
     return []
+
+
+def helpers(supervisor: psutil.Process, mark: str) -> list[psutil.Process]:
+    """The supervisor's children that are a `WRITER`, or a `REAPER`."""
+    found = []
+    for child in children(supervisor):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if any(mark in word for word in child.cmdline()):
+                found.append(child)
+    return found
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> bool:

@@ -47,7 +47,9 @@ def terminate_job(job: Job, worker: psutil.Process) -> None:
 def die_in_next_save(job: Job, worker: psutil.Process) -> None:
     """No watcher is sure to catch a write half done. The kernel is, with a limit on file sizes:
     it ends the writer with SIGXFSZ, which runs no more clean-up than SIGKILL does."""
-    writer = worker if job.tool.under_torchrun else job.processes()[0]
+    writer = worker
+    if not job.tool.under_torchrun:
+        (writer,) = family.helpers(job.processes()[0], family.WRITER)
     writer.rlimit(psutil.RLIMIT_CORE, (0, 0))
     writer.rlimit(psutil.RLIMIT_FSIZE, (_PART_OF_A_FILE, _PART_OF_A_FILE))
 
@@ -66,7 +68,9 @@ def _is_half_written(file: Path) -> bool:
 
 def confirm_half_written(job: Job) -> None:
     look_for_half_written(job.folder)
-    if not (job.folder / _SEEN).exists():
+    # Onward writes the file again at once, and so only its own line is left to tell.
+    is_told = b"writer was killed by SIGXFSZ" in (job.folder / "output").read_bytes()
+    if not (is_told or (job.folder / _SEEN).exists()):
         raise Missed("no file was left half written")
 
 

@@ -17,11 +17,8 @@ from benchmarks.gauntlet import course, family
 PATIENCE = 600  # seconds; a launch that takes longer is taken to hang for good
 _SCRIPTS = Path(__file__).with_name("scripts")
 _EVERY_PEERS_IMPORTS = ("torch.distributed.run", "torch._dynamo", "torchdata.stateful_dataloader")
-# `python -m onward`, except that the process can die as `faults.die_in_next_save` has it.
-_ONWARD = (
-    "import runpy, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL); "
-    "runpy.run_module('onward', run_name='__main__')"
-)
+# On the path of Onward's processes, so that its writer can die as `faults.die_in_next_save` has it.
+_SITE = Path(__file__).with_name("site")
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,8 @@ class Job:
             options = [f"--dir={course.DISK / 'run'}", f"--hang-timeout={course.HANG_TIMEOUT}s"]
             if self.tool.save_every != course.STEPS_PER_EPOCH:
                 options.append(f"--save-every={self.tool.save_every}steps")
-            words = ["-c", _ONWARD, "run", f"--nproc={self._ranks}", *options, script]
+            os.environ["PYTHONPATH"] += f"{os.pathsep}{_SITE}"
+            words = ["-m", "onward", "run", f"--nproc={self._ranks}", *options, script]
             os.execv(sys.executable, [sys.executable, *words])
 
     def _torchrun(self, script: str) -> None:

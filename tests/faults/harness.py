@@ -66,6 +66,14 @@ class Launched:
             return psutil.Process(self.process.pid).children(recursive=True)
         return []
 
+    def helper(self, mark):
+        """The live descendant whose command line has this text, such as the reaper; or None."""
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if mark in " ".join(process.cmdline()):
+                    return process
+        return None
+
     def wait_until(self, condition):
         def met():
             ended = self.process.poll() is not None

@@ -165,7 +165,8 @@ def test_by_default_a_hang_is_ended_and_a_suspended_job_is_left_alone(lab, undis
     launched.wait_for_output("paused")
     launched.process.send_signal(signal.SIGTSTP)
     job = [psutil.Process(launched.process.pid), *launched.descendants()]
-    job = [process for process in job if "onward-reaper" not in process.cmdline()]
+    helpers = ("onward-reaper", "onward.store.writer")
+    job = [p for p in job if not any(mark in " ".join(p.cmdline()) for mark in helpers)]
     wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in job))
     suspended_at = time.monotonic()
 

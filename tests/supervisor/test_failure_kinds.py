@@ -21,6 +21,9 @@ class NoDisplay:
     def write(self, descriptor, data):
         pass
 
+    def wait(self, timeout):
+        return True
+
     def show(self, status):
         return None
 

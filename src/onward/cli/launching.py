@@ -16,6 +16,7 @@ from onward.report.progress import ProgressDisplay
 from onward.runs.launch import Launch
 from onward.runs.record import Command
 from onward.slurm.launch import supervise_in_slurm
+from onward.supervisor.init import fork_if_init
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,6 +65,7 @@ def launch_run(launch: Launch, flags: Mapping[str, object], typed_in: str = ".")
 
     `typed_in` is the folder of the command line, if this process has left it since.
     """
+    fork_if_init()
     return supervise_in_slurm(launch.with_flags(flags), ProgressDisplay(), typed_in)
 
 

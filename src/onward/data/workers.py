@@ -34,7 +34,7 @@ OPTIONS = (
     "persistent_workers",
 )
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 _DYING = 1.0  # seconds; a killed worker's connections break a moment before it counts as dead
 
 

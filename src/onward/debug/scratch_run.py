@@ -38,6 +38,9 @@ class QuietDisplay:
         self._output.append(data)
         self.warnings += [line.decode(errors="replace") for line in _INEXACT.findall(data)]
 
+    def wait(self, timeout: float) -> bool:
+        return True
+
     def show(self, status: ProgressReport | None) -> None:
         if status:
             self._on_status(status)

@@ -6,7 +6,7 @@ from typing import Any
 
 from onward.errors import INTERRUPTED
 from onward.loop.attempt import Attempt
-from onward.protocol.messages import STOP_SIGNALS
+from onward.protocol.messages import WARNING_SIGNALS, exit_code_after, stop_signals_with
 
 
 class StopSignals:
@@ -14,14 +14,15 @@ class StopSignals:
 
     def __init__(self, attempt: Attempt) -> None:
         self._status, self._is_needed = attempt.status, not attempt.supervised
-        self._earlier: dict[signal.Signals, Any] = {}
+        self._earlier: dict[int, Any] = {}
 
     def catch(self, on: bool) -> None:
         """Install the handlers, or put the script's own back."""
         if not self._is_needed or threading.current_thread() is not threading.main_thread():
             return
         if on and not self._earlier:
-            self._earlier = {n: signal.signal(n, self._ask_to_stop) for n in STOP_SIGNALS}
+            numbers = stop_signals_with([*WARNING_SIGNALS, signal.SIGHUP, signal.SIGXCPU])
+            self._earlier = {n: signal.signal(n, self._ask_to_stop) for n in numbers}
         while self._earlier and not on:
             number, handler = self._earlier.popitem()
             signal.signal(number, handler or signal.SIG_DFL)
@@ -29,4 +30,4 @@ class StopSignals:
     def _ask_to_stop(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and self._status.stop == INTERRUPTED:
             raise KeyboardInterrupt
-        self._status.stop = STOP_SIGNALS[signal.Signals(number)]
+        self._status.stop = exit_code_after(number)

@@ -15,6 +15,7 @@ belong to the same launch.
 """
 
 import signal
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,26 @@ REGROUP = STOPPED - 1
 STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 # The same, and then it ends.
 LAST_STACKS_SIGNAL = signal.SIGXCPU if STACKS_SIGNAL == signal.SIGUSR2 else STACKS_SIGNAL - 1
+# The other signals that would end a process, but for those of a crash, from which a handler cannot
+# return. They ask for a stop too, where nothing else ignores or handles them.
+_OTHER_NAMES = "HUP QUIT ABRT USR2 ALRM STKFLT XCPU VTALRM PROF IO PWR"
+OTHER_STOP_SIGNALS = (
+    *(getattr(signal, f"SIG{n}") for n in _OTHER_NAMES.split() if hasattr(signal, f"SIG{n}")),
+    *range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1),
+)
+# Those of them that schedulers send to every process of a job, to warn of its end. To a worker, the
+# rest are failures. Without real-time signals, SIGUSR2 asks for the stacks.
+WARNING_SIGNALS = () if STACKS_SIGNAL == signal.SIGUSR2 else (signal.SIGUSR2,)
+
+
+def stop_signals_with(others: Iterable[int]) -> list[int]:
+    """Return the signals to catch: `STOP_SIGNALS`, and the `others` that would end this process."""
+    return [*STOP_SIGNALS, *(n for n in others if signal.getsignal(n) == signal.SIG_DFL)]
+
+
+def exit_code_after(stop_signal: int) -> int:
+    """Return the exit code of a stop that this signal has asked for."""
+    return INTERRUPTED if stop_signal == signal.SIGINT else STOPPED
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,15 @@
 import collections
 import contextlib
 import os
-import select
 import threading
 import time
 
 from onward.config.units import format_duration
-from onward.supervisor.output import ProgressReport
+from onward.report.outlet import Outlet
+from onward.supervisor.output import ProgressReport, is_same_file
 
 _ERASE = b"\r\x1b[K"
+_ERASING = 0.1  # seconds to wait for the terminal to take that
 _BAR_WIDTH = 20
 _RATE_WINDOW = 20.0  # seconds
 # Plain lines come often at first, when people watch, and then ever more rarely.
@@ -27,6 +28,8 @@ class ProgressDisplay:
 
     def __init__(self) -> None:
         self._on_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        self._stderr = Outlet(2)
+        self._stdout = self._stderr if is_same_file(1, 2) else Outlet(1)
         self._lock = threading.Lock()
         self._bar_shown = False
         self._mid_line = False  # A prompt, or the script's own bar, must not be drawn over.
@@ -38,20 +41,26 @@ class ProgressDisplay:
     def write(self, descriptor: int, data: bytes) -> None:
         with self._lock:
             self._erase()
-            _write_all(descriptor, data)
+            (self._stderr if descriptor == 2 else self._stdout).write(data)
             if descriptor == 2 or os.isatty(descriptor):
                 self._mid_line = not data.endswith(b"\n")
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        return self._stderr.wait(timeout) and self._stdout.wait(deadline - time.monotonic())
 
     def show(self, status: ProgressReport | None) -> str | None:
         """Draw the progress, or erase it for None. Return a line for the log when one is due."""
         if status is None:
             with self._lock:
                 self._erase()
+            if self._on_terminal:  # After Ctrl-Z, the shell's prompt comes next.
+                self._stderr.wait(_ERASING)
             self._history.clear()
             return None
         now = time.monotonic()
         rate = self._rate(now, status.step)
-        if self._on_terminal:
+        if self._on_terminal and self._stderr.wait(0):
             self._draw(status, rate)
         self._line_at = self._line_at or now + self._pause
         if now < self._line_at or not rate:
@@ -83,12 +92,12 @@ class ProgressDisplay:
         with self._lock, contextlib.suppress(OSError):
             if not self._mid_line and (status != self._drawn or not self._bar_shown):
                 width = os.get_terminal_size(2).columns or 80
-                _write_all(2, _ERASE + text[: width - 1].encode(errors="replace"))
+                self._stderr.write(_ERASE + text[: width - 1].encode(errors="replace"))
                 self._bar_shown, self._drawn = True, status
 
     def _erase(self) -> None:
         if self._bar_shown:
-            _write_all(2, _ERASE)
+            self._stderr.write(_ERASE)
             self._bar_shown = False
 
 
@@ -104,12 +113,3 @@ def describe(status: ProgressReport, rate: float | None) -> str:
     numbers.sort(key=lambda metric: (not metric[0].endswith("loss"), "/lr" in metric[0]))
     parts += [f"{name} {value:.4g}" for name, value in numbers[:_MOST_METRICS]]
     return "".join(c if c.isprintable() else "?" for c in ", ".join(parts))
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # A reader that has gone must not end the training.
-        while data:
-            try:
-                data = data[os.write(descriptor, data) :]
-            except BlockingIOError:
-                select.select([], [descriptor], [])

@@ -23,13 +23,14 @@ from onward.format import FORMAT, MANIFEST_FIELDS, Best, Event, FileEntry, Heade
 from onward.runs import durable, paths
 from onward.runs.paths import MANIFEST
 from onward.store.slots import Snapshot
+from onward.store.writer import WriterProcess, write_file
 
 if TYPE_CHECKING:  # The commands that only read checkpoints need not import it.
     from onward.runs.folder import RunFolder
 
 StateFiles = Mapping[str, memoryview]  # the content of a snapshot's files, by name
 
-_READ_CHUNK, _WRITE_CHUNK = 1 << 20, 4 << 20
+_READ_CHUNK = 1 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0  # seconds until a refused save is tried again
 
 
@@ -294,8 +295,8 @@ class CheckpointWriter:
     writes those. One thread at a time may call it; any may read its attributes.
     """
 
-    def __init__(self, folder: "RunFolder") -> None:
-        self._folder = folder
+    def __init__(self, folder: "RunFolder", process: WriterProcess | None = None) -> None:
+        self._folder, self._process = folder, process
         self.checkpoints = Checkpoints(folder.paths.checkpoints)
         self.saved_at = time.monotonic()
         self.failure: str | None = None  # why the last save failed
@@ -377,7 +378,7 @@ class CheckpointWriter:
             self._folder.metrics.sync()
             draft = draft or self.checkpoints.draft()
             files = {
-                name: _write_file(draft / name, content, in_place)
+                name: self._write_file(draft / name, content, in_place)
                 for name, content in contents.items()
             }
             manifest = Manifest(
@@ -402,6 +403,11 @@ class CheckpointWriter:
         self._after_commit(snapshot)
         return True
 
+    def _write_file(self, path: Path, content: memoryview, in_place: bool) -> dict[str, object]:
+        if self._process and not in_place:
+            return self._process.write(path, content)
+        return write_file(path, content, in_place)
+
     def _after_commit(self, snapshot: Snapshot) -> None:
         """Note a new checkpoint in the run's record, and prune the older ones."""
         if snapshot.name == paths.BEST and (goal := self._folder.settings.best):
@@ -414,22 +420,3 @@ class CheckpointWriter:
             if keep := self._folder.settings.keep:
                 with contextlib.suppress(OSError):  # The next save prunes again.
                     self.checkpoints.prune(keep)
-
-
-def _write_file(path: Path, content: memoryview, in_place: bool) -> dict[str, object]:
-    """Put one state file on disk, and return its entry for the manifest."""
-    digest = xxhash.xxh3_64()
-
-    def chunks() -> Iterator[memoryview]:
-        # Hashing each chunk just before it is written reads the memory only once.
-        for start in range(0, len(content), _WRITE_CHUNK):
-            chunk = content[start : start + _WRITE_CHUNK]
-            digest.update(chunk)
-            yield chunk
-
-    if in_place:
-        digest.update(content)
-        durable.sync(path)
-    else:
-        durable.write_new(path, chunks())
-    return {FileEntry.SIZE: len(content), FileEntry.CHECKSUM: digest.hexdigest()}

@@ -87,10 +87,17 @@ def slot_to_fill(slots: list[Slot]) -> Slot | None:
     return min(candidates, key=lambda slot: (slot.resumable, slot.serial), default=None)
 
 
+class MappedFile(mmap.mmap):
+    """A mapping that knows its file, so that another process can map the same."""
+
+    path: Path
+
+
 def map_file(path: Path) -> memoryview:
     """Map a file's bytes, without a copy. The mapping ends with the last view of it."""
     with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping.path = path
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_SEQUENTIAL)
     return memoryview(mapping)

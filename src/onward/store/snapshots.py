@@ -19,6 +19,7 @@ from onward.store.checkpoints import CheckpointWriter, StateFiles
 from onward.store.free_memory import available_memory
 from onward.store.layout import first_nonfinite
 from onward.store.slots import Slot, Snapshot, affordable_slots, map_file, slot_to_fill
+from onward.store.writer import WriterProcess
 
 _Jobs = queue.SimpleQueue[Callable[[], None] | None]  # None ends the thread
 
@@ -68,14 +69,16 @@ class SnapshotStore:
     `claim` hands out a draft folder on disk, and `publish` checks and commits that.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._writer = CheckpointWriter(folder)
+    def __init__(self, folder: RunFolder, process: WriterProcess | None = None) -> None:
+        """With a `process`, which it takes over, the slots' files are written by that."""
+        self._folder, self._process = folder, process
+        self._writer = CheckpointWriter(folder, process)
         self._slots = [Slot(), Slot()]
         self._slots_fitted = (0, 0.0)  # for which size, and when
         self._claimed: Slot | Path | None = None
         self._serial = 0
         self._saved_serial = 0
+        self._flushed_serial = 0  # the newest snapshot when `flush_async` was last called
         self._poisoned: Poisoned | None = None
         self._changed = threading.Condition()
         self._jobs_left = 0
@@ -181,6 +184,7 @@ class SnapshotStore:
     def flush_async(self) -> None:
         """Start writing the newest snapshot to disk, unless it is there."""
         with self._changed:
+            self._flushed_serial = self._serial  # If it is still being checked, it follows.
             slot = self._newest_slot()
             if slot and not slot.busy and slot.serial > self._saved_serial:
                 slot.busy = True
@@ -212,6 +216,8 @@ class SnapshotStore:
             self._drop_claim()
             for slot in self._slots:
                 slot.resize({})
+        if self._process:
+            self._process.close()
         self._checks.put(None)
         self._writes.put(None)
 
@@ -262,6 +268,7 @@ class SnapshotStore:
         finite = self._is_finite(snapshot, contents)
         with self._changed:
             slot.snapshot = snapshot if finite else None
+            save = save or slot.serial <= self._flushed_serial
             is_only_job = self._jobs_left == 1  # A save that is merely due does not queue up.
             slot.busy = finite and (save or (self._writer.due and is_only_job))
             if slot.busy:

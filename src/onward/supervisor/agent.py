@@ -16,11 +16,12 @@ from onward.supervisor.reaper import OrphanReaper
 # A scheduler signals every process of a job, and the agent is needed until the last save is made.
 _BOOT = """
 import signal
-for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"):
+for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
     signal.signal(getattr(signal, name), signal.SIG_IGN)
 import onward.tensors.distributed.rendezvous as agent
 agent.main()
 """
+_PATIENCE = 5  # seconds to wait for its end once it is killed
 _ERROR_TAIL = 2000  # bytes of its output to show
 _MOST_OUTPUT = 1 << 20
 
@@ -74,7 +75,8 @@ class RendezvousAgent:
     def _end(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_PATIENCE)
         self._reaper.release(self._process.pid)
         self._control.close()
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onward.config.settings import Settings
+from onward.config.units import format_duration
 from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.messages import REGROUP, ConfigRequest, Join, StartRequest
 from onward.protocol.status import Phase, shared_file
@@ -31,6 +32,11 @@ from onward.supervisor.worker import Events, Exit, Worker
 # Seconds to look for the rank that failed first, when one has only lost its connection.
 ROOT_CAUSE_WAIT = 2.0
 _TICK = 0.1  # seconds between looks at the workers, if nothing is heard from them
+# Seconds for which a killed worker is waited for: before the state is put on disk, in all after a
+# stop, and in all otherwise.
+_SLOW_DEATH, _HURRIED_DEATH, _LONGEST_DEATH = 1.0, 3.0, 60.0
+# Seconds for which the last output waits for its reader: after a stop, and otherwise.
+_HURRIED_OUTPUT, _LAST_OUTPUT = 2.0, 30.0
 
 
 class Peers:
@@ -207,11 +213,33 @@ class WorkerGroup:
                     return ending
         finally:
             self._display.show(None)
-            for worker in self.workers:  # All at once, as each takes a while to die.
-                worker.kill_attempt()
-            for worker in self.workers:
-                worker.end_attempt()
+            self._end_attempts(self.workers, open_run)
             self._drop_events()
+
+    def _end_attempts(self, workers: list[Worker], open_run: RunView) -> None:
+        """Kill these workers' attempts, and wait for their end.
+
+        One that is slow to die may be stuck in a driver, and its machine about to fail. So the
+        state goes to disk first, and in the end the worker is left behind.
+        """
+        for worker in workers:  # All at once, as each takes a while to die.
+            worker.kill_attempt()
+        killed_at = time.monotonic()
+        while stuck := [worker for worker in workers if not worker.wait_for_death(_TICK)]:
+            if (waited := time.monotonic() - killed_at) < _SLOW_DEATH:
+                continue
+            open_run.flush_async()
+            for worker in stuck:  # A template that someone has stopped reports no end.
+                worker.signal(signal.SIGCONT)
+            if waited > (_HURRIED_DEATH if self.stopper.poll(open_run) else _LONGEST_DEATH):
+                ranks = ", ".join(str(worker.rank) for worker in stuck)
+                self.say(
+                    f"rank {ranks} has not ended {format_duration(waited)} after SIGKILL, and is "
+                    "left behind. It may be stuck in a driver or a file system."
+                )
+                break
+        for worker in workers:
+            worker.end_attempt()
 
     def _next_event(self, timeout: float) -> tuple[Worker, object] | None:
         try:
@@ -225,7 +253,7 @@ class WorkerGroup:
         """Return the ending that a worker's exit makes, or None if the others are to go on."""
         if len(self.workers) == 1:
             return Ending(worker, code)
-        worker.end_attempt()
+        self._end_attempts([worker], open_run)
         if code in (STOPPED, INTERRUPTED) and not self.stopper.poll(open_run):
             self.stopper.begin(open_run, StopRequest(code, f"rank {worker.rank}"))
         stop = self.stopper.stop
@@ -236,9 +264,9 @@ class WorkerGroup:
             if len(self._done) < len(self.workers):
                 return None
             return Ending(self.workers[0], self._done[self.workers[0]])
-        return self._first_to_fail(Ending(worker, code))
+        return self._first_to_fail(Ending(worker, code), open_run)
 
-    def _first_to_fail(self, ending: Ending) -> Ending:
+    def _first_to_fail(self, ending: Ending, open_run: RunView) -> Ending:
         """Find the rank that caused a failure, if this one has only lost its connection.
 
         A rank that dies takes the others' connections along, and their exits may arrive first.
@@ -248,7 +276,7 @@ class WorkerGroup:
             if time.monotonic() > deadline or (self._peers.tick() and self._events.empty()):
                 return ending
             if (event := self._next_event(_TICK)) and isinstance(event[1], Exit):
-                event[0].end_attempt()
+                self._end_attempts([event[0]], open_run)
                 candidate = Ending(event[0], event[1].code)
         return candidate
 
@@ -290,6 +318,8 @@ class WorkerGroup:
         if self._peers.tick() and self._events.empty():
             return Ending(self.workers[0], None)
         self._watchdog.tick(self._running(), open_run.settings.hang_timeout, open_run.is_saving)
+        if self.stopper.stop and self._watchdog.is_held(self._running(), open_run.settings.grace):
+            return Ending(self.workers[0], None)
         is_stuck = self.is_overdue and self._peers.are_overdue
         if is_stuck and (hang := self._watchdog.examine(self._running())):
             self._peers.examine()
@@ -357,7 +387,18 @@ class WorkerGroup:
             worker.close()
             worker.relay.close()
         self.reaper.close()
+        self._wait_for_reader()
         self.signals.close()
+
+    def _wait_for_reader(self) -> None:
+        """Let the last output go out, unless its reader has stalled."""
+        began = time.monotonic()
+        while not self._display.wait(_TICK):
+            is_hurried = self.stopper.stop or self.signals.stop
+            if time.monotonic() - began > (_HURRIED_OUTPUT if is_hurried else _LAST_OUTPUT):
+                self._display.write(2, b"onward: the last output was not read; it is in logs/\n")
+                self._display.wait(_TICK)
+                return
 
 
 class SingleMachine:

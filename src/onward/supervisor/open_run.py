@@ -19,6 +19,7 @@ from onward.protocol.store_api import Store
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.snapshots import SnapshotStore
+from onward.store.writer import WriterProcess
 
 
 class RunView(Protocol):
@@ -96,7 +97,7 @@ class OpenRun:
 
     def _open(self, root: Path) -> None:
         self.folder = RunFolder(root, self._launch, self._say)
-        self.store = SnapshotStore(self.folder)
+        self.store = SnapshotStore(self.folder, WriterProcess(self._say))
         self.status_writer = StatusWriter(self.folder, self._status)
         self._hash_seed = self.folder.record.fixed.get(Fixed.HASH_SEED, self._hash_seed)
         self._resume_point: ResumePoint | None = None

@@ -12,6 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+# Seconds for which a worker's output is held up for a slow reader, after each read. It then goes
+# on, so that a reader that has stalled holds up neither the training nor a stop.
+_BACK_PRESSURE = 0.1
+
 
 @dataclass(frozen=True)
 class ProgressReport:
@@ -27,7 +31,13 @@ class Display(Protocol):
     """What the supervisor needs from whoever shows a run to the user."""
 
     def write(self, descriptor: int, data: bytes) -> None:
-        """Pass output on to standard output (1) or standard error (2). Any thread may call this."""
+        """Pass output on to standard output (1) or standard error (2), without blocking.
+
+        Any thread may call this.
+        """
+
+    def wait(self, timeout: float) -> bool:
+        """Wait for the reader to take all that was written, and return whether it has."""
 
     def show(self, status: ProgressReport | None) -> str | None:
         """Show the progress, or with None clear it. Return a line when one is due for the log.
@@ -50,7 +60,7 @@ class Relay:
         self.heard_at = time.monotonic()
         self.stdout = self._channel(1)
         # One channel keeps the order of the two streams where they end up together anyway.
-        self.stderr = self.stdout if _is_same_file(1, 2) else self._channel(2)
+        self.stderr = self.stdout if is_same_file(1, 2) else self._channel(2)
         self._closing, self._close = os.pipe()
         self._thread = threading.Thread(target=self._forward, name="onward-relay", daemon=True)
         self._thread.start()
@@ -83,10 +93,13 @@ class Relay:
 
     def flush(self) -> None:
         """Pass on what has been written so far, so that our own next line comes after it."""
+        self._pass_on(reads=64)  # A worker that never stops writing must not hold us here.
+
+    def _pass_on(self, reads: int) -> None:
         with self._lock:
             for ours, target in self._targets.items():
                 with contextlib.suppress(OSError):
-                    for _ in range(64):  # A worker that never stops writing must not hold us here.
+                    for _ in range(reads):
                         data = os.read(ours, 1 << 16)
                         self.heard_at = time.monotonic()
                         self.record(data)
@@ -94,7 +107,8 @@ class Relay:
 
     def _forward(self) -> None:
         while self._closing not in select.select([*self._targets, self._closing], [], [])[0]:
-            self.flush()
+            self._pass_on(reads=1)
+            self._display.wait(_BACK_PRESSURE)
 
     def close(self) -> None:
         os.close(self._close)
@@ -107,7 +121,8 @@ class Relay:
         self._targets.clear()
 
 
-def _is_same_file(first: int, second: int) -> bool:
+def is_same_file(first: int, second: int) -> bool:
+    """Tell whether two descriptors lead to the same file, pipe or terminal."""
     try:
         return os.path.sameopenfile(first, second)
     except OSError:

@@ -114,10 +114,16 @@ def _visible_gpus() -> list[str]:
     if (assigned := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in assigned.replace(" ", "").split(",") if name not in ("", "-1")]
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired):
+        process = subprocess.Popen(
+            ["nvidia-smi", "-L"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        )
+        listing = process.communicate(timeout=60)[0]
+    except OSError:
         return []
-    count = sum(channel.startswith("GPU ") for channel in listing.stdout.splitlines())
+    except subprocess.TimeoutExpired:
+        process.kill()  # `subprocess.run` would now wait for it, though it is stuck in the driver.
+        return []
+    count = sum(channel.startswith("GPU ") for channel in listing.splitlines())
     return [str(number) for number in range(count)]
 
 

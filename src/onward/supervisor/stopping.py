@@ -8,12 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import INTERRUPTED, STOPPED
-from onward.protocol.messages import REGROUP, STOP_SIGNALS
+from onward.protocol.messages import (
+    OTHER_STOP_SIGNALS,
+    REGROUP,
+    STOP_SIGNALS,
+    WARNING_SIGNALS,
+    exit_code_after,
+    stop_signals_with,
+)
 from onward.protocol.status import Phase
 from onward.supervisor.open_run import RunView
 from onward.supervisor.worker import Worker
 
-_EXIT_CODES = {**STOP_SIGNALS, signal.SIGHUP: STOPPED}
+_PASSED_ON = (*STOP_SIGNALS, *WARNING_SIGNALS)  # to a program; for any other it gets SIGTERM
 # Outside its loops a script has nothing unsaved. After a stop, it gets this long to end by itself.
 _EXIT_PATIENCE = 1.0
 
@@ -22,24 +29,18 @@ class Signals:
     """Catches the signals that the supervisor acts on. A handler only sets flags and wakes it."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        self.stop: signal.Signals | None = None
+        self.stop: int | None = None
         self.interrupts = 0
         self.suspend = False
         self._wake = wake
-        numbers = [*STOP_SIGNALS, signal.SIGTSTP]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # `nohup` is to be respected
-            numbers.append(signal.SIGHUP)
+        numbers = [*stop_signals_with(OTHER_STOP_SIGNALS), signal.SIGTSTP]
         self._earlier: dict[int, Any] = {n: signal.signal(n, self._handle) for n in numbers}
-
-    @property
-    def exit_code(self) -> int | None:
-        return self.stop and _EXIT_CODES[self.stop]
 
     def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGTSTP:
             self.suspend = True
         else:
-            self.stop = self.stop or signal.Signals(number)
+            self.stop = self.stop or number
             if number == signal.SIGINT:
                 self.interrupts += 1
         self._wake()
@@ -87,8 +88,8 @@ class Stopper:
 
     def _find_request(self, open_run: RunView) -> StopRequest | None:
         if asked := self._signals.stop:
-            code = self._signals.exit_code or STOPPED
-            return StopRequest(code, "Ctrl-C" if code == INTERRUPTED else asked.name)
+            code = exit_code_after(asked)
+            return StopRequest(code, "Ctrl-C" if code == INTERRUPTED else _name_of(asked))
         if open_run.stop_requested:
             return StopRequest(STOPPED, "onward stop")
         if (code := max(worker.status.stop for worker in self._workers)) not in (0, REGROUP):
@@ -107,7 +108,7 @@ class Stopper:
             worker.status.stop = stop.code
             if not worker.pid:
                 asked = self._signals.stop
-                worker.signal(asked if asked in STOP_SIGNALS else signal.SIGTERM)
+                worker.signal(asked if asked and asked in _PASSED_ON else signal.SIGTERM)
         open_run.flush_async()  # in case a SIGKILL follows before the next safe point
         advice = "; a second Ctrl-C ends it at once" if stop.code == INTERRUPTED else ""
         self._say(f"stopping for {stop.reason}{advice}")
@@ -125,3 +126,7 @@ class Stopper:
             return False
         has_joined = all(worker.pid or worker.can_fork for worker in self._workers)
         return time.monotonic() - self._stopped_at > (_EXIT_PATIENCE if has_joined else grace)
+
+
+def _name_of(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"

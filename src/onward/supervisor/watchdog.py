@@ -143,6 +143,14 @@ class Watchdog:
         self._cpu = self._cpu or (self._silence, used)
         return used - self._cpu[1] > 0.1 * (self._silence - self._cpu[0])
 
+    def is_held(self, workers: list[Worker], seconds: float) -> bool:
+        """Tell whether all have been silent for so long, and one is in state D or stopped.
+
+        No signal reaches such a worker, so a stop does not wait for the hang limit.
+        """
+        held = (psutil.STATUS_DISK_SLEEP, psutil.STATUS_STOPPED)
+        return self._silence > seconds and any(_status(worker) in held for worker in workers)
+
     def examine(self, workers: list[Worker]) -> Hang | None:
         """Dump overdue workers' stacks and name the one at fault. None if they are excused."""
         statuses = [_status(worker) for worker in workers]

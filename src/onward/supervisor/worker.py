@@ -7,6 +7,7 @@ import os
 import queue
 import signal
 import socket
+import struct
 import subprocess
 import threading
 from collections.abc import Callable, Mapping
@@ -22,11 +23,12 @@ from onward.protocol.status import WorkerStatus, shared_file
 from onward.protocol.store_api import Began, OneWayRequest, Store, StoreRequest, dispatch
 from onward.runs.paths import SCRATCH_VARIABLE
 from onward.supervisor.output import Relay
-from onward.supervisor.reaper import OrphanReaper
+from onward.supervisor.reaper import DeadMansSwitch, OrphanReaper
 from onward.supervisor.task import Program
 
-# Seconds to wait for a killed fork's end, which a template that someone has stopped never reports.
-_FORK_PATIENCE = 60
+# Seconds to wait for a program that is killed between attempts, and for one to take a message.
+_PATIENCE = 30
+_LAST_CHANCE = 1  # seconds, for one that has been waited for already
 
 
 class Exit(NamedTuple):
@@ -54,6 +56,9 @@ class Worker:
     - Warm: `end_attempt` has killed the fork, and the template waits for the next `open_attempt`.
       Without a template, `end_attempt` leads to idle, as `end_program` always does.
 
+    No call waits without a bound. A process that is stuck in a driver outlives SIGKILL, and is left
+    behind; it will never run code of its own again.
+
     `status` and `crash` stay readable after an attempt, for its diagnosis, until the next begins.
     """
 
@@ -68,6 +73,7 @@ class Worker:
         self._control: _Channel | None = None  # the launched program's
         self._channel: _Channel | None = None  # the current attempt's
         self._fork_ended = threading.Event()
+        self._program_switch, self._fork_switch = DeadMansSwitch(), DeadMansSwitch()
         self.can_fork = self._uses_onward = False
         self._forget_attempt()
 
@@ -99,6 +105,7 @@ class Worker:
         self._uses_onward = program.uses_onward
         ours, theirs = Pipe()
         descriptors = (theirs.fileno(), self._status_file, self._stack_file)
+        switches = (self._program_switch.descriptor, self._fork_switch.descriptor)
         variables = {"PYTHONUNBUFFERED": "1", **os.environ, **environment, **program.environment}
         variables[SCRATCH_VARIABLE] = self._reaper.scratch
         try:
@@ -110,7 +117,7 @@ class Worker:
                 stdin=subprocess.DEVNULL if self.rank else None,
                 stdout=self.relay.stdout,
                 stderr=self.relay.stderr,
-                pass_fds=descriptors,
+                pass_fds=descriptors + switches,
                 start_new_session=True,
             )
         except OSError as error:
@@ -119,6 +126,7 @@ class Worker:
             ) from None
         finally:
             theirs.close()
+        self._program_switch.aim_at(process.pid)
         self._reaper.guard(process.pid)
         self._control = _Channel(ours, self._on_control)
         self._waiter = threading.Thread(target=self._wait_for, args=(process,), daemon=True)
@@ -126,8 +134,9 @@ class Worker:
 
     def _wait_for(self, process: subprocess.Popen[bytes]) -> None:
         code = process.wait()
-        self._fork_ended.set()
-        self._events.put((self, Exit(code)))
+        if process is self._process:  # and not one that was left behind
+            self._events.put((self, Exit(code)))
+            self._fork_ended.set()
 
     def _on_control(self, message: object) -> None:
         """Take a message of the launched program. A number is the exit code of its fork."""
@@ -179,6 +188,7 @@ class Worker:
         """Tell the attempt's process what to go on from."""
         assert self._channel and self.pid
         if self.can_fork:
+            self._fork_switch.aim_at(self.pid)
             self._reaper.guard(self.pid)
         self._channel.send(resume_point)
 
@@ -205,31 +215,42 @@ class Worker:
         os.ftruncate(self._stack_file, 0)
 
     def kill_attempt(self) -> None:
-        """Send SIGKILL to the fork and its children, if there is one, without waiting."""
-        if self.is_warm and self.pid and self._channel:
+        """Send SIGKILL to the fork and its children, or else to the program, without waiting."""
+        if not self.is_warm:
+            self.signal(signal.SIGKILL)
+        elif self.pid and self._channel:
             if not self._fork_ended.is_set():  # It may not have a group of its own yet.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self.pid, signal.SIGKILL)
             _signal_group(self.pid, signal.SIGKILL)
 
+    def wait_for_death(self, timeout: float) -> bool:
+        """Wait for what `kill_attempt` has killed, and return whether it is gone."""
+        if not self._process:
+            return True
+        if not self.is_warm:
+            self._waiter.join(timeout)
+            return not self._waiter.is_alive()
+        if not self._channel:
+            return True
+        self._channel.hang_up()  # A fork that has not joined yet ends at that.
+        return self._fork_ended.wait(timeout)
+
     def end_attempt(self) -> None:
-        """Leave nothing of the attempt running, and take in all that it has sent."""
-        self.kill_attempt()
-        if self.is_warm and self._channel:
-            # A fork that has not joined yet ends as its channel closes.
+        """Take in all that a killed attempt has sent. If it is not gone, give up its program."""
+        is_gone = self.wait_for_death(0)
+        if not (is_gone and self.is_warm):
+            self.end_program(_PATIENCE if is_gone else _LAST_CHANCE)
+        elif self._channel:
             self._close_channel()
-            if not self._fork_ended.wait(_FORK_PATIENCE):
-                self.end_program()
             self._reaper.release(self.pid or 0)
-        elif not self.is_warm:
-            self.end_program()
         self.relay.flush()
 
-    def end_program(self) -> None:
-        """Kill the program and its fork, and wait for their end."""
+    def end_program(self, patience: float = _PATIENCE) -> None:
+        """Kill the program and its fork, and wait so many seconds for their end."""
         if self._process and self._control:
             self.signal(signal.SIGKILL)
-            self._waiter.join()
+            self._waiter.join(patience)
             self._control.close()
             self._reaper.release(self._process.pid)
             self._reaper.release(self.pid or 0)
@@ -243,6 +264,8 @@ class Worker:
 
     def close(self) -> None:
         self.end_program()
+        self._program_switch.close()
+        self._fork_switch.close()
         os.close(self._status_file)
         os.close(self._stack_file)
 
@@ -252,6 +275,8 @@ class _Channel:
 
     def __init__(self, connection: Connection, handle: Callable[[Any], None]) -> None:
         self.connection = connection
+        with socket.socket(fileno=os.dup(connection.fileno())) as end:
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _PATIENCE, 0))
         self._reader = threading.Thread(target=self._read, args=(handle,), daemon=True)
         self._reader.start()
 
@@ -264,11 +289,15 @@ class _Channel:
         with contextlib.suppress(OSError):  # If the worker has died, its exit is on the way.
             self.connection.send(message)
 
-    def close(self) -> None:
-        """Close after reading what has arrived, even if a stray process holds the other end."""
+    def hang_up(self) -> None:
+        """End the connection, even if a stray process holds the other end."""
         end = socket.socket(fileno=os.dup(self.connection.fileno()))
         with end, contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Close after reading what has arrived."""
+        self.hang_up()
         self._reader.join()
         self.connection.close()
 

@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from onward.config.tree import Config
 from onward.errors import FAILED, INTERRUPTED
-from onward.protocol.messages import LAST_STACKS_SIGNAL, STACKS_SIGNAL, STOP_SIGNALS, VARIABLE
+from onward.protocol.messages import (
+    LAST_STACKS_SIGNAL,
+    STACKS_SIGNAL,
+    VARIABLE,
+    WARNING_SIGNALS,
+    exit_code_after,
+    stop_signals_with,
+)
 from onward.protocol.status import WorkerStatus
 from onward.worker.crash import explain
 
@@ -55,9 +62,9 @@ class SupervisorConnection:
 
     def handle_stop_signals(self) -> None:
         def ask_to_stop(number: int, frame: object) -> None:
-            self.status.stop = self.status.stop or STOP_SIGNALS[signal.Signals(number)]
+            self.status.stop = self.status.stop or exit_code_after(number)
 
-        for number in STOP_SIGNALS:
+        for number in stop_signals_with(WARNING_SIGNALS):
             signal.signal(number, ask_to_stop)
 
     def run(self, script: Callable[[], object]) -> None:
