@@ -131,6 +131,8 @@ REFUSED = {
     "json syntax": ("a.json", '{\n"a": 1\n"b": 2}', "a.json:3: not valid JSON"),
     "json deep": ("a.json", '{"a":' + "[" * 100_000, "a.json:1: .*64 levels"),
     "json many": ("a.json", json.dumps({"a": [0] * 100_001}), "a.json:1: .*100,000 values"),
+    "toml syntax": ("a.toml", "a = 1\nb: 2\n", "a.toml:2: not valid TOML"),
+    "toml deep": ("a.toml", "a = " + "[" * 100_000, "a.toml:1: .*64 levels"),
     "code": ("a.py", "a = 1\n", "a.py: .*YAML or JSON"),
 }
 
@@ -198,3 +200,19 @@ def test_other_tools_configs_read_as_those_tools_read_them(write):
         expected = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
         config = load_config(None, [path])
         assert repr(config) == repr(read(write("saved.yml", dump(config)))) == repr(expected), path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_toml_with_the_line_of_each_key(write, encoding):
+    text = (
+        'day = 2024-01-05\r\n[opt]  # Why.\r\nlr = 1e-4\r\n"a.b".c = "no"\r\n'
+        "[[step]]\r\nn = 1\r\n[[step]]\r\nn = [\r\n2]\r\n[step.inner]\r\nk = {x = true}\r\n"
+    )
+    file = load_saved(write("a.toml", text.encode(encoding)))
+    assert file.tree == {
+        "day": "2024-01-05",
+        "opt": {"lr": 1e-4, "a.b": {"c": "no"}},
+        "step": [{"n": 1}, {"n": [2], "inner": {"k": {"x": True}}}],
+    }
+    paths = [("opt", "a.b", "c"), ("step", 1, "n"), ("step", 1, "inner", "k", "x")]
+    assert [file.origins[path] for path in paths] == ["a.toml:4", "a.toml:8", "a.toml:11"]

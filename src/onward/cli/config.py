@@ -9,7 +9,7 @@ import click
 
 from onward.cli.launching import config_options, function_launcher
 from onward.cli.looking import json_option
-from onward.config.layers import Layer, dump, load_layers, load_saved, resolve
+from onward.config.layers import Layer, dump, load_files, load_layers, resolve
 from onward.config.merging import SETTINGS_SECTION
 from onward.config.reading import missing_file
 from onward.config.settings import tidy
@@ -54,7 +54,7 @@ def _load(target: str | None, files: tuple[Path, ...], overrides: tuple[str, ...
     name, function = split_target(target)
     path = Path(name)
     if path.suffix != ".py":
-        return load_saved(path, files, overrides)
+        return load_files([path, *files], overrides)
     if not path.is_file():
         raise missing_file(path, str(path))
     if function:

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onward.config.inheritance import Reader
 from onward.config.merging import Layer as Layer
 from onward.config.merging import type_ambiguous_values
 from onward.config.overrides import apply_overrides, warn_of_typos
-from onward.config.reading import read_file
+from onward.config.reading import read_file, shown_as
 from onward.config.tree import Config, KeyPath, Tree, children, dotted, plain, value_at, walk
 from onward.config.values import Size, check_depth, check_file_size, check_size
 from onward.errors import UsageError, suggestion
@@ -49,10 +50,18 @@ def load_layers(
     script = Path(os.path.abspath(script)) if script else None
     usual = _usual_files(script, cwd)
     found = [path for path in usual if path.is_file()]
-    merged = _stack(Layer.of(defaults or {}, "default"), [*found, *files], script, cwd)
+    reader = Reader(script, overrides)
+    merged = _stack(Layer.of(defaults or {}, "default"), map(reader.read, [*found, *files]), script)
     if script:
-        warn_of_typos(script, usual, merged.tree, overrides)
-    return overridden(merged, overrides)
+        warn_of_typos(script, usual, merged.tree, reader.overrides)
+    return overridden(merged, reader.overrides)
+
+
+def load_files(files: Sequence[Path], overrides: Sequence[str] = ()) -> Layer:
+    """Merge just these files and the overrides. No `config.yml` is looked for."""
+    reader = Reader(None, overrides)
+    merged = _stack(Layer(), map(reader.read, files), None)
+    return overridden(merged, reader.overrides)
 
 
 def load_saved(
@@ -62,11 +71,14 @@ def load_saved(
     *,
     script: Path | None = None,
 ) -> Layer:
-    """Merge one file, such as a run's own config on a resume, with other files and overrides.
+    """Merge a run's own config with other files and overrides, as on a resume.
 
-    No `config.yml` is looked for; `script` only chooses the `SUBCONFIGS` block.
+    The saved file is whole as it stands, so a key such as `_base_` in it is only a value. No
+    `config.yml` is looked for; `script` only chooses the `SUBCONFIGS` block.
     """
-    return overridden(_stack(Layer(), [saved, *files], script, Path.cwd()), overrides)
+    reader = Reader(script, overrides)
+    merged = _stack(Layer(), [read_file(saved, shown_as(saved)), *map(reader.read, files)], script)
+    return overridden(merged, reader.overrides)
 
 
 def overridden(layer: Layer, overrides: Sequence[str]) -> Layer:
@@ -103,11 +115,9 @@ def _folders_down_to(folder: Path, cwd: Path) -> list[Path]:
     return [cwd, folder]
 
 
-def _stack(merged: Layer, files: Iterable[Path], script: Path | None, cwd: Path) -> Layer:
+def _stack(merged: Layer, files: Iterable[Layer], script: Path | None) -> Layer:
     for file in files:
-        path = cwd / file.expanduser()
-        shown_as = path.relative_to(cwd) if path.is_relative_to(cwd) else path
-        for layer in _with_subconfig(read_file(path, str(shown_as)), script):
+        for layer in _with_subconfig(file, script):
             merged = merged.under(layer)
     return merged
 

@@ -48,7 +48,7 @@ def merge(lower: Any, upper: Any) -> Any:
 def type_ambiguous_values(layer: Layer) -> Layer:
     """Type each `no` or `010` that replaced no value to take its type from.
 
-    `010` is text. `no` is a boolean, unless its key or its neighbours show that it is text.
+    `010` and `(1, 2)` are text. `no` is a boolean, unless its key or neighbours show it is text.
     """
     tree = plain(layer.tree)
     for path, value in walk(layer.tree):

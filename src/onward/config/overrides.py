@@ -171,7 +171,7 @@ def warn_of_typos(
     if from_files.keys() - OWN_KEYS or "onward" not in code:
         return
     for path in usual_files:
-        for other in (path.with_suffix(suffix) for suffix in (".yaml", ".json")):
+        for other in (path.with_suffix(suffix) for suffix in (".yaml", ".json", ".toml")):
             if (
                 other.is_file()
                 and not path.exists()

@@ -26,6 +26,8 @@ from onward.errors import UsageError, suggestion
 
 _log = logging.getLogger(__name__)
 
+SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+
 # A line's indentation, dashes and key, with the spaces after the key.
 _LINE_START = re.compile(r"^[- \xa0]*+(?:[\w.-]++:[ \xa0]+)?", re.MULTILINE)
 _MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
@@ -38,14 +40,26 @@ _TOKEN = re.compile(rf"{_STRING}|[\[\]{{}}\n]|[^\s\[\]{{}},:]+")
 _Tokens = Iterator[tuple[str, str]]
 
 
-def read_file(path: Path, shown_as: str | None = None) -> Layer:
-    """Read a `.json` file as JSON and any other as YAML. Messages call it `shown_as`."""
-    name = shown_as or str(path)
+def shown_as(path: Path) -> str:
+    """Name a file for messages: from the working folder, if it lies inside."""
+    path, cwd = Path(os.path.abspath(path)), Path.cwd()
+    return str(path.relative_to(cwd) if path.is_relative_to(cwd) else path)
+
+
+def read_file(path: Path, name: str | None = None) -> Layer:
+    """Read `.json` as JSON, `.toml` as TOML and any other file as YAML. Messages call it `name`."""
+    name = name or str(path)
     if path.suffix == ".py":
-        raise UsageError(f"{name}: a config is YAML or JSON, never code. Save its values as YAML.")
+        raise UsageError(
+            f"{name}: a config is TOML, YAML or JSON, never code. Save its values as YAML."
+        )
     text = _clean(_decode(_read_bytes(path, name), name))
     if path.suffix.lower() == ".json":
         return _layer(_parse_json(text, lambda line: f"{name}:{line}"))
+    if path.suffix.lower() == ".toml":
+        from onward.config.toml_text import parse_toml
+
+        return _layer(parse_toml(text, lambda line: f"{name}:{line}"))
     from onward.config.yaml_text import parse_yaml
 
     return _layer(parse_yaml(text, lambda line: f"{name}:{line}"))

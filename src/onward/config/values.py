@@ -1,5 +1,7 @@
 """Defines what YAML, JSON and overrides share: size limits, unquoted values, and parsed nodes."""
 
+import ast
+import json
 import logging
 import re
 from dataclasses import dataclass
@@ -71,15 +73,15 @@ def check_file_size(size: int, origin: str) -> None:
 
 
 class Ambiguous(str):
-    """Marks an unquoted `no`, `on` or `010`, whose type depends on the key that it is given to."""
+    """Marks an unquoted `no`, `010` or `(1, 2)`, whose type depends on the key that it is for."""
 
 
 def parse_scalar(text: str) -> Any:
-    """Read an unquoted value as YAML 1.2 does, but leave `no` and `010` as `Ambiguous`."""
+    """Read an unquoted value as YAML 1.2 does, but `no`, `010` and `(1, 2)` as `Ambiguous`."""
     lower = text.lower()
     if lower in _CONSTANTS:
         return _CONSTANTS[lower]
-    if lower in BOOLEANS or _PADDED.fullmatch(text):
+    if lower in BOOLEANS or _PADDED.fullmatch(text) or parse_tuple(text) is not None:
         return Ambiguous(text)
     if _INTEGER.fullmatch(text):
         return int(text, 0)
@@ -88,6 +90,18 @@ def parse_scalar(text: str) -> Any:
     if _NOT_FINITE.fullmatch(text):
         return float(text.replace(".", ""))
     return text
+
+
+def parse_tuple(text: str) -> list[Any] | None:
+    """Return the items of a tuple of plain values in Python's spelling, or None for other text."""
+    if not (text.startswith("(") and text.endswith(")")):
+        return None
+    try:
+        value = ast.literal_eval(text)
+        # By way of JSON, inner tuples become lists too, and sets and the like are refused.
+        return list(json.loads(json.dumps(value))) if isinstance(value, tuple) else None
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return None
 
 
 def parse_key(text: str) -> Any:
@@ -104,6 +118,9 @@ def typed_like(old: Any, new: Any) -> Any:
         return BOOLEANS.get(new.lower(), new)
     if isinstance(old, int | float) and isinstance(new, Ambiguous) and _PADDED.fullmatch(new):
         return int(new)
+    if isinstance(old, list | tuple) and isinstance(new, Ambiguous):
+        items = parse_tuple(new)
+        return new if items is None else items
     if is_text(old):
         return str(new)
     return new

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from onward.config.layers import Layer, load_layers, load_saved, overridden, resolve
+from onward.config.layers import load_files, load_layers, load_saved, resolve
 from onward.errors import UsageError, announce
 from onward.format import JobKind
 from onward.jobs.kinds import job_for
@@ -56,10 +56,7 @@ def program_launch(
     except UsageError as error:
         if script and calls_start(script):
             raise
-        if files:
-            layers = load_saved(files[0], files[1:], overrides)
-        else:
-            layers = overridden(Layer(), overrides)
+        layers = load_files(files, overrides)
         resolve(layers.tree, layers.origins)
         announce(f"leaving the project's config files to the program: {error}")
     return Launch(command, script, layers.tree)

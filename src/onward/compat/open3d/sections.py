@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.components import is_typed
+from onward.config.inheritance import Reader
 from onward.config.layers import load_layers, overridden
 from onward.config.merging import SETTINGS_SECTION, Layer
 from onward.config.overrides import parse_override
-from onward.config.reading import missing_file, read_file
+from onward.config.reading import missing_file
 from onward.config.tree import Tree, dotted, plain, walk
 from onward.errors import UsageError, suggestion
 
@@ -44,7 +45,7 @@ def merge_sections(sources: Sources) -> Tree:
     layer = load_layers(None, sources.files)
     for section, path in sources.section_files.items():
         if path:
-            inner = read_file(path.expanduser())
+            inner = Reader(None).read(path)
             origins = {(section, *at): place for at, place in inner.origins.items()}
             layer = layer.under(Layer({section: inner.tree}, origins))
     layer = Layer(plain(layer.tree), layer.origins)
