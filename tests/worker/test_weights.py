@@ -201,3 +201,12 @@ def test_latest_is_never_the_new_run(start):
         assert value_of(start(dir=f"runs/net/00{number}", weights=source).prepare(net())) == 1
     with pytest.raises(onward.UsageError, match="this run itself"):
         start(dir="runs/net/009", weights="9")
+
+
+def test_extra_tensors_are_listed_and_a_resume_is_exact(start, capsys):
+    extra = {"0.mask": torch.ones(2), "head.weight": torch.ones(2)}
+    torch.save(net(value=2).state_dict() | extra, "a.pt")
+    whole = distil(start(dir="whole", weights="a.pt"), 2, prepared=True)
+    assert "2 extra, 0 misshapen\n  extra 0.mask\n  extra head.weight" in capsys.readouterr().err
+    distil(start(weights="a.pt"), 1, prepared=True)
+    torch.testing.assert_close(distil(start(), 2, prepared=True), whole, rtol=0, atol=0)

@@ -24,7 +24,8 @@ from onward.store import starting_copy
 from onward.store.checkpoints import Checkpoints
 from onward.store.select import Choice, holds_other_files, locate, split_source
 from onward.tensors.modules import unwrap
-from onward.weights.fit import Fit, Weights, compare, misfit, put_weights
+from onward.weights.fit import Fit, Weights, compare, in_layout_of, misfit, put_weights
+from onward.weights.pretrained import adapter_differences
 from onward.weights.sources import only_modules, origin, read_source, weights_of, write_weights
 
 # On each submodule that has taken weights. Unlike a table of ours, it survives `copy.deepcopy`.
@@ -103,34 +104,42 @@ class StartingWeights:
         self._names[module] = name or self._names.get(module)
         held = self._held_by(module)
         if name and name in self._fields and name not in held:
-            self._take(module, name)
-        elif not held and (field := self._best_fit(module)) is not None:
-            self._take(module, field)
+            self._take(module, name, in_layout_of(module, self._fields[name]))
+        elif not held:
+            fields = {field: in_layout_of(module, item) for field, item in self._fields.items()}
+            if (field := self._best_fit(module, fields)) is not None:
+                self._take(module, field, fields[field])
 
     def _held_by(self, module: nn.Module) -> set[str]:
         """Return the fields that the module has, from a part, a parent or what it is a copy of."""
         marks = (vars(part).get(_MARK, (None, None)) for part in module.modules())
         return {field for token, field in marks if token == self._token}
 
-    def _best_fit(self, module: nn.Module) -> str | None:
+    def _best_fit(self, module: nn.Module, fields: dict[str, Weights]) -> str | None:
         """Choose a field of the source. Among equal fits, the modules take them in turn."""
-        fits = {field: compare(module, weights) for field, weights in self._fields.items()}
-        usable = [field for field in fits if fits[field].usable]
-        return min(usable, key=lambda f: (len(fits[f].missing), f in self._used()), default=None)
+        fits = {field: compare(module, weights) for field, weights in fields.items()}
+        ranks = {
+            field: (bool(fit.extra), len(fit.missing), field in self._used())
+            for field, fit in fits.items()
+            if fit.usable
+        }
+        return min(ranks, key=lambda field: ranks[field], default=None)
 
     def _used(self) -> set[str]:
         return {field for field, _ in self._taken.values()}
 
-    def _take(self, module: nn.Module, field: str) -> None:
-        if not self._is_new and not compare(module, self._fields[field]).usable:
+    def _take(self, module: nn.Module, field: str, weights: Weights) -> None:
+        if not self._is_new and not compare(module, weights).usable:
             return  # The model has been changed, which the saved state will be the one to say.
         where = origin(self._path, field)
-        fit = put_weights(module, self._fields[field], where)
+        fit = put_weights(module, weights, where, allow_extra=True)
         self._taken[module] = field, fit
         for part in module.modules():
             vars(part)[_MARK] = self._token, field
         if self._is_new:
             self._attempt.say(f"{self._label(module)} begins with the weights of {where}: {fit}")
+            for difference in adapter_differences(module, Path(self._path)):
+                self._attempt.say(f"the adapter will not act as it was trained: {difference}")
 
     def _label(self, module: nn.Module) -> str:
         return self._names[module] or type(module).__name__

@@ -13,6 +13,7 @@ from onward.runs.paths import BEST, MANIFEST, STATE_FILE, RunPaths, step_of
 from onward.store.audit import Moved, verify_in_place
 from onward.store.checkpoints import Checkpoints, Damaged, Manifest, read_manifest
 from onward.store.foreign import folders as other_tools
+from onward.store.foreign.pretrained import INDEX_SUFFIX
 
 Source = str | int | os.PathLike[str]
 
@@ -64,7 +65,7 @@ def locate(spec: str, root: Path | None = None) -> Path:
     except UsageError:
         if os.path.isdir(path):
             raise CheckpointError(f"{path} holds no checkpoint and no file of weights.") from None
-        if path.name.endswith(other_tools.SUFFIXES):
+        if path.name.endswith((*other_tools.SUFFIXES, ".bin", INDEX_SUFFIX)):
             hint = suggestion(path.name, [f.name for f in other_tools.files_in(path.parent)])
             raise UsageError(f"There is no file {path}.{hint}") from None
         raise

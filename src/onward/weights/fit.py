@@ -12,6 +12,7 @@ from onward.errors import CheckpointError
 from onward.store.foreign.pickles import StandIn
 from onward.tensors.modules import is_lazy, unwrap, with_plain_keys
 from onward.tensors.torch_private import STATE_DICT_METADATA
+from onward.weights import pretrained
 
 Weights = Mapping[str, Any]
 
@@ -27,11 +28,18 @@ class Fit:
     missing: Sequence[str]
     extra: Sequence[str]
     misshapen: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # in the source, in the module
+    # Those of the extra ones whose whole layer the module lacks, unlike an old layer's mask.
+    of_other_layers: Sequence[str]
+    is_of_transformers: bool  # whose models are made to load from a part of a file
 
     @property
     def usable(self) -> bool:
-        """Accept missing tensors, which keep their values, but no extra or misshapen ones."""
-        return bool(self.loaded) and not self.extra and not self.misshapen
+        """Accept missing and extra tensors, but no misshapen ones, and no other network's.
+
+        The source is taken for another network if the module lacks the layers for half of it.
+        """
+        is_other = len(self.of_other_layers) >= len(self.loaded) and not self.is_of_transformers
+        return bool(self.loaded) and not self.misshapen and not is_other
 
     def __str__(self) -> str:
         shapes = [
@@ -93,13 +101,17 @@ def _bare(key: str) -> str:
 
 
 def compare(module: nn.Module, weights: Weights) -> Fit:
-    """Match the names as they are, and else without the wrappers on either side."""
-    live = unwrap(module).state_dict(keep_vars=True)
+    """Match the names as they are, else without wrappers, else as Transformers and PEFT would."""
+    module = unwrap(module)
+    live = module.state_dict(keep_vars=True)
     names = {key: key for key in live if key in weights}
     spare = {_bare(key): key for key in weights if key not in live}
     for key in live:
         if key not in names and _bare(key) in spare:
             names[key] = spare.pop(_bare(key))
+    for key, spellings in pretrained.names_in_files(module, live).items() if spare else ():
+        if key not in names and (found := [name for name in spellings if name in spare]):
+            names[key] = spare[found[0]]
     shapes = {
         key: (tuple(getattr(weights[name], "shape", ())), tuple(live[key].shape))
         for key, name in names.items()
@@ -110,19 +122,34 @@ def compare(module: nn.Module, weights: Weights) -> Fit:
     misshapen = {key: pair for key, pair in shapes.items() if pair[0] != pair[1]}
     # A file may hold a tied weight under only one of its names.
     filled, used = {id(live[key]) for key in names}, set(names.values())
+    extra = [key for key in weights if key not in used]
+    layers = {_bare(name) for name, _ in module.named_modules(remove_duplicate=False)}
     return Fit(
         loaded={key: name for key, name in names.items() if key not in misshapen},
         missing=[key for key in live if id(live[key]) not in filled],
-        extra=[key for key in weights if key not in used],
+        extra=extra,
         misshapen=misshapen,
+        of_other_layers=[key for key in extra if _bare(key).rpartition(".")[0] not in layers],
+        is_of_transformers=bool(pretrained.models_in(module)),
     )
 
 
-def put_weights(module: nn.Module, weights: Weights, origin: str) -> Fit:
-    """Copy the weights in. If some are extra or misshapen, raise and change nothing."""
+def in_layout_of(module: nn.Module, weights: Weights) -> Weights:
+    """Return the weights as Transformers converts them for its model, if more of them then fit."""
+    models = list(pretrained.models_in(unwrap(module)).values())
+    if len(models) != 1 or not ((fit := compare(module, weights)).missing and fit.extra):
+        return weights
+    converted = pretrained.converted(models[0], weights)
+    return converted if len(compare(module, converted).missing) < len(fit.missing) else weights
+
+
+def put_weights(
+    module: nn.Module, weights: Weights, origin: str, *, allow_extra: bool = False
+) -> Fit:
+    """Copy the weights in. If they do not fit, raise and change nothing."""
     fit = compare(module, weights)
     module = unwrap(module)
-    if not fit.usable:
+    if not fit.usable or (fit.extra and not allow_extra):
         raise misfit(fit, origin, type(module).__name__)
     state = collections.OrderedDict((key, weights[name]) for key, name in fit.loaded.items())
     # The names are the module's present ones, so no layer should convert from an older version.
@@ -135,8 +162,10 @@ def put_weights(module: nn.Module, weights: Weights, origin: str) -> Fit:
 
 
 def misfit(fit: Fit, origin: str, target: str) -> CheckpointError:
-    return CheckpointError(
-        f"The weights of {origin} do not fit {target}: {fit}\n"
+    advice = (
         "Build the model as the source's was built, or pick the tensors that you want from "
         "onward.load and pass them to load_state_dict."
     )
+    if not fit.loaded and any(key.startswith(pretrained.ADAPTER_PREFIX) for key in fit.extra):
+        advice = "They are a PEFT adapter's. Give the model that adapter with peft.get_peft_model."
+    return CheckpointError(f"The weights of {origin} do not fit {target}: {fit}\n{advice}")

@@ -15,7 +15,7 @@ from onward.state.file import StateFile, StoredStateFile
 from onward.state.optimizer_state import read_other_shares
 from onward.store.audit import identity
 from onward.store.checkpoints import read_manifest
-from onward.store.foreign import folders
+from onward.store.foreign import folders, pretrained
 from onward.store.select import Choice, choose_checkpoint, holds_other_files
 from onward.tensors.modules import with_plain_keys
 from onward.weights.constructors import from_pytracking, from_ritm
@@ -48,12 +48,16 @@ def read_source(source: Path, choice: Choice, select: Select) -> Loaded:
     if source.is_file():
         if choice not in (Choice(), Choice(LATEST)):
             raise UsageError(f"{source} is one file. To choose a checkpoint, give its folder.")
+        if pretrained.index_of(source):
+            announce(f"{source} is one shard of a model. For all its weights, give the folder.")
         return _read_foreign(source, select)
     if not holds_other_files(source):
         return _read_own(source, choice, select)
-    if choice.step is not None:
+    if choice.step is not None and all(
+        folders.step_of(file) is None for file in folders.files_in(source)
+    ):
         raise UsageError(f"The files in {source} are not named by step. Give an epoch or a name.")
-    *others, last = folders.choose_files(source, choice.name, choice.epoch)
+    *others, last = folders.choose_files(source, **vars(choice))
     for path in others:
         try:
             return _read_foreign(path, select)
@@ -111,8 +115,28 @@ def write_weights(fields: Mapping[str, Weights], path: Path) -> None:
     StateFile(tree, encoder.tensors, []).write(path)
 
 
+def _read_shards(index: Path) -> dict[str, Any]:
+    """Read all of a model's shards, or raise, since a part would leave the rest of it random."""
+    weights: dict[str, Any] = {}
+    for path, keys in pretrained.shards_of(index).items():
+        shard = read_file(path)
+        if lacking := [key for key in keys if not isinstance(shard, Mapping) or key not in shard]:
+            raise CheckpointError(
+                f"{path} lacks {lacking[0]}, which {index.name} says it holds. "
+                "Copy the folder again, or use an earlier checkpoint."
+            )
+        weights |= {key: shard[key] for key in keys}
+    return weights
+
+
+def _read_content(path: Path) -> Any:
+    if path.name.endswith(pretrained.INDEX_SUFFIX):
+        return _read_shards(path)
+    return read_keras_file(path) if path.name.endswith(SUFFIX) else read_file(path)
+
+
 def _read_foreign(path: Path, select: Select) -> Loaded:
-    content = read_keras_file(path) if path.name.endswith(SUFFIX) else read_file(path)
+    content = _read_content(path)
     try:
         content = plain_weights(content)
         if not isinstance(content, Mapping):
@@ -127,8 +151,10 @@ def _read_foreign(path: Path, select: Select) -> Loaded:
     fields = select(list(values), list(values) if is_plain else modules)
     loaded = Loaded({field: values[field] for field in fields})
     loaded.state, loaded.path = {}, path
-    loaded.step = _count(values.get("n_total_iter"), values.get("global_step"), values.get("step"))
-    loaded.epoch = _count(values.get("epoch"), folders.epoch_of(path))
+    steps = (values.get(key) for key in ("n_total_iter", "global_step", "step"))
+    loaded.step = _count(*steps, folders.step_of(path))
+    noted = pretrained.trainer_state(path).get("epoch")  # with a fraction, in mid-epoch
+    loaded.epoch = _count(values.get("epoch"), folders.epoch_of(path), noted)
     loaded._modules = [WHOLE_FILE] if is_plain else [key for key in modules if key in loaded]
     loaded._constructors = {
         "net": from_pytracking(values.get("constructor")),

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.errors import CheckpointError, UsageError, suggestion
+from onward.errors import CheckpointError, UsageError, announce, suggestion
 from onward.store.select import Choice, Source, locate, split_source
 from onward.weights.constructors import rebuild, registered_for
-from onward.weights.fit import Weights, put_weights
+from onward.weights.fit import Weights, in_layout_of, misfit, put_weights
 from onward.weights.sources import Loaded as Loaded
 from onward.weights.sources import Select, main_field, only_modules, origin, read_source, weights_of
 from onward.worker.start import flush_current_run
@@ -92,14 +92,20 @@ def load_model(
     model = rebuild(record or {"args": [], "kwargs": {}}, constructor, arguments)
     if not isinstance(model, nn.Module):
         raise UsageError(f"The constructor made a {type(model).__name__}, not a torch module.")
+    weights = in_layout_of(model, weights)
     _widen(model, weights)
-    fit = put_weights(model, weights, where)
+    # A network that is built from its record has no reason to lack anything.
+    fit = put_weights(model, weights, where, allow_extra=record is None)
+    if fit.of_other_layers and not fit.is_of_transformers:
+        raise misfit(fit, where, type(model).__name__)
     # Files from before PyTorch 0.4.1 lack this counter, which no output depends on.
     if any(not key.endswith("num_batches_tracked") for key in fit.missing):
         raise CheckpointError(
             f"The weights of {where} do not fill {type(model).__name__}: {fit}\n"
             "Give the arguments that it was trained with. To start a larger model, use --weights."
         )
+    if fit.extra:
+        announce(f"{type(model).__name__} has no use for some weights of {where}: {fit}")
     return model.eval()
 
 
