@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import errno
 import os
 import sys
 import traceback
@@ -12,6 +13,18 @@ FAILED = 1
 WRONG_USAGE = 2
 STOPPED = 75
 INTERRUPTED = 130
+
+# What the system answers when a path is at fault, and not the disk.
+BAD_PATH = (
+    errno.EACCES,
+    errno.EEXIST,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EPERM,
+)
 
 
 class OnwardError(Exception):

@@ -99,6 +99,7 @@ class Event:
     RESTART: Final = "restart"
     REDONE: Final = "redone"
     REQUEUE: Final = "requeue"
+    MOVED: Final = "moved"
     # How a launch ended. These are also the values of `state` in `run.json`.
     FINISHED: Final = "finished"
     STOPPED: Final = "stopped"

@@ -120,7 +120,7 @@ def test_the_debugger_opens_at_the_exception_in_the_scripts_own_frame(failed):
 
 
 def test_a_step_comes_out_as_in_the_run_after_its_decisions_and_a_damaged_checkpoint(failed):
-    from onward.runs.folder import RunLock
+    from onward.runs.lock import RunLock
     from onward.runs.paths import RunPaths
 
     assert events(failed, "poisonous_step")[0]["step"] == 5

@@ -12,7 +12,9 @@ from onward.report.details import incidents_of
 from onward.runs.folder import RunFolder
 from onward.runs.journal import read_journal
 from onward.runs.launch import Launch
+from onward.runs.provenance import LaunchPaths
 from onward.runs.record import Command
+from tests.faults.harness import wait_for
 
 SPLIT = {"work": 0, "first_sample": 0, "samples": 8, "size": 1.0}
 
@@ -140,7 +142,7 @@ def test_a_new_launch_compares_with_the_killed_one(job, changes, expected):
 
 
 def test_a_script_that_is_edited_within_a_launch_promises_nothing(job):
-    job.folder._provenance.join()
+    wait_for(LaunchPaths.of(job.folder.paths, 1).record.exists)
     job.attempt(0, losses(0, 8))
     job.script.write_text("print()\n")
     assert "as train.py has changed" in job.attempt(3, losses(3, 9, wrong_from=4))

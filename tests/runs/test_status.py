@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from onward.runs.folder import RunLock
+from onward.runs.lock import RunLock
 from onward.runs.status import read_status
 from tests.report.folders import make_run
 

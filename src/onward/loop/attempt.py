@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from onward.loop.position import Position
 from onward.protocol.messages import ResumePoint
 from onward.protocol.status import WorkerStatus
 from onward.protocol.store_api import Store
+from onward.runs.handle import FolderHandle
 from onward.runs.lines import Entry
 from onward.store.snapshots import SnapshotFiles
 from onward.tensors.distributed.group import Group
@@ -28,7 +28,7 @@ class Attempt:
     where that state was taken. Nothing that it does meanwhile is journalled, logged or saved.
     """
 
-    dir: Path
+    folder: FolderHandle
     settings: Settings
     device: torch.device
     store: Store

@@ -12,7 +12,7 @@ from pathlib import Path
 from onward.config.units import format_size
 from onward.loop.attempt import Attempt
 from onward.runs import durable
-from onward.runs.paths import INCOMING, RunPaths, step_name
+from onward.runs.paths import INCOMING, step_name
 from onward.store.checkpoints import Damaged, verify
 from onward.store.snapshots import SnapshotFiles
 
@@ -24,7 +24,7 @@ class LoopEnds:
     """`loops/N/` is a checkpoint of the end of loop N, or is empty if that loop changed nothing."""
 
     def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._paths = attempt, RunPaths(attempt.dir)
+        self._attempt, self._paths = attempt, attempt.folder.pinned
         self._has_warned = False
 
     def keep(self, number: int, is_empty: bool) -> None:
@@ -61,7 +61,7 @@ class LoopEnds:
         try:
             manifest = verify(folder)
         except Damaged as damage:
-            self._warn(f"{folder} is damaged ({damage}), {_CONSEQUENCE}")
+            self._warn(f"{folder.resolve()} is damaged ({damage}), {_CONSEQUENCE}")
             return None
         files = {name: folder / name for name in manifest.files}
         return SnapshotFiles(files, False, manifest.step, manifest.time)

@@ -59,7 +59,7 @@ class MetricLog:
             return
         path = image_path(name, self._row["step"])
         try:
-            write_image(self._attempt.dir / path, png)
+            write_image(self._attempt.folder.link / path, png)
         except OSError as error:
             if not self._warned_of_lost_image:
                 announce(f"cannot write {path}: {error.strerror}. Training goes on without it.")

@@ -12,6 +12,7 @@ from onward.loop.drift import DriftGuard
 from onward.loop.metrics import MetricLog
 from onward.loop.state import State
 from onward.protocol.status import Phase
+from onward.runs.source_watch import Imports
 from onward.state.file import Buffer, StateFile, identify, without_garbage_collection
 from onward.store.slots import Snapshot
 from onward.store.snapshots import SnapshotFiles
@@ -38,7 +39,7 @@ class Snapshots:
         self._attempt, self._state, self._metrics = attempt, state, metrics
         self._store, self._status, self._position = attempt.store, attempt.status, attempt.position
         self._group = attempt.group
-        self._capture = Capture(attempt, state)
+        self._capture, self._imports = Capture(attempt, state), Imports()
         self._only_at_epochs = attempt.settings.resume_at == "epoch"
         self.save_requested = False  # a checkpoint at the next safe point
         self.stopped_with: int | None = None  # the exit code, once a stop has been carried out
@@ -206,6 +207,8 @@ class Snapshots:
         """Copy the state into the store without publishing it. None if there is no room now."""
         self._reserve = None
         self._metrics.flush()
+        if files := self._imports.new_files():
+            self._store.watch_sources(files)
         position = self._position
         at_epoch_end = position.step == position.epoch_began_at
         snapshot = Snapshot(

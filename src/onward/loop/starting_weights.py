@@ -36,7 +36,7 @@ class StartingWeights:
     """Puts the source's weights into the modules that the script offers, until its first loop."""
 
     def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._paths = attempt, RunPaths(attempt.dir)
+        self._attempt, self._paths = attempt, attempt.folder.pinned
         self._is_new = attempt.resume_point.saved is None
         self._token = time.time_ns()  # tells this run's marks from those of an earlier one
         self._path = ""  # of the source's checkpoint
@@ -70,7 +70,7 @@ class StartingWeights:
         began = self._beginning
         if asked and not (began and _is_same(asked, began)):
             raise UsageError(
-                f"--weights is {asked}, but {self._paths.root} was begun with "
+                f"--weights is {asked}, but {self._attempt.folder.path} was begun with "
                 f"{began.source if began else 'none'}, and goes on from its saved state. "
                 "Leave the setting out, or begin a new run."
             )
@@ -92,7 +92,7 @@ class StartingWeights:
 
     def _read_copy(self) -> None:
         assert self._beginning
-        loaded = read_source(self._paths.root, Choice(starting_copy.NAME), only_modules)
+        loaded = read_source(self._attempt.folder.path, Choice(starting_copy.NAME), only_modules)
         self._fields = {field: loaded[field] for field in loaded}
         self._path, self._is_copied = self._beginning.path, True
 
@@ -212,16 +212,16 @@ def _is_same(asked: str, began: starting_copy.Beginning) -> bool:
 
 def _locate(spec: str, attempt: Attempt) -> Path:
     """Find a source as the user meant it at the launch, before this run had a folder."""
-    paths = RunPaths(attempt.dir)
+    paths = RunPaths(attempt.folder.path)
     launched_in = Path(read_record(paths.record).command.cwd)
     if not os.path.exists(spec) and os.path.exists(launched_in / spec):
         spec = str(launched_in / spec)  # The script has changed its working folder.
     root = runs_root(resolve(load_saved(paths.config).tree), attempt.settings.root)
     if Path(spec).name != LATEST or os.path.exists(spec):
         place = locate(spec, root)
-    elif spec == LATEST or (place := locate(spec, root)) == attempt.dir:
-        place = _run_before(attempt.dir, root)
-    if place == attempt.dir:
+    elif spec == LATEST or (place := locate(spec, root)) == paths.root:
+        place = _run_before(paths.root, root)
+    if place == paths.root:
         raise UsageError("That is this run itself. Name another run, a checkpoint or a file.")
     return place
 

@@ -14,7 +14,6 @@ from torch.utils.hooks import RemovableHandle
 from onward.format import Event
 from onward.loop.attempt import Attempt
 from onward.runs.journal import read_journal
-from onward.runs.paths import RunPaths
 from onward.state.tracked import Tracked
 from onward.tensors.gradients import parameters_of
 
@@ -91,7 +90,7 @@ class UnseenTraining:
 
     def _was_journalled(self) -> bool:
         """Tell whether an earlier attempt of this launch has warned."""
-        events = [entry["event"] for entry in read_journal(RunPaths(self._attempt.dir).journal)]
+        events = [entry["event"] for entry in read_journal(self._attempt.folder.pinned.journal)]
         since_launch = itertools.takewhile(lambda event: event != Event.LAUNCH, reversed(events))
         return Event.UNSEEN_TRAINING in since_launch
 

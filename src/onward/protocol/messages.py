@@ -85,6 +85,7 @@ class RunInfo:
     config: Config
     threads: int
     first_format: int  # under which the run was begun
+    link: Path | None = None  # as in `FolderHandle`; None on another machine than the folder's
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class SelfCheck:
     def __init__(self, folder: RunFolder, status: WorkerStatus, decisions: int) -> None:
         """`decisions` is how many the journal held before this launch trained."""
         self._folder, self._status = folder, status
-        self._file = FingerprintFile(folder.paths.fingerprints)
+        self._file = FingerprintFile(folder.pinned.fingerprints)
         self._conditions, self._own = self._file.read()  # of the latest attempt
         if self._conditions and self._conditions.launch != folder.record.launches - 1:
             self._conditions = None
@@ -208,7 +208,7 @@ class SelfCheck:
         """Conclude with a mismatch, unless something explains it that is slow to look for."""
         if self._was_spoilt:
             return self._not_promised(self._resumed_at, "the weights had turned non-finite")
-        if changed := changed_since(self._folder.paths, before.launch):
+        if changed := changed_since(self._folder.pinned, before.launch):
             return self._not_promised(self._resumed_at, f"{changed} has changed")
         if self._folder.record.command.kind == JobKind.INTERACTIVE:
             return self._not_promised(self._resumed_at, "code that is no script may have changed")

@@ -7,6 +7,7 @@ from onward.errors import STOPPED
 from onward.format import Activity
 from onward.protocol.status import Phase, WorkerStatus
 from onward.runs.folder import RunFolder
+from onward.store.snapshots import SnapshotStore
 
 # The division of time is sampled, which costs the training loop nothing.
 _SAMPLE_EVERY = 0.05
@@ -24,11 +25,16 @@ _ACTIVITIES = {
 class StatusWriter:
     """Samples rank 0's status page on a thread, and writes its position and times to `run.json`.
 
-    It also passes a request of `onward stop`, which is a file in the run folder, on to that page.
+    It also passes a request of `onward stop`, which is a file in the run folder, on to that page,
+    and has the store look whether the folder and its checkpoints are still there. With no
+    supervisor to restart it, a script that may keep the old path of a moved folder is stopped.
     """
 
-    def __init__(self, folder: RunFolder, status: WorkerStatus) -> None:
-        self._folder, self._status = folder, status
+    def __init__(
+        self, folder: RunFolder, store: SnapshotStore, status: WorkerStatus, supervised: bool
+    ) -> None:
+        self._folder, self._store, self._status = folder, store, status
+        self._supervised, self._moves = supervised, 0
         self._seconds = dict(folder.record.seconds)
         self._furthest = folder.record.step
         self._has_begun = False
@@ -45,12 +51,23 @@ class StatusWriter:
             self._seconds[activity], sampled_at = self._seconds.get(activity, 0) + spent, now
             if now >= looked_at + _LOOK_EVERY:
                 looked_at = now
+                self._look_after_folder()
                 if self._folder.take_stop_request():
                     self.stop_requested = True
                     self._status.stop = self._status.stop or STOPPED
             if now >= written_at + _WRITE_EVERY:
                 written_at = now
                 self.write()
+
+    def _look_after_folder(self) -> None:
+        self._store.save_if_lost()
+        seen, self._moves = self._moves, self._folder.moves
+        if self._moves > seen and self._status.knows_dir and not self._supervised:
+            self._status.stop = self._status.stop or STOPPED
+            self._folder.say(
+                "stopping, as the script may still hold the old run.dir; "
+                f"go on with onward.start(dir={str(self._folder.paths.root)!r})"
+            )
 
     def _activity(self) -> str:
         """Return the key under `seconds` in `run.json` that the present moment counts for."""

@@ -10,6 +10,7 @@ Training code sees only `Store`. Behind it is one of three things:
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Protocol, assert_never
 
 from onward.runs.lines import Entry
@@ -41,6 +42,9 @@ class Store(Protocol):
 
     def log_event(self, event: str, facts: Entry) -> None:
         """Add an event to the journal. Any rank may call; a decision is on disk on return."""
+
+    def watch_sources(self, files: list[Path]) -> None:
+        """Name files that the script has imported, so that an edit of them is reported."""
 
     def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
         """Reserve files of these sizes for a snapshot. Called at a safe point.
@@ -91,6 +95,11 @@ class LogEvent:
 
 
 @dataclass(frozen=True)
+class WatchSources:
+    files: list[Path]
+
+
+@dataclass(frozen=True)
 class Claim:
     sizes: Mapping[str, int]
     wait: bool
@@ -114,9 +123,9 @@ class Flush:
     pass
 
 
-StoreRequest = Newest | Began | Log | LogEvent | Claim | Publish | GiveUp | Flush
+StoreRequest = Newest | Began | Log | LogEvent | WatchSources | Claim | Publish | GiveUp | Flush
 # These get no answer, so that training does not wait for them.
-OneWayRequest = Log | Publish
+OneWayRequest = Log | WatchSources | Publish
 
 
 def dispatch(request: StoreRequest, store: Store) -> SnapshotFiles | str | None:
@@ -130,6 +139,8 @@ def dispatch(request: StoreRequest, store: Store) -> SnapshotFiles | str | None:
             store.log(rows)
         case LogEvent(event, facts):
             store.log_event(event, facts)
+        case WatchSources(files):
+            store.watch_sources(files)
         case Claim(sizes, wait, in_memory):
             return store.claim(sizes, wait, in_memory)
         case Publish(snapshot, save):
@@ -161,6 +172,9 @@ class StoreClient:
 
     def log_event(self, event: str, facts: Entry) -> None:
         self._ask(LogEvent(event, facts))
+
+    def watch_sources(self, files: list[Path]) -> None:
+        self._connection.send(WatchSources(files))
 
     def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
         files: SnapshotFiles | None = self._ask(Claim(sizes, wait, in_memory))
@@ -195,6 +209,9 @@ class NonZeroRankStore:
 
     def log_event(self, event: str, facts: Entry) -> None:
         self._write_event(event, facts)
+
+    def watch_sources(self, files: list[Path]) -> None:
+        pass
 
     def newest(self) -> SnapshotFiles | None:
         return None

@@ -1,9 +1,10 @@
 """Opens and locks a run folder for one launch, and keeps its `run.json` up to date."""
 
 import contextlib
+import errno
+import itertools
 import math
 import os
-import shlex
 import socket
 import sys
 import threading
@@ -13,57 +14,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from onward.config.layers import dump, load_saved
 from onward.config.settings import Settings, flag
 from onward.config.tree import changes
-from onward.errors import OnwardError, UsageError
+from onward.errors import BAD_PATH, OnwardError, UsageError
 from onward.format import Event, Fixed, RunState
 from onward.runs import durable
+from onward.runs.handle import FolderHandle
 from onward.runs.journal import Journal
 from onward.runs.launch import Launch
+from onward.runs.lock import RunLock
 from onward.runs.metrics import MetricsFile
-from onward.runs.paths import RunPaths
-from onward.runs.provenance import record_launch
+from onward.runs.paths import RECOVERED, RunPaths
+from onward.runs.provenance import LaunchPaths, record_edits, record_launch, recorded_sources
 from onward.runs.record import Record, read_record
+from onward.runs.source_watch import SourceWatch, named_files
 
-# A holder that was just killed keeps the lock until the kernel has taken it apart.
-_LOCK_TIMEOUT = 1.0
+_MOST_NAMED = 5
+_LONGEST_STEM = 60  # characters, of up to four bytes each
 
 # The settings that a run keeps for life, with their keys under `fixed`.
 _FIXED_SETTINGS = {"seed": Fixed.SEED, "lanes": Fixed.LANES}
-
-
-class RunLock:
-    """Admits one launch at a time to a run folder. The kernel frees it when its holder dies."""
-
-    def __init__(self, paths: RunPaths) -> None:
-        self._paths = paths
-        self._lock = filelock.FileLock(paths.lock, thread_local=False)
-        try:
-            self._lock.acquire(timeout=_LOCK_TIMEOUT)
-        except filelock.Timeout:
-            raise UsageError(
-                f"{paths.root} is in use by {self._holder()}. "
-                "Wait for that launch, stop it, or choose another --dir."
-            ) from None
-        with contextlib.suppress(OSError):  # A full disk is no reason to refuse a resume.
-            paths.holder.write_text(
-                f"process {os.getpid()} on {socket.gethostname()}, "
-                f"since {time.strftime('%Y-%m-%d %H:%M:%S')} ({shlex.join(sys.argv)})",
-                errors="replace",
-            )
-
-    def _holder(self) -> str:
-        with contextlib.suppress(OSError):
-            return self._paths.holder.read_text(errors="replace")
-        return "another launch"
-
-    def release(self) -> None:
-        with contextlib.suppress(OSError):
-            self._paths.holder.unlink()
-        self._lock.release()
 
 
 class RunFolder:
@@ -76,30 +47,44 @@ class RunFolder:
     3. `accept` stores this launch's command and config, once the saved state has loaded under them.
     4. `close` records how the launch ended, and frees the lock.
 
-    Steps 2 and 3 repeat with each attempt. Any thread may call `update`. `say` prints a message
-    for the user.
+    Steps 2 and 3 repeat with each attempt. Any thread may call `update` and `follow`. `say` prints
+    a message for the user.
+
+    The folder may be moved or deleted meanwhile, and another may take its name. So whoever writes
+    there uses the `pinned` paths, which lead to no other folder. `paths` has the present names.
     """
 
     def __init__(self, root: Path, launch: Launch, say: Callable[[str], None]) -> None:
-        self.paths = RunPaths(root)
         self.launch = launch
+        self.moves = 0  # how often `follow` has found the folder under another name
+        self._known_as = root
+        self._following = threading.Lock()
+        self._is_closed = False
+        self._config = b""  # the content of `config.yml`
         self.say = say
         self._updating = threading.Lock()
         self._changes: list[tuple[str, Any, Any]] = []
-        self._refuse_other_folders()
         with contextlib.ExitStack() as undo:
             try:
-                self._lock = RunLock(self.paths)
+                self.handle = FolderHandle(root)
+                self.pinned = self.handle.pinned
+                self._refuse_other_folders()
+                self._lock = RunLock(self.pinned)
                 undo.callback(self._lock.release)
                 self._open()
             except OSError as error:
-                raise OnwardError(
-                    f"Cannot write to {error.filename or root}: {error.strerror}. "
-                    "Make room or mend its permissions, or choose another --dir."
-                ) from None
+                raise unwritable(Path(error.filename or root).resolve(), error) from None
             undo.pop_all()
+        if not self._lock.is_enforced:
+            say(f"{root} has no file locks, so a second launch is kept out by a marker file alone")
+        self.sources = SourceWatch()
+        self.sources.add(named_files(launch.command.words, launch.command.cwd))
         self._provenance = threading.Thread(target=self._record_provenance, daemon=True)
         self._provenance.start()
+
+    @property
+    def paths(self) -> RunPaths:
+        return RunPaths(self.handle.path)
 
     def _refuse_other_folders(self) -> None:
         """Refuse a folder that is no run's, but holds a file that a run would overwrite."""
@@ -112,15 +97,15 @@ class RunFolder:
                     )
 
     def _open(self) -> None:
-        self.is_new = not self.paths.record.exists()
+        self.is_new = not self.pinned.record.exists()
         if self.is_new:
             self.record = Record(self.launch.command, created=round(time.time(), 3))
-            durable.replace_file(self.paths.record, self.record.render())
+            durable.replace_file(self.pinned.record, self.record.render())
         else:
             self.record = read_record(self.paths.record)
-        self.journal = Journal(self.paths.journal)
-        self.metrics = MetricsFile(self.paths)
-        self.paths.logs.mkdir(exist_ok=True)
+        self.journal = Journal(self.pinned.journal)
+        self.metrics = MetricsFile(self.pinned)
+        self.pinned.logs.mkdir(exist_ok=True)
         self.take_stop_request()  # One that is there already was meant for an earlier launch.
         if self.record.saved_step is None:
             # With nothing saved the run starts from its beginning, and is bound by nothing.
@@ -129,6 +114,7 @@ class RunFolder:
         self._keywords = self.record.keywords
         self._resolve_settings({})
         if not self.is_new and self.paths.config.exists():
+            self._config = self.paths.config.read_bytes()
             self._report_changes(
                 changes(load_saved(self.paths.config).tree, self.launch.saved_tree)
             )
@@ -200,8 +186,9 @@ class RunFolder:
         for key, old, new in self._changes:
             self.journal.write(Event.CHANGED, step=step, key=key, old=repr(old), new=repr(new))
         self._changes.clear()
+        self._config = dump(self.launch.saved_tree).encode()
         with contextlib.suppress(OSError):
-            durable.replace_file(self.paths.config, dump(self.launch.saved_tree).encode())
+            durable.replace_file(self.pinned.config, self._config)
         self.metrics.describe(step, sys.argv, self.launch.saved_tree)
         self.update(command=self.launch.command, keywords=self._keywords)
 
@@ -212,32 +199,116 @@ class RunFolder:
             if self.record != old:
                 self.record = replace(self.record, updated=round(time.time(), 3))
                 with contextlib.suppress(OSError):  # The next update writes all of it again.
-                    durable.replace_file(self.paths.record, self.record.render())
+                    durable.replace_file(self.pinned.record, self.record.render())
+
+    def follow(self) -> None:
+        """Notice what has become of the folder, and see to it that the run has one of its own.
+
+        A move is only reported. If the folder is deleted, or another launch has taken it, the run
+        goes on in a new one beside it. Raises an `OSError` if that cannot be made.
+        """
+        with self._following:
+            if self._is_closed:
+                return
+            found = self.handle.find()
+            if not found or not self._lock.is_held:
+                self._switch_to_new_folder()
+                self._note_move(
+                    "was deleted or taken over, with its checkpoints; the run goes on in"
+                )
+                self._write_again()
+            elif found != self._known_as:
+                self._note_move("has been moved; the run follows it to")
+            elif not self.pinned.journal.exists():
+                self.say(f"{found} has been emptied; the run writes its files again")
+                self._write_again()
+
+    def _switch_to_new_folder(self) -> None:
+        if not self.handle.can_switch:
+            raise FileNotFoundError(errno.ENOENT, "the run folder has been moved or deleted")
+        # Not under the old name: that may be meant for another run.
+        stem = self._known_as.name.partition(RECOVERED)[0][:_LONGEST_STEM] + RECOVERED
+        self._known_as.parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            new = self._known_as.with_name(f"{stem}-{number}" if number > 1 else stem)
+            with contextlib.suppress(FileExistsError):
+                new.mkdir()
+                break
+        self._lock.release()
+        self.handle.switch_to(new)
+        self._lock = RunLock(self.pinned)
+
+    def _note_move(self, what: str) -> None:
+        old, self._known_as = self._known_as, self.handle.name
+        self.say(f"{old} {what} {self._known_as}")
+        self.journal.write(
+            Event.MOVED, step=self.record.step, old=str(old), new=str(self._known_as)
+        )
+        self.moves += 1
+
+    def _write_again(self) -> None:
+        """Put the run's own files into a folder that lacks them. The store adds a checkpoint."""
+        self.pinned.logs.mkdir(exist_ok=True)
+        durable.replace_file(self.pinned.config, self._config)
+        self.update(best=None, updated=time.time())
+        self.metrics.sync()
+        self.journal.sync()
 
     def take_stop_request(self) -> bool:
         """Remove the file that `onward stop` leaves, and tell whether it was there."""
         try:
-            self.paths.stop_request.unlink()
+            self.pinned.stop_request.unlink()
         except OSError:
             return False
         return True
 
     def _record_provenance(self) -> None:
+        """Record the launch's source, and then each edit of it until `close`."""
         config = dump(self.launch.saved_tree)
         number = self.record.launches
-        if files := record_launch(self.paths, number, self.launch.script, sys.argv, config):
+        if files := record_launch(self.pinned, number, self.launch.script, sys.argv, config):
             self.say(f"changed since the last launch: {', '.join(files)}")
             self.journal.write(Event.SOURCE_CHANGED, files=files)
+        self._report_edits()
+
+    def _report_edits(self) -> None:
+        project, checksums = recorded_sources(self.pinned, self.record.launches)
+        launch = LaunchPaths.of(self.pinned, self.record.launches)
+        for number, (files, packages) in enumerate(self.sources.edits(checksums), 1):
+            names = [str(f.relative_to(project) if f in checksums else f) for f in files]
+            names += [f"the version of {package}" for package in packages]
+            more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+            self.say(
+                f"changed during this launch: {', '.join(names[:_MOST_NAMED])}{more}; "
+                "whatever is imported or read since has the change"
+            )
+            step, attempt = self.record.step, self.journal.attempts
+            self.journal.write(Event.SOURCE_CHANGED, files=names, step=step, attempt=attempt)
+            record_edits(launch.edits(number), project, [f for f in files if f in checksums])
 
     def close(self, state: str, **facts: object) -> None:
         """Record how the launch ended, as a `RunState`, and free the lock.
 
         A failure drops the decisions since the last checkpoint: the user will mend their cause.
         """
+        self.sources.close()
         self._provenance.join()
+        with contextlib.suppress(OSError):
+            self.follow()
         if state == RunState.FAILED:
             self.journal.drop_decisions(self.record.saved_step or 0)
         self.metrics.close()
         self.journal.write(state, step=self.record.step, **facts)
         self.update(state=state)
-        self._lock.release()
+        with self._following:
+            self._is_closed = True
+            self._lock.release()
+
+
+def unwritable(path: Path, error: OSError) -> OnwardError:
+    """Return the error for a launch that cannot write. A wrong path is a usage error."""
+    kind = UsageError if error.errno in BAD_PATH else OnwardError
+    return kind(
+        f"Cannot write to {path}: {error.strerror or error}. "
+        "Make room or mend its permissions, or choose another --dir."
+    )

@@ -60,7 +60,8 @@ class Journal:
         """Add an event. A decision is on disk when this returns, unless the disk refuses it."""
         entry = _entry(event, facts)
         self._apply(entry)
-        if event in _CHANGES:
+        # A file that is edited during the launch need not be loaded, so results may well match.
+        if event in _CHANGES and "attempt" not in facts:
             self.changes.append(entry)
         with contextlib.suppress(OSError):  # No checkpoint counts until `sync` has succeeded.
             self._file.append([entry], wait=event in DECISIONS)

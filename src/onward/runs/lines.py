@@ -1,13 +1,16 @@
 """Reads and appends JSON lines, in files that a kill may tear and a full disk may refuse."""
 
+import contextlib
 import json
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from onward.runs import durable
+from onward.runs.handle import is_same_file
 
 Entry = dict[str, Any]
 
@@ -48,7 +51,10 @@ def lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 class LineWriter:
-    """Appends entries. What the disk refuses waits in memory and goes out with the next."""
+    """Appends entries. What the disk refuses waits in memory and goes out with the next.
+
+    It keeps the file open for reading, so that it can write all of it again if it is deleted.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -57,13 +63,34 @@ class LineWriter:
         offset, last = next(lines_from_end(path), (0, b"\n"))
         if not last.endswith(b"\n"):
             os.truncate(path, offset)
+        self._original = os.open(path if path.exists() else os.devnull, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._original).atexit = False
 
     def append(self, entries: list[Entry], *, wait: bool) -> None:
         """Add entries, or raise an `OSError`. With `wait`, return once they are on disk."""
         with self._lock:
             self._waiting += "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+            self._restore()
             durable.append(self.path, bytes(self._waiting), wait=wait)
             self._waiting.clear()
+
+    def _restore(self) -> None:
+        """Write the file again if it is gone, and hold the one that now has the name."""
+        if is_same_file(self._original, self.path):
+            return
+        if not self.path.exists():
+            durable.append(self.path, self._read_original(), wait=False)
+        with self.path.open("rb") as file:
+            os.dup2(file.fileno(), self._original, inheritable=False)
+
+    def _read_original(self) -> bytes:
+        with (
+            contextlib.suppress(OSError),  # On NFS, a file that another machine deletes is gone.
+            open(self._original, "rb", closefd=False) as file,
+        ):
+            file.seek(0)
+            return file.read()
+        return b""
 
     def cut(self, first_step: int) -> None:
         """Drop the entries from that step on. Their steps rise, so they are the last."""
@@ -75,6 +102,7 @@ class LineWriter:
         with self._lock:
             lines = bytes(self._waiting).splitlines(keepends=True)
             self._waiting = bytearray().join(line for line in lines if stays(line))
+            self._restore()
             end = None
             for offset, line in lines_from_end(self.path):
                 if stays(line):

@@ -8,6 +8,8 @@ MANIFEST = "manifest.json"
 STATE_FILE = "state.safetensors"
 BEST = "best"
 STARTING_WEIGHTS = "starting-weights"
+# Ends the name of the folder that a live run goes on in, if its own is deleted.
+RECOVERED = "-recovered"
 # Names a temporary folder of the supervisor's. Each loader worker has its own in it, by its id.
 SCRATCH_VARIABLE = "ONWARD_SCRATCH"
 

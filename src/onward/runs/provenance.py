@@ -96,6 +96,10 @@ class LaunchPaths:
     def files(self) -> Path:
         return self.root / "files"
 
+    def edits(self, number: int) -> Path:
+        """Holds the new content of files that were edited while the launch lived."""
+        return self.root / f"edit-{number:03d}"
+
 
 @dataclass(frozen=True)
 class _Sources:
@@ -165,7 +169,7 @@ def record_launch(
             script=str(script) if script else None,
             git=GIT_CHECKOUT.dump(checkout) if checkout else None,
             python=platform.python_version(),
-            packages=_package_versions(),
+            packages=package_versions(),
             hardware=HARDWARE.dump(_hardware()),
             source=SOURCES.dump(sources),
         )
@@ -174,7 +178,9 @@ def record_launch(
         durable.replace_file(target.record, _without(_secrets(), content))
     except Exception as error:
         # Whatever it is, a missing record is a smaller loss than a job that does not start.
-        _log.warning("The record of this launch in %s is incomplete: %s", paths.source, error)
+        _log.warning(
+            "The record of this launch in %s is incomplete: %s", paths.source.resolve(), error
+        )
     return changed
 
 
@@ -193,11 +199,15 @@ def _store_files(
 
 def _previous_sources(paths: RunPaths, launch: int) -> _Sources | None:
     """Return the source files of the last earlier launch whose record can be read."""
-    for earlier in reversed(range(launch)):
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-            stored = json.loads(LaunchPaths.of(paths, earlier).record.read_bytes())
-            record = _LaunchRecord(**LAUNCH_RECORD.load(stored))
-            return _Sources(**SOURCES.load(record.source))
+    earlier = (_sources_of(paths, number) for number in reversed(range(launch)))
+    return next(filter(None, earlier), None)
+
+
+def _sources_of(paths: RunPaths, launch: int) -> _Sources | None:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+        stored = json.loads(LaunchPaths.of(paths, launch).record.read_bytes())
+        record = _LaunchRecord(**LAUNCH_RECORD.load(stored))
+        return _Sources(**SOURCES.load(record.source))
     return None
 
 
@@ -211,6 +221,23 @@ def _changed_files(previous: _Sources, present: _Sources) -> list[str]:
     return sorted(changed)
 
 
+def recorded_sources(paths: RunPaths, launch: int) -> tuple[Path, dict[Path, str]]:
+    """Return the project's folder in a launch's record, and the checksums of its files."""
+    sources = _sources_of(paths, launch) or _Sources(os.sep, False, {})
+    folder = Path(sources.folder)
+    return folder, {folder / name: checksum for name, checksum in sources.checksums.items()}
+
+
+def record_edits(target: Path, project: Path, files: Sequence[Path]) -> None:
+    """Copy edited files of the project into a folder, as far as the disk allows."""
+    for file in files:
+        if (content := read_source(file)) is not None:
+            copy = target / file.relative_to(project)
+            with contextlib.suppress(OSError):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(_without(_secrets(), content))
+
+
 def changed_since(paths: RunPaths, launch: int) -> str | None:
     """Name a source file, a library or the hardware that now differs from that launch's record."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
@@ -218,10 +245,10 @@ def changed_since(paths: RunPaths, launch: int) -> str | None:
         record = _LaunchRecord(**LAUNCH_RECORD.load(stored))
         sources = _Sources(**SOURCES.load(record.source))
         for name, checksum in sources.checksums.items():
-            content = _read(Path(sources.folder, name))
+            content = read_source(Path(sources.folder, name))
             if content is None or xxhash.xxh3_64_hexdigest(content) != checksum:
                 return name
-        packages = _package_versions()
+        packages = package_versions()
         for name in _COMPUTING_PACKAGES:
             if packages.get(name) != record.packages.get(name):
                 return f"the version of {name}"
@@ -270,7 +297,7 @@ def _collect_sources(script: Path | None, folder: Path, run: Path) -> tuple[dict
     files: dict[str, bytes] = {}
     bytes_left = MAX_TOTAL_BYTES
     for path in dict.fromkeys(paths):
-        if (content := _read(path)) is None:
+        if (content := read_source(path)) is None:
             continue
         bytes_left -= len(content)
         if bytes_left < 0 or len(files) == MAX_FILES:
@@ -291,7 +318,8 @@ def _is_shared(folder: Path) -> bool:
     return any(Path(common).resolve().is_relative_to(folder.resolve()) for common in commons)
 
 
-def _read(path: Path) -> bytes | None:
+def read_source(path: Path) -> bytes | None:
+    """Return a source file's content, or None if it is gone or too large to be one."""
     try:
         if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
             return path.read_bytes()
@@ -321,7 +349,7 @@ def _imported_from(script: Path, folder: Path) -> Iterator[Path]:
 def _imports(file: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield the leading dots and the names of everything that a file may import as a module."""
     try:
-        tree = ast.parse(_read(file) or b"")
+        tree = ast.parse(read_source(file) or b"")
     except (SyntaxError, ValueError, RecursionError):
         return
     for node in ast.walk(tree):
@@ -434,7 +462,7 @@ def _git_diff(folder: Path) -> bytes | None:
     return diff
 
 
-def _package_versions() -> dict[str, str]:
+def package_versions() -> dict[str, str]:
     """Read versions off the metadata folders' names: opening each takes a second on a cluster."""
     versions: dict[str, str] = {}
     for folder in sys.path:

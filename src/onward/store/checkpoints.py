@@ -7,6 +7,7 @@ moment leaves it whole or absent.
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import time
@@ -88,7 +89,8 @@ def read_manifest(folder: Path) -> Manifest:
     # If the checksum fits with a known format's number, then the number itself is the damage.
     if is_later and all(_checksum(known, stored) != checksum for known in known_formats):
         raise CheckpointError(
-            f"{folder} has format {version}, and this Onward reads up to {FORMAT}. Upgrade Onward."
+            f"{folder.resolve()} has format {version}, and this Onward reads up to {FORMAT}. "
+            "Upgrade Onward."
         )
     if version not in known_formats or content != _render(version, stored):
         raise Damaged(f"{MANIFEST} does not match its checksum")
@@ -195,7 +197,7 @@ class Checkpoints:
         if damaged:
             found = "".join(f"\n  {path.name}: {reason}" for path, reason in damaged.items())
             raise CheckpointError(
-                f"No checkpoint in {self.folder} is sound:{found}\n"
+                f"No checkpoint in {self.folder.resolve()} is sound:{found}\n"
                 "Put back a copy of one, or start over in a new --dir."
             )
         return None
@@ -297,9 +299,10 @@ class CheckpointWriter:
 
     def __init__(self, folder: "RunFolder", process: WriterProcess | None = None) -> None:
         self._folder, self._process = folder, process
-        self.checkpoints = Checkpoints(folder.paths.checkpoints)
+        self.checkpoints = Checkpoints(folder.pinned.checkpoints)
         self.saved_at = time.monotonic()
         self.failure: str | None = None  # why the last save failed
+        self.is_lost = False  # whether all that was saved has been deleted since
         self._retry_at = 0.0
         self._pause = _FIRST_PAUSE
         self._warned_of_space = False
@@ -311,7 +314,19 @@ class CheckpointWriter:
         now, interval = time.monotonic(), self._folder.settings.save_every.seconds
         if self.failure:
             return now >= self._retry_at
-        return interval is not None and now - self.saved_at >= interval
+        return self.is_lost or (interval is not None and now - self.saved_at >= interval)
+
+    def notice_loss(self) -> None:
+        """Set `is_lost` if the run has saved, and yet has no checkpoint to go on from."""
+        if self._folder.record.saved_step is None:
+            return
+        try:
+            names = os.listdir(self.checkpoints.folder)
+        except FileNotFoundError:
+            names = []
+        except OSError:
+            return
+        self.is_lost = all(paths.step_of(name) is None for name in names)
 
     def check_disk_space(self, size: int) -> None:
         """Warn, once, if the disk cannot hold the checkpoints that the run will keep."""
@@ -322,15 +337,15 @@ class CheckpointWriter:
         if settings.best is not None:
             more += 1
         with contextlib.suppress(OSError):
-            free = shutil.disk_usage(self._folder.paths.root).free
+            free = shutil.disk_usage(self._folder.pinned.root).free
             if self.checkpoints.folder.exists():  # It may be another disk.
                 free = shutil.disk_usage(self.checkpoints.folder).free
             if free < more * size:
                 self._warned_of_space = True
                 self._folder.say(
-                    f"too little room: {self.checkpoints.folder} has {format_size(free)} free, and "
-                    f"needs {format_size(more * size)} for {more} more of {format_size(size)}. "
-                    "Free some space, or lower --keep."
+                    f"too little room: {self._folder.paths.checkpoints} has {format_size(free)} "
+                    f"free, and needs {format_size(more * size)} for {more} more of "
+                    f"{format_size(size)}. Free some space, or lower --keep."
                 )
 
     def save(self, snapshot: Snapshot, contents: StateFiles, draft: Path | None = None) -> bool:
@@ -346,7 +361,7 @@ class CheckpointWriter:
                 self.pending_named[snapshot.name] = (snapshot, copies)
             return False
         if not snapshot.name:
-            self.saved_at = time.monotonic()
+            self.saved_at, self.is_lost = time.monotonic(), False
             if self.failure:
                 self._folder.say(f"saving works again: step {snapshot.step} is on disk")
             self.failure, self._pause = None, _FIRST_PAUSE
@@ -361,7 +376,7 @@ class CheckpointWriter:
 
     def failed(self, snapshot: Snapshot, error: OSError) -> None:
         """Record a refused save, and tell the user if it is the first in a row."""
-        target = self.checkpoints.folder / (snapshot.name or paths.step_name(snapshot.step))
+        target = self._folder.paths.checkpoints / (snapshot.name or paths.step_name(snapshot.step))
         failure = f"cannot save {target}: {error.strerror or error}"
         if not self.failure:
             self._folder.say(f"{failure}. The state stays in memory, and the save will be retried.")
@@ -373,6 +388,7 @@ class CheckpointWriter:
     def _write(self, snapshot: Snapshot, contents: StateFiles, draft: Path | None) -> bool:
         began, in_place = time.monotonic(), draft is not None
         try:
+            self._folder.follow()
             # A checkpoint must never be ahead of the decisions and metrics that led to it.
             self._folder.journal.sync()
             self._folder.metrics.sync()
@@ -390,6 +406,7 @@ class CheckpointWriter:
                 metrics=snapshot.metrics,
                 files=files,
             )
+            self._folder.follow()  # The files may have taken long.
             path = self.checkpoints.commit(draft, manifest)
         except OSError as error:
             if draft:

@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +43,10 @@ class SnapshotFiles:
     in_memory: bool
     step: int = 0
     time: float = 0.0
+
+    def by_name(self) -> "SnapshotFiles":
+        """Return files on disk under their plain names, which other machines can open too."""
+        return replace(self, files={name: path.resolve() for name, path in self.files.items()})
 
 
 class SnapshotStore:
@@ -107,7 +111,7 @@ class SnapshotStore:
         if self._folder.record.saved_step is not None:
             raise CheckpointError(
                 f"This run was saved at step {self._folder.record.saved_step}, but "
-                f"{self._writer.checkpoints.folder} holds no checkpoint to go on from. "
+                f"{self._folder.paths.checkpoints} holds no checkpoint to go on from. "
                 "Put one back, or start over in a new --dir."
             )
         return None
@@ -135,6 +139,10 @@ class SnapshotStore:
         """Append an event to the journal. A decision is synced before this returns."""
         self._folder.journal.write(event, **facts)
 
+    def watch_sources(self, files: list[Path]) -> None:
+        """Have an edit of these files reported."""
+        self._folder.sources.add(files)
+
     # Taking a snapshot: claim its files, fill them, publish it
 
     def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
@@ -159,7 +167,8 @@ class SnapshotStore:
             if self._slots or not self._is_free() or not (wait or self._writer.due):
                 return None
             self._claimed = draft = self._writer.checkpoints.draft()
-            return SnapshotFiles({name: draft / name for name in sizes}, in_memory=False)
+            files = SnapshotFiles({name: draft / name for name in sizes}, in_memory=False)
+            return files if in_memory else files.by_name()
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:
         """Take over the filled files. With `save` they go to disk, whether that is due or not."""
@@ -190,10 +199,24 @@ class SnapshotStore:
                 slot.busy = True
                 self._submit(self._writes, partial(self._save, slot))
 
+    def save_if_lost(self) -> None:
+        """Follow the run folder, and save again if it has lost its checkpoints."""
+        with contextlib.suppress(OSError):  # The next save says so.
+            self._folder.follow()
+        with self._changed:
+            if self._jobs_left:
+                return
+            self._writer.notice_loss()
+            if self._writer.is_lost:
+                self._saved_serial = 0
+                if self._writer.due:
+                    self.flush_async()
+
     def flush(self) -> str | None:
         """Wait until the newest snapshot and every named one is on disk. If not, return why."""
         with self._changed:
             self._wait_until_idle()
+            self.save_if_lost()
             self.flush_async()
             self._submit(self._writes, self._writer.save_pending_named)
             self._wait_until_idle()
@@ -202,6 +225,8 @@ class SnapshotStore:
             slot = self._newest_slot()
             if slot and slot.serial <= self._saved_serial and not self._writer.pending_named:
                 return None
+            if self._writer.is_lost and not self._writer.failure:
+                return f"{self._folder.paths.checkpoints} has lost its checkpoints"
             return self._writer.failure
 
     @property

@@ -73,6 +73,6 @@ def write_copy(paths: RunPaths, write_state: Callable[[Path], None]) -> None:
         if draft:
             shutil.rmtree(draft, ignore_errors=True)
         raise CheckpointError(
-            f"Cannot save {folder_of(paths)}: {error.strerror or error}. "
+            f"Cannot save {folder_of(paths).resolve()}: {error.strerror or error}. "
             "Make room or mend its permissions, and launch again."
         ) from None

@@ -95,6 +95,9 @@ class WorkerGroup:
         self._script_settings: Settings | None = None  # if they ask for other processes
         self._start_requests: dict[Worker, StartRequest] = {}  # not yet answered
         self._is_regrouping = False
+        self._moves = 0  # of the run folder, as far as they have been acted on
+        self._holds_old_dir = False  # whether this attempt has read `run.dir` before a move
+        self._step_of_move = -1  # at which the workers were last restarted for one
         self._gpus: dict[str, str] = {}
         self._done: dict[Worker, int] = {}  # those that have ended well, while others go on
         self.signals = Signals(wake=lambda: self._events.put(None))
@@ -173,6 +176,7 @@ class WorkerGroup:
             self.end_programs()
             self._resize(rank_layout.local_size)
         self.rank_layout, self._gpus = rank_layout, gpus
+        self._holds_old_dir = False
         self._done.clear()
         self._start_requests.clear()
         self._watchdog.reset()
@@ -313,6 +317,8 @@ class WorkerGroup:
         """Look out for what sends no message: a stop, a failure elsewhere, or a hang."""
         self._answer_start_requests(open_run)
         self.handle_ctrl_z()
+        if self._must_restart_for_move(open_run):
+            return Ending(self.workers[0], None)
         if self.stopper.poll(open_run) and self.stopper.is_past_waiting(open_run.settings.grace):
             return Ending(self.workers[0], None)
         if self._peers.tick() and self._events.empty():
@@ -326,6 +332,27 @@ class WorkerGroup:
             return Ending(hang.worker, hang)
         self._show_progress(open_run)
         return None
+
+    def _must_restart_for_move(self, open_run: RunView) -> bool:
+        """Keep the workers from writing under the old name of a run folder that has been moved.
+
+        Onward's own writes follow the folder. A script that has read `run.dir` gets the new name by
+        a restart. Where that would not help, the run is stopped.
+        """
+        if self._moves != open_run.moves:
+            self._moves = open_run.moves
+            self._open_logs(open_run)
+            self._holds_old_dir = any(worker.status.knows_dir for worker in self.workers)
+            if open_run.has_lent_path or self.rank_layout.size > len(self.workers):
+                self.stopper.begin(open_run, StopRequest(STOPPED, "the move of its folder"))
+        status = self.workers[0].status
+        # Not after the loop, nor twice at one step: the script itself may be renaming the folder.
+        is_further = status.in_loop and status.step > self._step_of_move
+        if not self._holds_old_dir or not is_further or self.stopper.stop:
+            return False
+        self._step_of_move = status.step
+        self.say("restarting, as the script may still hold the old run.dir")
+        return True
 
     def _show_progress(self, open_run: RunView) -> None:
         first = self.workers[0]

@@ -41,6 +41,14 @@ class RunView(Protocol):
         """Whether `onward stop` has been called."""
 
     @property
+    def moves(self) -> int:
+        """How often the run folder has been found under another name."""
+
+    @property
+    def has_lent_path(self) -> bool:
+        """Whether a program holds the folder's name, and would not get a new one by a restart."""
+
+    @property
     def is_saving(self) -> bool:
         """Whether a snapshot is being checked or written, which a worker may be waiting for."""
 
@@ -89,7 +97,7 @@ class OpenRun:
         if self._hash_seed == "random":
             self._hash_seed = str(random.randrange(1 << 32))
         self._is_settled = False  # whether the script has had its say on the folder
-        self._is_in_use = False  # whether the script has been told the folder before that
+        self.has_lent_path = False  # whether a program has been told the folder before that
         self.suspect_until = 0  # as in `ResumePoint`
         self.full_size = 0  # the ranks of all machines, with those that are away
         self.settled_run_info: RunInfo | None = None  # once the script has called `start`
@@ -98,7 +106,7 @@ class OpenRun:
     def _open(self, root: Path) -> None:
         self.folder = RunFolder(root, self._launch, self._say)
         self.store = SnapshotStore(self.folder, WriterProcess(self._say))
-        self.status_writer = StatusWriter(self.folder, self._status)
+        self.status_writer = StatusWriter(self.folder, self.store, self._status, supervised=True)
         self._hash_seed = self.folder.record.fixed.get(Fixed.HASH_SEED, self._hash_seed)
         self._resume_point: ResumePoint | None = None
 
@@ -109,6 +117,10 @@ class OpenRun:
     @property
     def stop_requested(self) -> bool:
         return self.status_writer.stop_requested
+
+    @property
+    def moves(self) -> int:
+        return self.folder.moves
 
     @property
     def is_saving(self) -> bool:
@@ -122,7 +134,7 @@ class OpenRun:
         return self.folder.metrics.latest
 
     def log(self, rank: int) -> Path:
-        return self.folder.paths.log(self.folder.journal.attempts, rank)
+        return self.folder.pinned.log(self.folder.journal.attempts, rank)
 
     def environment(self) -> dict[str, str]:
         # Asking whether there is a GPU would otherwise start CUDA, and so rule out warm restarts.
@@ -131,6 +143,7 @@ class OpenRun:
 
     def begin_attempt(self, warm: bool) -> None:
         self.folder.journal.write(Event.ATTEMPT, warm=warm)
+        self.folder.sources.look()
 
     def resume_point(self) -> ResumePoint:
         """Return what the attempt goes on from. It stays the same until it is refreshed."""
@@ -150,14 +163,15 @@ class OpenRun:
 
     def preview(self) -> RunInfo:
         """Return what holds until the script calls `start`, and keep the folder from moving."""
-        self._is_in_use = True
+        self.has_lent_path = True
         return self.current_run_info()
 
     def current_run_info(self) -> RunInfo:
         """Return the folder, settings and config as they stand, settled or not."""
         folder, config = self.folder, self._launch.config
         first_format = folder.record.first_format
-        return RunInfo(folder.paths.root, folder.settings, config, 0, first_format)
+        root, link = folder.paths.root, folder.handle.link
+        return RunInfo(root, folder.settings, config, 0, first_format, link)
 
     def run_info(self, start_request: StartRequest, ranks: int) -> RunInfo:
         """Settle the settings, now that the script's own are known."""
@@ -186,7 +200,7 @@ class OpenRun:
             before.get(key) == now.get(key) for key in ("dir", "name", "root")
         ):
             return
-        if self._is_in_use:
+        if self.has_lent_path:
             raise UsageError(
                 "onward.start was given dir, name or root, but the function already has its folder "
                 "as config.EXP_PATH. Give them as options, or under `onward:` in a config file."
@@ -200,10 +214,10 @@ class OpenRun:
         self._open(self._launch.make_folder(start_request.keywords))
         self.begin_attempt(warm=False)
         with contextlib.suppress(OSError):
-            self.folder.paths.log(self.folder.journal.attempts).write_bytes(output)
+            self.folder.pinned.log(self.folder.journal.attempts).write_bytes(output)
 
     def close(self, state: str, **facts: object) -> None:
         """Wait for the store's writes, record the launch's end as `state`, and free the folder."""
-        self.store.close()
         self.status_writer.close()
+        self.store.close()
         self.folder.close(state, **facts)

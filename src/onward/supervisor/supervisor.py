@@ -257,4 +257,6 @@ class Supervisor:
     def _folder_argument(self) -> str:
         """Return the shortest spelling of the run folder, quoted for a shell."""
         root = self.folder.paths.root
-        return shlex.quote(min(os.fspath(root), os.path.relpath(root), key=len))
+        with contextlib.suppress(OSError):  # The working folder may have been deleted.
+            return shlex.quote(min(os.fspath(root), os.path.relpath(root), key=len))
+        return shlex.quote(os.fspath(root))

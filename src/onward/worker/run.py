@@ -41,7 +41,6 @@ class Run:
     def __init__(self, core: Core, config: Config) -> None:
         attempt = core.attempt
         self.config = config
-        self.dir: Path = attempt.dir
         self.device: torch.device = attempt.device
         self.rank: int = attempt.group.rank
         self.world_size: int = attempt.group.size
@@ -56,6 +55,13 @@ class Run:
         self._loader_names: set[str] = set()  # of those that the script has made
         core.tracked.elsewhere.add(id(self))
         core.state.script.roots[CONFIG] = config
+
+    @property
+    def dir(self) -> Path:
+        """The run's folder, under its present name."""
+        attempt = self._core.attempt
+        attempt.status.knows_dir = True
+        return attempt.folder.path
 
     @property
     def step(self) -> int:

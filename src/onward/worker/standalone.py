@@ -25,9 +25,9 @@ from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
 from onward.protocol.store_api import NonZeroRankStore, Store
 from onward.runs.folder import RunFolder
+from onward.runs.handle import FolderHandle
 from onward.runs.journal import append_event
 from onward.runs.launch import Launch
-from onward.runs.paths import RunPaths
 from onward.runs.record import Command
 from onward.store.snapshots import Poisoned, SnapshotStore
 from onward.tensors.distributed.group import Group
@@ -121,16 +121,17 @@ class Standalone:
         if not isinstance(opened, tuple):
             raise opened or OnwardError("Rank 0 has not opened the run.")
         self.run_info, self.resume_point = opened
+        self.handle = self._held[0].handle if self._held else FolderHandle(self.run_info.dir)
+        self.status.knows_dir = group.size > 1  # The other ranks cannot say whether they do.
         if not group.is_rank_zero:
-            journal = RunPaths(self.run_info.dir).journal
-            self.store = NonZeroRankStore(partial(append_event, journal))
+            self.store = NonZeroRankStore(partial(append_event, self.handle.pinned.journal))
 
     def _open(
         self, launch: Launch, keywords: Mapping[str, Any], ranks: int
     ) -> tuple[RunInfo, ResumePoint]:
         folder = RunFolder(launch.make_folder(keywords), launch, announce)
         self.store = store = SnapshotStore(folder)
-        self._held = folder, store, StatusWriter(folder, self.status)
+        self._held = folder, store, StatusWriter(folder, store, self.status, supervised=False)
         folder.adopt(keywords, ranks, torch.get_num_threads())
         folder.journal.write(Event.ATTEMPT, pid=self._pid)
         threads, first_format = folder.record.fixed[Fixed.THREADS], folder.record.first_format
@@ -138,7 +139,7 @@ class Standalone:
         saved, decisions = store.newest(), list(folder.journal.decisions)
         check = SelfCheck(folder, self.status, len(decisions))
         self._check = _CheckThread(check, self.status, saved.step if saved else 0, ranks)
-        return run_info, ResumePoint(saved, decisions)
+        return run_info, ResumePoint(saved.by_name() if saved and ranks > 1 else saved, decisions)
 
     def attend(self, core: Core) -> None:
         """Keep the time limit for this core, and make its last save when the script ends."""
@@ -182,8 +183,8 @@ class Standalone:
             self._timer.cancel()
         if self._held:
             folder, store, status_writer = self._held
-            store.close()
             status_writer.close()
+            store.close()
             if self._check:
                 self._check.close(state)
             folder.close(state)

@@ -23,8 +23,8 @@ from onward.loop.core import Core
 from onward.protocol.messages import PROBE_VARIABLE, Join, RankInfo, ResumePoint, StartRequest
 from onward.protocol.status import WorkerStatus
 from onward.protocol.store_api import NonZeroRankStore, Store, StoreClient
+from onward.runs.handle import FolderHandle
 from onward.runs.launch import Launch
-from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
 from onward.tensors.seed_watch import WATCH, Seeds
 from onward.worker import fork
@@ -79,7 +79,7 @@ def start(**settings: Any) -> Run:
     seeds = (_Process.seeds or {}) | WATCH.look()
     run = _join(supervisor, keywords, seeds) if supervisor else _stand_alone(keywords, seeds)
     _Process.run, _Process.keywords, _Process.seeds = run, keywords, seeds
-    os.environ[_FOLDER_VARIABLE] = str(run.dir)
+    os.environ[_FOLDER_VARIABLE] = str(core_of(run).attempt.folder.link)
     os.environ[_SEED_VARIABLE] = str(core_of(run).attempt.seeds(Seed.START))
     return run
 
@@ -129,9 +129,8 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any], seeds: See
         store = NonZeroRankStore(store.log_event)
     device, group = framework.set_up(settings, point.rank_info, supervised=True)
     status, first_format = supervisor.status, run_info.first_format
-    attempt = Attempt(
-        run_info.dir, settings, device, store, status, point, True, group, first_format
-    )
+    folder = FolderHandle(run_info.dir, run_info.link)
+    attempt = Attempt(folder, settings, device, store, status, point, True, group, first_format)
     supervisor.core = _make_core(attempt, framework, run_info.threads, seeds)
     config = run_info.config if supervisor.config is None else supervisor.config
     return framework.make_run(supervisor.core, config)
@@ -149,7 +148,7 @@ def _stand_alone(keywords: dict[str, Any], seeds: Seeds) -> Run:
     run_info, point = standalone.run_info, replace(standalone.resume_point, rank_info=rank_info)
     store, status = standalone.store, standalone.status
     attempt = Attempt(
-        run_info.dir,
+        standalone.handle,
         run_info.settings,
         device,
         store,
@@ -183,7 +182,9 @@ def _make_core(attempt: Attempt, framework: Framework, threads: int, seeds: Seed
 
 def _loader_worker_run() -> Run:
     """Make a run for a spawned loader worker: enough to run the script's top level, no more."""
-    paths = RunPaths(Path(os.environ[_FOLDER_VARIABLE]))
+    link = Path(os.environ[_FOLDER_VARIABLE])
+    folder = FolderHandle(link.resolve(), link)
+    paths = folder.pinned
     record = read_record(paths.record)
     launch = Launch(record.command, None, load_saved(paths.config).tree)
     framework = framework_for(Settings.of(launch.given(record.keywords)))
@@ -191,7 +192,7 @@ def _loader_worker_run() -> Run:
     device, group = framework.set_up(settings, RankInfo(), supervised=False)
     store, point = NonZeroRankStore(lambda event, facts: None), ResumePoint(None)
     attempt = Attempt(
-        paths.root,
+        folder,
         settings,
         device,
         store,

@@ -29,7 +29,7 @@ class Corpus:
                 (folder / path.name).symlink_to(path)
         except OSError as error:
             raise OnwardError(
-                f"Cannot make links in {folder}: {error.strerror}. "
+                f"Cannot make links in {folder.resolve()}: {error.strerror}. "
                 "Choose a --dir on a file system that has room, and symbolic links."
             ) from None
 

@@ -278,8 +278,9 @@ class _ShardTask(Task):
         inspector: Inspector,
     ) -> None:
         self._plan, self._turn, self._inspector = plan, turn, inspector
-        self._links, self._lifetimes = supervisor.folder.paths.shard, Lifetimes()
-        command = plan.command_for(turn, self._links, checkpoint)
+        self._links, self._lifetimes = supervisor.folder.pinned.shard, Lifetimes()
+        supervisor.open_run.has_lent_path = True
+        command = plan.command_for(turn, supervisor.folder.paths.shard, checkpoint)
         super().__init__(Program(command.words, str(plan.cwd), command.environment))
 
     def program(self, failure: Failure | None) -> Program:

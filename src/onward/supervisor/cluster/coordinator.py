@@ -146,8 +146,10 @@ class Coordinator:
     def _resume_point_on_disk(self, open_run: OpenRun) -> ResumePoint | None:
         """Wait until the state to go on from is a checkpoint. Return None on a stop."""
         resume_point, has_told = open_run.resume_point(), False
-        if not resume_point.saved or not resume_point.saved.in_memory:
+        if not resume_point.saved:
             return resume_point
+        if not resume_point.saved.in_memory:
+            return replace(resume_point, saved=resume_point.saved.by_name())
         while trouble := open_run.store.flush():
             if not has_told:
                 has_told = True

@@ -258,7 +258,8 @@ class Member(Peers):
 class RemoteRun:
     """The `RunView` of a machine other than 0, for one round: it repeats what machine 0 posts."""
 
-    stop_requested = False  # Machine 0 looks out for `onward stop`.
+    stop_requested = False  # Machine 0 looks out for `onward stop`,
+    moves, has_lent_path = 0, False  # and for a move of the folder.
     is_saving = False
     latest_metrics: Mapping[str, object] = MappingProxyType({})
 
@@ -314,7 +315,7 @@ class RemoteRun:
     def _for_here(self, run_info: RunInfo, own: Settings) -> RunInfo:
         """Put this machine's own settings over those of the run."""
         kept = {name: getattr(own, name) for name in OWN_SETTINGS}
-        return replace(run_info, settings=replace(run_info.settings, **kept))
+        return replace(run_info, settings=replace(run_info.settings, **kept), link=None)
 
 
 class RemoteJournal:
