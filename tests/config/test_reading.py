@@ -205,7 +205,7 @@ def test_other_tools_configs_read_as_those_tools_read_them(write):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_toml_with_the_line_of_each_key(write, encoding):
     text = (
-        'day = 2024-01-05\r\n[opt]  # Why.\r\nlr = 1e-4\r\n"a.b".c = "no"\r\n'
+        'day = 2024-01-05\r\n[opt]  # Why.\r\nlr =\xa01e-4\r\n"a.b".c = "no"\r\n'
         "[[step]]\r\nn = 1\r\n[[step]]\r\nn = [\r\n2]\r\n[step.inner]\r\nk = {x = true}\r\n"
     )
     file = load_saved(write("a.toml", text.encode(encoding)))

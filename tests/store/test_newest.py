@@ -71,6 +71,13 @@ def test_checkpoints_and_load_agree_on_other_names(tmp_path, newest_first):
     assert matching("*", tmp_path)[0] == onward.load(tmp_path).path == tmp_path / newest_first[0]
 
 
+def test_a_folders_own_series_beats_a_model_that_was_saved_inside_it(tmp_path):
+    (tmp_path / "checkpoint-9").mkdir()
+    for name in ("checkpoint-9/pytorch_model.bin", "epoch2.pt"):
+        torch.save({}, tmp_path / name)
+        assert onward.load(tmp_path).path == tmp_path / name
+
+
 def test_load_does_not_take_shards_for_a_series(tmp_path):
     for shard in (1, 2):
         torch.save({}, tmp_path / f"model-0000{shard}-of-00002.pt")

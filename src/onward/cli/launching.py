@@ -48,7 +48,7 @@ def config_options(function: Function) -> Function:
         multiple=True,
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="A YAML or JSON file on top of the usual ones. May be repeated.",
+        help="A YAML, JSON or TOML file on top of the usual ones. May be repeated.",
     )
     overrides = click.option(
         "--set",

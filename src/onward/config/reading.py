@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 # A line's indentation, dashes and key, with the spaces after the key.
-_LINE_START = re.compile(r"^[- \xa0]*+(?:[\w.-]++:[ \xa0]+)?", re.MULTILINE)
+_LINE_START = re.compile(r"^[- \xa0]*+(?:[\w.-]++(?::|[ \xa0]*+=)[ \xa0]+)?", re.MULTILINE)
 _MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 
 # JSON. A string may lack its end here, so that a broken file is still scanned in one pass.

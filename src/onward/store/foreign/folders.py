@@ -217,7 +217,7 @@ def _choose_among(
             [file for file in own if name in re.split(r"[-_.]", file.name)],
         ]
         return _only(folder, next(filter(None, readings), []))
-    if saves:
+    if saves and not any(_has_rolling_name(file) or is_counted(file) for file in own):
         return _with_final_model(model, saves)
     return _choose_newest(folder, _without_repeated(own), model)
 
