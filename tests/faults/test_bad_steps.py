@@ -33,14 +33,6 @@ def test_a_split_is_replayed_after_a_kill_even_if_the_batch_would_now_fit(lab):
     assert "batches split to fit in memory" in output
 
 
-def test_a_repeated_kill_in_one_batch_teaches_the_limit(victim):
-    output = victim.run(faults={"forward 2!": "len(indices) > 4 and kill()"}).finish()
-
-    assert output.count("restart at step 2") == 2
-    assert "likely for memory" in output
-    assert trained_on(victim.folder) == sorted([*range(30)] * 3)
-
-
 @pytest.fixture
 def control_group():
     """A real memory control group of 1.5 GiB below this process's own."""
@@ -60,6 +52,21 @@ def control_group():
     finally:
         wait_for(lambda: not (group / "cgroup.procs").read_text())
         group.rmdir()
+
+
+def test_a_repeated_kill_in_one_batch_teaches_the_limit(control_group, victim):
+    """As a daemon such as earlyoom kills: with the memory nearly full, and uncounted."""
+    victim.lab.enter = control_group
+    hungry = """if len(indices) > 4:
+        from onward.store.free_memory import available_memory
+        hoard.append(torch.ones(available_memory() - (100 << 20), dtype=torch.uint8))
+        time.sleep(1)
+        kill()"""
+    output = victim.run(faults={"forward 2!": hungry}).finish()
+
+    assert output.count("restart at step 2") == 2
+    assert "likely for memory" in output
+    assert trained_on(victim.folder) == sorted([*range(30)] * 3)
 
 
 def test_a_kill_by_the_kernel_teaches_the_limit_at_once(control_group, victim):

@@ -1,6 +1,6 @@
 import pytest
 
-from onward.supervisor.failures import Failure, should_restart
+from onward.supervisor.failures import MOST_KILLS, Failure, following, should_restart
 
 
 def failures(signatures):
@@ -27,3 +27,33 @@ def test_only_tries_that_get_no_further_use_the_budget(signatures, max_restarts,
 
 def test_a_failure_that_no_restart_cures_gets_none():
     assert not should_restart([Failure("", 0, (), exit_code=2)], 99)
+
+
+def test_kills_from_outside_leave_the_budget_alone_but_have_an_end():
+    kill, bug = Failure("", 5, (5, "kill"), from_outside=True), Failure("", 5, (5, "bug"))
+
+    assert should_restart([kill] * (MOST_KILLS - 1), 1)
+    assert not should_restart([kill] * MOST_KILLS, 2)
+    assert should_restart([bug, kill, kill, kill, bug], 2)
+    assert not should_restart([bug, kill, bug, kill, bug], 2)
+    assert not should_restart([kill], 0)
+
+
+@pytest.mark.parametrize(
+    ("steps_made", "faults", "restart"),
+    [
+        ([1, 1, 1], "aaa", False),
+        ([900, 2, 3], "aaa", False),
+        ([12, 12, 12], "aaa", False),
+        ([1, 1, 1], "aba", True),
+        ([1, 1, 40], "aaa", True),
+        ([5, 9, 7, 12], "aaaa", True),
+        ([500] * 9, "a" * 9, True),
+    ],
+)
+def test_a_fault_that_comes_back_soon_after_each_restart_is_a_bug(steps_made, faults, restart):
+    last = None
+    for step, (made, fault) in enumerate(zip(steps_made, faults, strict=True)):
+        failure = Failure("", step, (step,), training=True, fault=(fault,), steps_made=made)
+        last = following(last, failure)
+    assert should_restart([last], 2) == restart

@@ -95,6 +95,15 @@ def is_death_of_worker(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
 
 
+def is_kill_of_worker(error: BaseException) -> bool:
+    """Tell whether this reports a loader worker that got SIGKILL, or went for no known cause."""
+    text = str(error).strip()
+    if is_death_of_worker(error):
+        return "by signal: Killed" in text or text.endswith("exited unexpectedly")
+    is_of_shard = text.startswith("The loader worker that holds the shard")
+    return is_of_shard and text.endswith(f"exit code {-signal.SIGKILL}")
+
+
 class _RequestSampler:
     current: Iterable[Any] = ()
 

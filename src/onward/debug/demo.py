@@ -97,7 +97,7 @@ class Demo:
             for kill in _kills(folder)[told:]:
                 on_kill(kill)
                 told += 1
-            # Two kills at one step would look like the kernel's, for memory.
+            # Each kill is to strike further on than the one before.
             if due and max(due[0], last_step + 2) <= status.step < self.steps - 1:
                 worker = int((folder / "worker.pid").read_text())
                 if worker != last_victim:

@@ -10,7 +10,9 @@ import enum
 import gc
 import inspect
 import sys
-from types import FrameType, TracebackType
+import traceback
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
 
 from onward.introspect.stack import can_read_stacks
 
@@ -25,6 +27,22 @@ class Cause(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+@dataclass(frozen=True)
+class Lines:
+    """The lines of a function from a `for` statement to where an exception has left it."""
+
+    code: CodeType
+    first: int
+    last: int
+
+    def have_raised(self, error: BaseException) -> bool:
+        """Tell whether it was this exception, and not one that the script has caught since."""
+        return any(
+            frame.f_code is self.code and self.first <= line <= self.last
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        )
+
+
 class Caller:
     """The function whose `for` statement drives the generator that makes this object."""
 
@@ -32,6 +50,9 @@ class Caller:
         _, frame = _driving_frames()
         self._frame = frame and (id(frame), frame.f_code)
         self.site = frame and (frame.f_code.co_filename, frame.f_lineno)
+        # False for a call of `next`, which leaves the generator to whoever holds it.
+        self.is_for_statement = bool(frame and _instruction(frame) == "FOR_ITER")
+        self.left: Lines | None = None  # once `cause_of_closing` has found an exception
 
     def cause_of_closing(self) -> Cause:
         """Tell why the generator is being closed. Call this while it is."""
@@ -46,6 +67,8 @@ class Caller:
             return Cause.BREAK
         running = [frame, *(each for each in wrappers if _instruction(each) not in _SUSPENDED)]
         if _instruction(frame) in _RAISING_AGAIN or _has_raised(running):
+            first = self.site[1] if self.site else 0
+            self.left = Lines(frame.f_code, first, frame.f_lineno or sys.maxsize)
             return Cause.EXCEPTION
         return Cause.UNKNOWN  # A wrapper such as `zip` has ended, or a variable has let go.
 

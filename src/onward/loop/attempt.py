@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 
@@ -19,6 +19,15 @@ from onward.store.snapshots import SnapshotFiles
 from onward.tensors.distributed.group import Group
 from onward.tensors.seeds import Generators, stream
 
+E = TypeVar("E", bound=BaseException)
+
+
+class Host(Protocol):
+    """Whatever sees to the end of the script's process."""
+
+    def end_now(self, error: BaseException) -> NoReturn:
+        """End the process as if this exception had reached the top of the script."""
+
 
 @dataclass
 class Attempt:
@@ -26,6 +35,9 @@ class Attempt:
 
     An attempt that goes on from saved state is *resuming* until the script has run up to the place
     where that state was taken. Nothing that it does meanwhile is journalled, logged or saved.
+
+    An attempt is *over* once Onward has raised a stop, a restart or a failure. The script may catch
+    that, to clean up. But if it comes back to train, its process is ended.
     """
 
     folder: FolderHandle
@@ -37,6 +49,7 @@ class Attempt:
     supervised: bool
     group: Group
     first_format: int  # under which the run was begun
+    host: Host | None = None  # None in a notebook, whose process is not Onward's to end
     position: Position = field(default_factory=Position)
 
     def __post_init__(self) -> None:
@@ -45,6 +58,7 @@ class Attempt:
         self.own_lanes = range(self.group.rank, self.settings.lanes, self.group.size)
         # The state that the script is running up to. The core clears it on arrival.
         self.resume_target: SnapshotFiles | None = self.resume_point.saved
+        self.ended_by: BaseException | None = None  # set once it is over
         self._decisions: dict[str, dict[int, list[Entry]]] = defaultdict(dict)
         for decision in self.resume_point.decisions:
             self._remember(decision)
@@ -57,6 +71,20 @@ class Attempt:
         """Tell the user something that every rank knows, once."""
         if self.group.is_rank_zero:
             announce(text)
+
+    def end_with(self, error: E) -> E:
+        """Note that the attempt is over, and return the error for the caller to raise."""
+        if self.host:
+            self.refuse_if_over()
+        self.ended_by = error
+        return error
+
+    def refuse_if_over(self) -> None:
+        """End the process if the script has caught what ended the attempt. It would do so again."""
+        if self.ended_by:
+            if self.host:
+                self.host.end_now(self.ended_by)
+            raise self.ended_by
 
     def set_root_seed(self, seed: int) -> None:
         """Set what all streams follow from: `--seed`, joined with the script's own if any."""

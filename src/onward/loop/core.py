@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from onward.data.batch import Batch
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError
 from onward.format import Event, Label, Moment, Part, RestorePoint, Seed, Tally
+from onward.introspect.unwinding import Lines
 from onward.loop.attempt import Attempt
+from onward.loop.errors import Interrupted
 from onward.loop.fingerprints import WeightSampler
 from onward.loop.guards import LeakGuard, NonFiniteGuard
 from onward.loop.loop_ends import LoopEnds
@@ -135,6 +138,7 @@ class Core:
         self.loop: OpenLoop | None = None
         self.loops_entered = 0
         self.interrupted: OpenLoop | None = None  # a loop that an exception has ended
+        self.interrupted_in: Lines | None = None  # of the script, if that is known
         # For a caller that enters an interrupted loop again: its first step needs a way back too.
         self.snapshot_on_entry = False
         # For a caller that enters an empty loop only to learn how far the run has come.
@@ -160,6 +164,7 @@ class Core:
         self._readers: dict[tuple[str, int], tuple[object, int]] = {}
         self._unsaved_exit: Scope | None = None  # where a loop was left early, until that is saved
         self._pass_has_raised = False  # since the last safe point
+        self._pass_error: BaseException | None = None  # what has left a pass's steps untrained
 
     # Loops
 
@@ -172,6 +177,11 @@ class Core:
         self.abandon_loop()
         earlier = self.interrupted
         is_rewinding = bool(earlier and (self.snapshots.stopped_with or earlier.site == site))
+        if attempt.host:  # In a notebook, it is the user who has chosen to go on.
+            attempt.refuse_if_over()
+            if earlier and not is_rewinding:
+                raise attempt.end_with(Interrupted("a loop"))
+        attempt.ended_by = self._pass_error = None
         if is_rewinding:
             self._rewind()
         self.save_early_exit(even_if_interrupted=True)
@@ -215,17 +225,24 @@ class Core:
             self.snapshots.take_waiting()
         return self.loop
 
-    def end_loop(self, reason: EndReason) -> None:
+    def end_loop(self, reason: EndReason, lines: Lines | None = None) -> None:
         """Leave the open loop, and save its end unless that may be the middle of a step."""
+        if reason != EndReason.FINISHED:
+            self.end_if_signalled(is_leaving=True)
+        else:
+            self._refuse_to_go_on()
+        if self.attempt.ended_by or self._pass_error:
+            reason = EndReason.ERROR
         if reason == EndReason.FINISHED:
             self._close_loop(reason)
             self._save_end_of_loop()
             return
-        if reason == EndReason.UNKNOWN and (self.snapshots.stopped_with or self._pass_has_raised):
+        if reason == EndReason.UNKNOWN and self._pass_has_raised:
             reason = EndReason.ERROR
         self.interrupted = self.loop if reason == EndReason.ERROR else None
-        self._unsaved_exit = self.scope
+        self.interrupted_in, self._unsaved_exit = lines, self.scope
         self._close_loop(reason)
+        self._pass_error = None  # Only now, as its frames may hold the loop's generator.
         if reason == EndReason.BREAK:
             # Python discards what a closing generator raises. The next such call tries again.
             with contextlib.suppress(Exception):
@@ -235,6 +252,16 @@ class Core:
         """End the open loop, if any: the script has moved on, though it holds the iterator."""
         if self.loop:
             self.end_loop(EndReason.UNKNOWN)
+
+    def end_if_signalled(self, is_leaving: bool = False) -> None:
+        """End the attempt as a stop, if the script is quitting on a stop signal that it handled."""
+        if code := self._stop_signals.heard_by_script(is_leaving):
+            self.attempt.ended_by = self.attempt.ended_by or SystemExit(code)
+
+    def _refuse_to_go_on(self) -> None:
+        """Keep a script from training on after it has caught what ended a pass or the attempt."""
+        self.attempt.ended_by = self.attempt.ended_by or self._pass_error
+        self.attempt.refuse_if_over()
 
     def save_early_exit(self, even_if_interrupted: bool = False) -> None:
         """Save the end of a loop that the script has left early, if that is still to do."""
@@ -275,9 +302,13 @@ class Core:
         self.own_seed.watch()
 
     def _save_end_of_loop(self) -> None:
-        self._run_guards()
-        self.snapshots.save_if_stale()
-        self._status.in_loop = self.snapshots.flush() is not None
+        try:
+            self._run_guards()
+            self.snapshots.save_if_stale()
+            self._status.in_loop = self.snapshots.flush() is not None
+        except OnwardError as error:
+            self.attempt.ended_by = error
+            raise
         if self.probe:
             self.probe.after_loop()
 
@@ -318,6 +349,7 @@ class Core:
 
     def end_epoch(self) -> None:
         """End the open epoch. One that the bound on the steps has cut short does not count."""
+        self._refuse_to_go_on()
         self._enter(Scope.LOOP)
         self._count_epoch()
 
@@ -347,6 +379,7 @@ class Core:
 
     def begin_pass(self, name: str) -> str | None:
         """Begin a pass of the open epoch and return its label, or None if it was over before."""
+        self._refuse_to_go_on()
         label = self.label(name)
         self.own_seed.begin_pass()
         self.state.note_identities(RestorePoint.PASS)
@@ -395,19 +428,37 @@ class Core:
         self._status.alive(Phase.SCRIPT)
         self._seed(Seed.AFTER_PASS, label, offset=self.position.epoch)
 
-    def pass_failed(self) -> None:
-        """Note that a pass has raised, so that the loop's end is not taken for a `break`."""
-        self._pass_has_raised = True
+    def pass_failed(self, error: BaseException | None = None) -> None:
+        """Note that a pass has raised, so that the loop's end is not taken for a `break`.
+
+        Give the error if the pass's turns are steps. The epoch then cannot go on without them.
+        """
+        self._pass_has_raised, self._pass_error = True, error or self._pass_error
+
+    def leave_pass(self, by_exception: bool) -> None:
+        """Note that the script is leaving a pass in the middle of a step."""
+        self.end_if_signalled(is_leaving=True)
+        if by_exception:
+            self.pass_failed(Interrupted("a pass"))
 
     # Steps
 
     def safe_point(self, within: str | None = None, pass_ended: bool = False) -> None:
         """Let the guards check, take a snapshot if one is due, and stop if that was asked for."""
-        if self.attempt.resume_target:
+        attempt = self.attempt
+        if attempt.ended_by or self._pass_error:
+            self._refuse_to_go_on()
+        if attempt.resume_target:
             self.finish_resume()
+        if self._status.steps_here == 1:  # The first step may have installed handlers.
+            self._stop_signals.catch(True)
         self.position.within, self._pass_has_raised = within, False
-        self._run_guards()
-        self.snapshots.at_safe_point(pass_ended)
+        try:
+            self._run_guards()
+            self.snapshots.at_safe_point(pass_ended)
+        except OnwardError as error:
+            attempt.ended_by = error
+            raise
 
     def begin_step(self, owner: object, name: str = Label.TRAINING_LOADER) -> bool:
         """Open a step and seed it. False, the step being over, if the journal says to skip it."""
@@ -517,6 +568,8 @@ class Core:
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
         """Run a validation pass, whose random draws leave the training's alone."""
+        if self.scope == Scope.EPOCH and not sys.exception():
+            self._refuse_to_go_on()
         before, self.is_validating = self.is_validating, True
         try:
             with self.attempt.generators.preserved(), self._status.during(Phase.VALIDATION):
@@ -617,6 +670,6 @@ class Core:
         self.resources.close()
         self.snapshots.close()
         self.leaks.close()
-        self._stop_signals.catch(False)
+        self._stop_signals.close()
         self.unseen_training.watch(False)
         self.attempt.group.close()

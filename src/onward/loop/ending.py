@@ -9,19 +9,27 @@ _INTERRUPTED = (
 )
 
 
-def finish_run(core: Core, even_if_interrupted: bool) -> None:
+def finish_run(core: Core, exit: SystemExit | None = None) -> None:
     """Make the last save after a script that has ended without an error, or raise.
 
-    With `even_if_interrupted`, a loop that an exception ended counts as one that `break` ended.
+    `exit` is what has ended the script, if that is known. If the script raised it in a loop, of its
+    own accord, it counts as a `break`. Afterwards `attempt.ended_by` tells whether the script has
+    caught a stop, a restart or a failure, which then is its true end.
     """
     attempt, snapshots = core.attempt, core.snapshots
+    core.abandon_loop()
+    core.end_if_signalled(is_leaving=exit is not None)
+    if attempt.ended_by and not snapshots.stopped_with:
+        return
     if not core.tracked.frozen:  # A script with no loop must not pass off random weights.
         core.starting_weights.require()
         core.unseen_training.end_without_loop(snapshots.save_requested)
-    core.abandon_loop()
     if not snapshots.stopped_with:
-        core.save_early_exit(even_if_interrupted)
-    if not attempt.is_resuming:
+        lines = core.interrupted_in
+        core.save_early_exit(even_if_interrupted=bool(exit and lines and lines.have_raised(exit)))
+    # The other ranks may be anywhere, and would take the wait for the disk for a different way.
+    is_alone = core.interrupted and not snapshots.stopped_with and attempt.group.size > 1
+    if not (attempt.is_resuming or is_alone):
         is_between_loops = core.tracked.frozen and not core.interrupted
         if (late := core.tracked.too_late) and snapshots.save_requested:
             snapshots.save_requested = False

@@ -22,6 +22,17 @@ class Diverged(OnwardError):
         self.step = step
 
 
+class Interrupted(OnwardError):
+    """The script has gone on after an exception that left steps untrained."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"An exception has ended {what} in the middle of a step, and the script has caught it "
+            "and gone on, which would leave the other steps untrained. Let the exception through, "
+            "or catch it inside the loop. To end a pass or a loop early, use break."
+        )
+
+
 _IN_UPDATE = "_onward_in_update"
 
 

@@ -51,7 +51,7 @@ class NonFiniteGuard:
         own = next(self._tracked.nonfinite_weights(), None)
         for weight in attempt.group.exchange(own, "run.update"):
             if weight:
-                raise Poisoned(weight, attempt.position.step + 1)
+                raise attempt.end_with(Poisoned(weight, attempt.position.step + 1))
         attempt.record_decision(Event.NONFINITE_UPDATE, all_know=True, work=update, cause=what)
         self._skips.nonfinite(what.capitalize())
         attempt.say(f"skipped: an update of step {attempt.position.step}, as {what} is non-finite")
@@ -169,9 +169,10 @@ class LeakGuard:
 
     def _act(self, cause: str) -> None:
         if self._attempt.settings.on_leak == "fail":
-            raise OnwardError(f"Leak: {cause}, and --on-leak is fail. Look for what keeps growing.")
+            text = f"Leak: {cause}, and --on-leak is fail. Look for what keeps growing."
+            raise self._attempt.end_with(OnwardError(text))
         if self._attempt.supervised:
-            raise Restart(cause)
+            raise self._attempt.end_with(Restart(cause))
         announce(f"{cause}. Under `onward run`, a restart would now win it back.")
         self._on = False
 

@@ -71,7 +71,8 @@ def _loop(core: Core, turns: Turns, max_steps: int | None) -> Turns:
     except BaseException as error:
         if core.loop is loop:
             is_closed = isinstance(error, GeneratorExit)
-            core.end_loop(_REASONS[caller.cause_of_closing()] if is_closed else EndReason.ERROR)
+            reason = _REASONS[caller.cause_of_closing()] if is_closed else EndReason.ERROR
+            core.end_loop(reason, caller.left)
         raise
     core.end_loop(EndReason.FINISHED)
 
@@ -107,6 +108,7 @@ def _steps_as_pass(core: Core, count: int) -> Turns:
         return
     owner, done = object(), core.position.steps_in_epoch.get(label, 0)
     core.expect(count - done, count)
+    caller = Caller()
     try:
         while True:
             is_over = done >= count or bool(core.probe and core.probe.ends_pass(done, drives=True))
@@ -117,6 +119,9 @@ def _steps_as_pass(core: Core, count: int) -> Turns:
             if core.begin_step(owner):
                 yield done - 1
                 core.end_step()
+    except GeneratorExit:
+        core.leave_pass(caller.is_for_statement and caller.cause_of_closing() == Cause.EXCEPTION)
+        raise
     finally:
         if core.step_owner is owner:
             core.end_step()

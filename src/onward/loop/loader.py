@@ -22,6 +22,7 @@ from onward.data.collate import Collation
 from onward.data.spec import LoaderSpec
 from onward.errors import UsageError
 from onward.format import Event, Label, LoaderKey, Part, Seed, Tally
+from onward.introspect.unwinding import Caller, Cause
 from onward.loop.core import Core, Scope
 from onward.loop.position import Cursor
 from onward.protocol.status import Phase
@@ -91,6 +92,7 @@ class Pass:
     def turns(self) -> Iterator[Any]:
         """Yield the batches. Each turn of this loop is one whole step, if the pass drives."""
         core, loader, status = self._core, self._loader, self._attempt.status
+        caller = Caller()
         try:
             if self._attempt.resume_target:
                 yield from self._lead_up_to_resume()
@@ -109,9 +111,13 @@ class Pass:
                             core.end_step()
                 else:
                     return
+        except GeneratorExit:
+            if core.step_owner is self:
+                is_known = caller.is_for_statement
+                core.leave_pass(is_known and caller.cause_of_closing() == Cause.EXCEPTION)
+            raise
         except BaseException as error:
-            if not isinstance(error, GeneratorExit):
-                core.pass_failed()
+            core.pass_failed(error if self._label else None)
             raise
         finally:
             self.close()

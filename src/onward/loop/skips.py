@@ -61,11 +61,12 @@ class Skips:
         self._last_reason = f"sample {key} of {loader} {why.rstrip('.')}"
         allowed = self._attempt.settings.max_bad_samples
         if len(skipped) > allowed.count and len(skipped) > allowed.share * (total or 0):
-            raise OnwardError(
+            error = OnwardError(
                 f"Too many bad samples: {len(skipped):,}{f' of {total:,}' if total else ''}, where "
                 f"--max-bad-samples allows {allowed.count} or {allowed.share:.3g} of the data. "
                 f"The last: {self._last_reason}. Mend the data, or raise the setting."
             )
+            raise self._attempt.end_with(error)
         if is_news and skipped[str(key)] == 1:
             announce(f"skipped: {self._last_reason}")
 
@@ -77,10 +78,11 @@ class Skips:
         self._in_a_row = (step, lost if all_lost else 0)
         enough = max(self._attempt.settings.max_bad_samples.count, 10)
         if all_lost and (lost > enough or len(self._samples[loader]) == total):
-            raise OnwardError(
+            error = OnwardError(
                 f"None of the last {counted(lost, 'sample')} could be used: {self._last_reason}. "
                 "Check the data's path, or whether the model fits in memory at all."
             )
+            raise self._attempt.end_with(error)
 
     def nonfinite(self, what: str) -> None:
         """Count an update or a whole step that is left out, and fail if there are too many."""
@@ -94,12 +96,13 @@ class Skips:
         in_a_row = len(recent) > limit and recent[-limit - 1] == step - limit
         if in_a_row or len(recent) > _SCATTERED * limit or self.steps_left_out > limit:
             steps = recent[-limit - 1 :] if in_a_row else recent
-            raise Diverged(
+            error = Diverged(
                 f"{what} is non-finite in {counted(len(steps), 'step')} of "
                 f"{step - steps[0] + 1}, first at step {steps[0]}; --max-nonfinite is {limit}. "
                 "Look at that step, or lower the learning rate.",
                 steps[0],
             )
+            raise self._attempt.end_with(error)
 
     def report(self) -> None:
         """Say what this rank has split or skipped in all, if anything."""

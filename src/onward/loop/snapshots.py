@@ -46,6 +46,7 @@ class Snapshots:
         self._revision = 0  # of the position in the newest snapshot
         self._snapshot_at = 0.0
         self._save_step = self._save_epoch = math.inf
+        self._last_chance = attempt.resume_point.save_at  # a step
         self._began = time.monotonic()
         self._reserve: Snapshot | None = None  # filled but not published; see `_at_end_of_pass`
         self._pass_ended_at: float | None = None
@@ -111,6 +112,12 @@ class Snapshots:
             self._revision, self.save_requested = self._position.revision, False
             self._stop(max(stops))
 
+    def publish_reserve(self) -> None:
+        """Save the end of the last pass, as the run has failed for good in what follows it."""
+        reserve, self._reserve = self._reserve, None
+        if reserve and reserve.step == self._position.step:
+            self._store.publish(reserve, True)
+
     def request_save(self) -> None:
         """Ask for a checkpoint at the next safe point."""
         if not self._attempt.is_resuming:
@@ -171,15 +178,22 @@ class Snapshots:
         return self.save_requested or is_planned
 
     def _at_end_of_pass(self, now: float) -> None:
-        """Fill a reserve snapshot, which is published only if a stop comes in a long validation.
+        """Fill a reserve snapshot, for a stop in a long validation or a failure for good.
 
         A resume from here would skip the pass, and leave the variables that its steps set unset.
         So the next safe point is the better one, unless it is far off.
         """
         self._pass_ended_at = now
-        is_wanted = self._gap > _SHORT_WAIT and self.can_take()
-        if all(self._group.exchange(is_wanted, "the end of a pass")):
-            self._reserve = self._fill(wait=False)
+        is_last_chance = self._position.step == self._last_chance and self._is_stale()
+        is_wanted = (is_last_chance or self._gap > _SHORT_WAIT) and self.can_take()
+        if not all(self._group.exchange(is_wanted, "the end of a pass")):
+            return
+        if is_last_chance:
+            self._take(save=True)
+            return
+        # A validation that cannot work fails the first time, and there may be no second attempt.
+        can_restart = self._attempt.supervised and self._attempt.settings.max_restarts
+        self._reserve = self._fill(wait=self._gap == math.inf and not can_restart)
 
     def _take(self, save: bool) -> None:
         began = time.monotonic()
@@ -198,10 +212,13 @@ class Snapshots:
 
     def _plan_next_save(self) -> None:
         every, position = self._attempt.settings.save_every, self._position
+        self._save_step = math.inf
         if every.steps:
             self._save_step = (position.step // every.steps + 1) * every.steps
         if every.epochs:
             self._save_epoch = (position.epoch // every.epochs + 1) * every.epochs
+        if self._last_chance is not None and position.step < self._last_chance:
+            self._save_step = min(self._save_step, self._last_chance)
 
     def _fill(self, wait: bool, name: str | None = None) -> Snapshot | None:
         """Copy the state into the store without publishing it. None if there is no room now."""
@@ -224,7 +241,7 @@ class Snapshots:
     def _stop(self, code: int, retake: bool = True) -> None:
         self.retry_final_save(retake)
         self.stopped_with = code
-        raise SystemExit(code)
+        raise self._attempt.end_with(SystemExit(code))
 
 
 class Capture:

@@ -115,6 +115,8 @@ class ResumePoint:
     # Up to this step, weights are checked after every step, to find the one that spoils them.
     suspect_until: int = 0
     rank_info: RankInfo = RankInfo()
+    # The step at which this attempt, the last, will likely fail. It saves all that it can first.
+    save_at: int | None = None
 
 
 @dataclass(frozen=True)
@@ -129,3 +131,5 @@ class Crash:
     caused_by_peer: bool = False  # it has only lost its connection to another rank
     signature: str = ""  # the same for each occurrence of one bug, whatever its message says
     step: int | None = None  # the step to look at, if not the one at which the worker stands
+    origin: str = ""  # the exception's type and where it was raised, if it may be a bug
+    by_killed_child: bool = False  # it has lost a loader worker to a SIGKILL

@@ -64,6 +64,7 @@ class WorkerStatus(ctypes.Structure):
         ("first_sample", ctypes.c_int64),
         ("samples", ctypes.c_int64),  # 0 when nothing that could be split is in flight
         ("backward", ctypes.c_int64),
+        ("on_device", ctypes.c_int64),  # whether pieces take a GPU's memory, and not the host's
         ("size", ctypes.c_double),
         ("varies", ctypes.c_int64),  # whether the device may give other bits for the same step
         ("fingerprints", ctypes.c_int64),  # how many have been written to the ring
@@ -90,8 +91,10 @@ class WorkerStatus(ctypes.Structure):
         finally:
             self.alive(before)
 
-    def piece_in_flight(self) -> dict[str, Any]:
-        """Return the facts for an out-of-memory decision about what is being computed."""
+    def piece_in_flight(self) -> dict[str, Any] | None:
+        """Return the facts for an out-of-memory decision, if a piece takes the host's memory."""
+        if self.on_device or not (self.samples and self.phase in (Phase.STEP, Phase.VALIDATION)):
+            return None
         names = ("work", "first_sample", "samples", "size")
         return {"step": self.work_step, **{name: getattr(self, name) for name in names}}
 

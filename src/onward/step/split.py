@@ -97,6 +97,7 @@ class Splitter:
     def __init__(self, core: Core) -> None:
         self._core, self._attempt, self._tracked = core, core.attempt, core.tracked
         self._status = core.attempt.status
+        self._status.on_device = core.attempt.device.type != "cpu"
         self._decisions = core.attempt.decisions(Event.OUT_OF_MEMORY)
         self._limits: dict[str, Limit] = {}
         self._work = 0  # tells the batch in hand from the others at the same step
@@ -221,7 +222,8 @@ class Splitter:
             Event.OUT_OF_MEMORY, **failure, limit=purpose, restart=together
         )
         if together:
-            raise Restart(f"memory ran out for a batch of size {failure['size']:,.0f}")
+            cause = f"memory ran out for a batch of size {failure['size']:,.0f}"
+            raise self._attempt.end_with(Restart(cause))
 
     def _refuse_uncollated(self, pieces: list[Piece]) -> None:
         for piece in pieces:

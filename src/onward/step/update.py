@@ -219,7 +219,8 @@ class Updater:
             if not (is_out_of_memory(error) and divisible):
                 raise
             self._splitter.blame(max(divisible, key=lambda piece: piece.size))
-            raise Restart("memory ran out in the middle of an optimizer step") from None
+            restart = Restart("memory ran out in the middle of an optimizer step")
+            raise self._attempt.end_with(restart) from None
         finally:
             hand_written.in_update = False
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 _ROOT = Path("/sys/fs/cgroup")
+_SHORT = 0.1  # of a limit
 
 
 class _Files(NamedTuple):
@@ -44,18 +45,28 @@ def _counters(path: Path) -> dict[str, int]:
     return {key: int(value) for key, value in map(str.split, path.read_text().splitlines())}
 
 
-def available_memory() -> int:
-    """Return the bytes that are free under the tightest limit. File caches count as free."""
+def _rooms() -> list[tuple[int, int]]:
+    """Return the free bytes and all bytes under each limit. File caches count as free."""
     machine = psutil.virtual_memory()
-    free = machine.available
+    rooms = [(machine.available, machine.total)]
     for folder, files in _groups():
         with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads as "max".
             limit = int((folder / files.limit).read_text())
             if limit < machine.total:
                 counters = _counters(folder / "memory.stat")
                 cache = sum(counters[key] for key in files.cache_keys)
-                free = min(free, limit - int((folder / files.usage).read_text()) + cache)
-    return max(free, 0)
+                rooms.append((limit - int((folder / files.usage).read_text()) + cache, limit))
+    return rooms
+
+
+def available_memory() -> int:
+    """Return the bytes that are free under the tightest limit."""
+    return max(min(free for free, _ in _rooms()), 0)
+
+
+def is_memory_short() -> bool:
+    """Tell whether the memory has nearly run out, under any limit."""
+    return any(free < _SHORT * limit for free, limit in _rooms())
 
 
 def kernel_kills() -> int:

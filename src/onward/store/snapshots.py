@@ -116,6 +116,12 @@ class SnapshotStore:
             )
         return None
 
+    def keep_one_slot(self) -> None:
+        """Give up the second slot, as the machine's memory has run out."""
+        with self._changed:
+            self._drop_claim()
+            self._shrink_to(1)
+
     def _report_damage(self, path: Path, reason: str) -> None:
         self._folder.say(f"checkpoint {path.name} is damaged: {reason}")
         self._folder.journal.write(Event.DAMAGED_CHECKPOINT, name=path.name, cause=reason)

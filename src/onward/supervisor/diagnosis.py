@@ -1,15 +1,18 @@
-"""Turns how a worker ended into an `AttemptOutcome`, and finds out if a kill was for memory."""
+"""Turns how a worker ended into an `AttemptOutcome`."""
 
 import signal
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onward.errors import INTERRUPTED, STOPPED, WRONG_USAGE
-from onward.format import Event
 from onward.protocol.messages import STOP_SIGNALS
 from onward.protocol.status import Phase
-from onward.runs.journal import Journal
-from onward.supervisor.failures import AttemptOutcome, Failure, FailureKind, KillEvidence
+from onward.supervisor.failures import (
+    AttemptOutcome,
+    Failure,
+    FailureKind,
+    KillEvidence,
+    MemoryEvidence,
+)
 from onward.supervisor.watchdog import Hang
 from onward.supervisor.worker import Worker
 
@@ -26,12 +29,12 @@ class Ending:
 
 
 def outcome_of(
-    ending: Ending, accepted: frozenset[int], stop: int | None, kernel_counted: bool
+    ending: Ending, accepted: frozenset[int], stop: int | None, memory: MemoryEvidence
 ) -> AttemptOutcome:
     """Judge whether an ending is success, a stop or a failure.
 
-    `stop` is the exit code of a stop, if one was asked for. `kernel_counted` says that the kernel
-    has counted a kill for memory during the attempt.
+    `stop` is the exit code of a stop, if one was asked for. `memory` is what was seen of the
+    machine's memory at the end of the attempt.
     """
     worker, how = ending.worker, ending.how
     is_complete = worker.status.phase == Phase.DONE or not worker.pid
@@ -43,10 +46,10 @@ def outcome_of(
         stop = stop or by_signal or (how if how in (STOPPED, INTERRUPTED) else None)
     if how is None or (stop and not (worker.crash and worker.crash.exit_code)):
         return AttemptOutcome(stop=stop)
-    return AttemptOutcome(failure=_diagnose(worker, how, kernel_counted))
+    return AttemptOutcome(failure=_diagnose(worker, how, memory))
 
 
-def _diagnose(worker: Worker, how: int | Hang, kernel_counted: bool) -> Failure:
+def _diagnose(worker: Worker, how: int | Hang, memory: MemoryEvidence) -> Failure:
     """Describe a worker's failure, from its hang, its last message or its exit code."""
     status, crash = worker.status, worker.crash
     step = status.step
@@ -70,22 +73,35 @@ def _diagnose(worker: Worker, how: int | Hang, kernel_counted: bool) -> Failure:
             planned=crash.planned,
             suspect_until=crash.suspect_until,
             caused_by_peer=crash.caused_by_peer,
+            kill=KillEvidence(memory, None) if crash.by_killed_child else None,
+            fault=(crash.origin,) if crash.origin else (),
         )
     elif how == -signal.SIGKILL:
-        is_computing = status.samples and status.phase in (Phase.STEP, Phase.VALIDATION)
-        kill = KillEvidence(kernel_counted, status.piece_in_flight() if is_computing else None)
+        kill = KillEvidence(memory, status.piece_in_flight())
         signature = (step, _moment_of_kill(worker))
         failure = Failure("killed by SIGKILL", step, signature, FailureKind.KILLED, kill=kill)
     elif how < 0:
         report = worker.stacks().strip()
         failure = Failure(_signal_cause(-how), step, (step, how), FailureKind.SIGNAL, report)
+        # Anyone may send a signal, so it takes more for two to be the same fault.
+        line = report.partition("Current thread")[2].splitlines()[1:2]
+        failure = replace(failure, fault=(how, status.steps_here, *line))
     else:
         cause = f"exit code {how}" if how else "exit before the last save"
         kind = FailureKind.KILLED if how == _SIGKILL_IN_A_SHELL else FailureKind.EXIT_CODE
         # By custom 2 means wrong arguments, which no restart will mend.
         final = WRONG_USAGE if how == WRONG_USAGE and not worker.began else None
         failure = Failure(cause, step, (step, how), kind, exit_code=final)
-    return replace(failure, training=worker.began, rank=worker.rank)
+        if kind is FailureKind.EXIT_CODE:
+            failure = replace(failure, fault=(how,))
+    return replace(
+        failure,
+        training=worker.began,
+        rank=worker.rank,
+        steps_made=status.steps_here,
+        # A plain program shows no progress, so its kills cannot be told from a crash at its start.
+        from_outside=failure.kill is not None and worker.will_join,
+    )
 
 
 def _moment_of_kill(worker: Worker) -> tuple[object, ...]:
@@ -107,24 +123,3 @@ def _signal_cause(number: int) -> str:
     if named in _SIGNAL_WORDS:
         return f"{_SIGNAL_WORDS[named]} ({named.name})"
     return f"killed by {named.name}"
-
-
-def blame_memory(failure: Failure, history: Sequence[Failure], journal: Journal) -> Failure:
-    """Journal that the piece in flight is too large, if a SIGKILL was evidently for memory.
-
-    The evidence is that the kernel has counted a kill for memory, or that the same work was killed
-    before. Less will not do, as a needless split would change the result. Returns the failure,
-    which is a planned restart if there is now a decision to replay.
-    """
-    if not failure.kill:
-        return failure
-    counted, piece = failure.kill.counted, failure.kill.piece
-    is_repeat = any(earlier.signature[:2] == failure.signature[:2] for earlier in history)
-    if not (counted or is_repeat):
-        return failure
-    if not piece:
-        return replace(failure, cause="killed by the kernel for memory") if counted else failure
-    journal.write(Event.OUT_OF_MEMORY, **piece, restart=True)
-    cause = "killed by the kernel for memory" if counted else "killed again, likely for memory"
-    cause += f", with a batch of size {piece['size']:,.0f}"
-    return replace(failure, cause=cause, planned=True)

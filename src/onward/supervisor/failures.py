@@ -2,10 +2,16 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onward.format import FailedBy
+
+# So many kills in a row that get no further are no accident: something lies in wait for the run.
+MOST_KILLS = 30
+# A fault comes soon after a restart if it is within the first few steps, or within the second
+# number and after just as many as the last time.
+_SOON, _SOON_IF_REGULAR = 3, 20
 
 
 class FailureKind(enum.Enum):
@@ -20,12 +26,20 @@ class FailureKind(enum.Enum):
     SUPERVISOR = FailedBy.SUPERVISOR  # found by a supervisor or a job, not by a worker's end
 
 
+class MemoryEvidence(enum.Enum):
+    """What was seen of the machine's memory just before a kill."""
+
+    NONE = enum.auto()
+    SHORT = enum.auto()  # It had nearly run out, which is when a daemon such as earlyoom kills.
+    COUNTED = enum.auto()  # The kernel has counted a kill for memory.
+
+
 @dataclass(frozen=True)
 class KillEvidence:
     """What is known about a SIGKILL, to tell whether it was for memory."""
 
-    counted: bool  # by the kernel, as one for memory
-    piece: dict[str, Any] | None  # of a batch, if one was in flight
+    memory: MemoryEvidence
+    piece: dict[str, Any] | None  # of a batch, if one was in flight in the host's memory
 
 
 @dataclass(frozen=True)
@@ -46,14 +60,40 @@ class Failure:
     rank: int = 0
     caused_by_peer: bool = False  # This rank has only lost another, or waited for it.
     kill: KillEvidence | None = None
+    from_outside: bool = False  # a kill that nothing in the run explains
+    # What has gone wrong, whatever the step. Empty unless it may be a bug of the script's.
+    fault: tuple[object, ...] = ()
+    steps_made: int = 0  # by the attempt
+    in_a_row: int = 1  # attempts that this fault has ended; see `following`
+
+
+def following(previous: Failure | None, failure: Failure) -> Failure:
+    """Count a failure as one more in a row, if its fault has come back soon after the restart.
+
+    Some bugs strike at the second step of any process, such as a missing `detach`. Restarts would
+    carry the run past them one step at a time, to a result that the script cannot give.
+    """
+    if not (previous and failure.training and failure.fault and failure.fault == previous.fault):
+        return failure
+    is_regular = previous.steps_made == failure.steps_made <= _SOON_IF_REGULAR
+    if is_regular or failure.steps_made <= _SOON:
+        return replace(failure, in_a_row=previous.in_a_row + 1)
+    return failure
 
 
 def repeats_without_progress(history: Sequence[Failure]) -> int:
     """Count the tries in a row that have got no further.
 
     Those are the trailing failures that repeat an earlier signature, plus the one before them
-    unless it was a planned restart.
+    unless it was a planned restart, or else those that are `in_a_row`. Kills from outside are
+    counted apart from all other failures.
     """
+    last = history[-1]
+    alike = [failure for failure in history if failure.from_outside == last.from_outside]
+    return max(_repeats(alike), last.in_a_row if last.fault else 0)
+
+
+def _repeats(history: Sequence[Failure]) -> int:
     tries = 0
     for number in reversed(range(len(history))):
         failure = history[number]
@@ -65,7 +105,15 @@ def repeats_without_progress(history: Sequence[Failure]) -> int:
 
 def should_restart(history: Sequence[Failure], max_restarts: int) -> bool:
     """Decide whether the last failure in `history` is worth another try."""
-    return history[-1].exit_code is None and repeats_without_progress(history) <= max_restarts
+    last = history[-1]
+    if last.from_outside and max_restarts:
+        max_restarts = max(max_restarts, MOST_KILLS - 1)
+    return last.exit_code is None and repeats_without_progress(history) <= max_restarts
+
+
+def is_last_try(history: Sequence[Failure], max_restarts: int) -> bool:
+    """Tell whether the run fails for good if the last failure in `history` comes once more."""
+    return bool(history) and not should_restart([*history, history[-1]], max_restarts)
 
 
 def must_restart_cold(failure: Failure | None, history: Sequence[Failure]) -> bool:
@@ -76,7 +124,7 @@ def must_restart_cold(failure: Failure | None, history: Sequence[Failure]) -> bo
     if failure is None:
         return True
     is_early = not failure.training and failure.kind is not FailureKind.MACHINE_LOST
-    return is_early and len(history) > 1
+    return is_early and not failure.from_outside and len(history) > 1
 
 
 def still_relevant(history: Sequence[Failure], resumed_at: int) -> list[Failure]:

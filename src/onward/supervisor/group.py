@@ -16,10 +16,10 @@ from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.messages import REGROUP, ConfigRequest, Join, StartRequest
 from onward.protocol.status import Phase, shared_file
 from onward.protocol.store_api import Began
-from onward.store.free_memory import kernel_kills
 from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.diagnosis import Ending, outcome_of
-from onward.supervisor.failures import AttemptOutcome, Failure
+from onward.supervisor.failures import AttemptOutcome, Failure, MemoryEvidence
+from onward.supervisor.memory_kills import MemoryWatch
 from onward.supervisor.open_run import OpenRun, RunView
 from onward.supervisor.output import Display, ProgressReport, Relay
 from onward.supervisor.ranks import LOOPBACK, RankLayout, gpu_environment, listen, process_count
@@ -90,6 +90,7 @@ class WorkerGroup:
         self._events: Events = queue.SimpleQueue()
         self._has_warned_of_cold = False
         self._watchdog = Watchdog()
+        self._memory = MemoryWatch()
         self.rank_layout = RankLayout(1, 1)
         self._peers = Peers()
         self._script_settings: Settings | None = None  # if they ask for other processes
@@ -152,7 +153,7 @@ class WorkerGroup:
         `accepted` are the exit codes that mean success.
         """
         self._peers, self._is_regrouping = peers, False
-        kills_before = kernel_kills()
+        self._memory = MemoryWatch()
         self._start(open_run, program, rank_layout, cold)
         open_run.resume_point()  # A checkpoint can be verified while the workers start.
         try:
@@ -162,7 +163,7 @@ class WorkerGroup:
         stop = self.stopper.poll(open_run)
         if self._is_regrouping and ending.how == REGROUP:
             return AttemptOutcome(stop=stop, again=True)
-        return outcome_of(ending, accepted, stop, kernel_kills() > kills_before)
+        return outcome_of(ending, accepted, stop, self._memory.evidence())
 
     def _start(
         self, open_run: RunView, program: Program, rank_layout: RankLayout, cold: bool
@@ -319,6 +320,7 @@ class WorkerGroup:
         self.handle_ctrl_z()
         if self._must_restart_for_move(open_run):
             return Ending(self.workers[0], None)
+        self._memory.tick()
         if self.stopper.poll(open_run) and self.stopper.is_past_waiting(open_run.settings.grace):
             return Ending(self.workers[0], None)
         if self._peers.tick() and self._events.empty():
@@ -374,7 +376,7 @@ class WorkerGroup:
     def examine(self) -> AttemptOutcome:
         """Dump the workers' stacks, and return this machine's share in a hang of all machines."""
         if hang := self._watchdog.examine(self._running()):
-            return outcome_of(Ending(hang.worker, hang), frozenset(), None, False)
+            return outcome_of(Ending(hang.worker, hang), frozenset(), None, MemoryEvidence.NONE)
         return AttemptOutcome()
 
     def expect_regroup(self) -> None:

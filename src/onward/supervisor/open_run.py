@@ -99,6 +99,7 @@ class OpenRun:
         self._is_settled = False  # whether the script has had its say on the folder
         self.has_lent_path = False  # whether a program has been told the folder before that
         self.suspect_until = 0  # as in `ResumePoint`
+        self.save_at: int | None = None  # as in `ResumePoint`
         self.full_size = 0  # the ranks of all machines, with those that are away
         self.settled_run_info: RunInfo | None = None  # once the script has called `start`
         self._open(launch.make_folder({}))
@@ -149,7 +150,9 @@ class OpenRun:
         """Return what the attempt goes on from. It stays the same until it is refreshed."""
         if not self._resume_point:
             decisions = list(self.folder.journal.decisions)
-            self._resume_point = ResumePoint(self.store.newest(), decisions, self.suspect_until)
+            self._resume_point = ResumePoint(
+                self.store.newest(), decisions, self.suspect_until, save_at=self.save_at
+            )
         return self._resume_point
 
     def refresh_resume_point(self) -> ResumePoint:

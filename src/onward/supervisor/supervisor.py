@@ -16,17 +16,19 @@ from onward.runs.launch import Launch
 from onward.store.snapshots import Poisoned, SnapshotFiles
 from onward.supervisor.cluster.coordinator import Coordinator
 from onward.supervisor.cluster.member import Member
-from onward.supervisor.diagnosis import blame_memory
 from onward.supervisor.failures import (
     AttemptOutcome,
     Failure,
     FailureKind,
+    following,
+    is_last_try,
     must_restart_cold,
     repeats_without_progress,
     should_restart,
     still_relevant,
 )
 from onward.supervisor.group import SingleMachine, WorkerGroup
+from onward.supervisor.memory_kills import blame_memory
 from onward.supervisor.open_run import OpenRun
 from onward.supervisor.output import Display
 from onward.supervisor.ranks import coordinator_address
@@ -125,14 +127,14 @@ class Supervisor:
                 if not outcome.failure:
                     raise RunOver(outcome.stop or FAILED)
 
-                failure = self._record_failure(outcome.failure, task, history)
+                failure = self._record_failure(following(failure, outcome.failure), task, history)
                 if failure.kind is not FailureKind.MACHINE_LOST:
                     history.append(failure)
                     if not should_restart(history, self.folder.settings.max_restarts):
                         tries = repeats_without_progress(history)
                         raise RunOver(failure.exit_code or FAILED, failure, tries)
 
-                saved = self._prepare_restart(failure)
+                saved = self._prepare_restart(failure, history)
                 if saved and failure.training:
                     history = still_relevant(history, saved.step)
         except OnwardError:
@@ -178,10 +180,16 @@ class Supervisor:
         )
         return failure
 
-    def _prepare_restart(self, failure: Failure) -> SnapshotFiles | None:
+    def _prepare_restart(
+        self, failure: Failure, history: Sequence[Failure]
+    ) -> SnapshotFiles | None:
         """Choose the state that the next attempt goes on from, and return it."""
         self._worker_group.log_report(failure)
         self.open_run.suspect_until = max(self.open_run.suspect_until, failure.suspect_until)
+        is_last = failure.training and is_last_try(history, self.folder.settings.max_restarts)
+        self.open_run.save_at = failure.step if is_last and not failure.planned else None
+        if failure.kill and not (failure.from_outside or failure.planned) and failure.training:
+            self.open_run.store.keep_one_slot()  # Memory has run out, and no split will help.
         saved = self.open_run.refresh_resume_point().saved
         self._restarts += 1
         self._reporter.restarting(failure, self._cause(failure), saved)

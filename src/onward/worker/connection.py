@@ -73,9 +73,9 @@ class SupervisorConnection:
             try:
                 script()
             except SystemExit as exit:
-                self.finish(exit.code, by_exit=True)
+                self.finish(exit)
                 raise
-            self.finish(0, by_exit=False)
+            self.finish(None)
         except SystemExit:
             raise
         except BaseException as error:
@@ -83,32 +83,51 @@ class SupervisorConnection:
                 raise
             self.crash(error)
 
-    def finish(self, code: object, by_exit: bool) -> None:
+    def finish(self, exit: SystemExit | None) -> None:
         """Make the last save, unless the script has exited with an error code."""
         core = self.core
         if core and os.getpid() == self._pid:
-            if not code or core.snapshots.stopped_with:
-                _finish_run(core, even_if_interrupted=by_exit)
+            if not (exit and exit.code) or core.snapshots.stopped_with:
+                _finish_run(core, exit)
+            core.end_if_signalled()
+            ended_by = core.attempt.ended_by
+            if ended_by and not isinstance(ended_by, SystemExit):
+                self.crash(ended_by)
             core.close()
-            if core.snapshots.stopped_with:  # even if the script has caught the exit
-                raise SystemExit(core.snapshots.stopped_with)
+            if ended_by:  # even if the script has caught the exit
+                raise ended_by
 
     def finish_at_exit(self) -> None:
         """Make the last save for a script that `run` did not call, whose exit code is unknown."""
         try:
             if self.core and os.getpid() == self._pid:
-                _finish_run(self.core, even_if_interrupted=False)
+                _finish_run(self.core, None)
+                if not self.core.snapshots.stopped_with:
+                    self.core.attempt.refuse_if_over()
         except Exception as error:
             self.crash(error)
+
+    def end_now(self, error: BaseException) -> NoReturn:
+        """End a script that has caught a stop, a restart or a failure."""
+        if not isinstance(error, SystemExit):
+            self.crash(error)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(error.code if isinstance(error.code, int) else FAILED)
 
     def crash(self, error: BaseException) -> NoReturn:
         """Tell the supervisor, and exit at once: exit handlers would remove what attempts share."""
         core = self.core
+        if core and isinstance(core.attempt.ended_by, Exception):
+            error = core.attempt.ended_by  # The script may have raised another in its place.
         if core and core.probe:
             core.probe.on_crash(error)
         resuming = bool(core and core.attempt.is_resuming)
         crash = explain(error, bool(core and core.tracked.frozen), resuming)
         with contextlib.suppress(OSError, ValueError):
+            if core and (crash.exit_code or not core.attempt.settings.max_restarts):
+                core.snapshots.publish_reserve()
             if core and crash.exit_code:
                 core.skips.report()
             sys.stdout.flush()
@@ -121,10 +140,10 @@ class SupervisorConnection:
         (os._exit if core else sys.exit)(code)
 
 
-def _finish_run(core: "Core", even_if_interrupted: bool) -> None:
+def _finish_run(core: "Core", exit: SystemExit | None) -> None:
     from onward.loop.ending import finish_run  # Only now, as it imports torch.
 
-    finish_run(core, even_if_interrupted)
+    finish_run(core, exit)
 
 
 @functools.cache

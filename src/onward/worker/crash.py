@@ -3,7 +3,7 @@
 import traceback
 
 from onward.errors import FAILED, OnwardError, describe, script_frames
-from onward.loop.errors import Diverged, Restart, was_in_update
+from onward.loop.errors import Diverged, Interrupted, Restart, was_in_update
 from onward.protocol.messages import Crash
 from onward.store.snapshots import Poisoned
 
@@ -35,6 +35,9 @@ def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
         advice = "They were not saved. Under `onward run`, the step that did it is left out."
         report = f"onward: {error}. {advice}"
         return Crash(str(error), report, planned=True, suspect_until=error.step)
+    if isinstance(error, Interrupted):
+        cause = "an exception has ended a step, and the script has caught it outside the loop"
+        return Crash(cause, f"onward: {error}", signature=cause, origin=cause)
     if isinstance(error, OnwardError):
         frames = script_frames(error)
         place = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
@@ -52,13 +55,23 @@ def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
     exit_code = FAILED if type(error).__name__ == "BdbQuit" else None
     lines = [frame.lineno for frame in script_frames(error)[:1]]
     signature = f"{type(error).__name__} {lines}"
+    by_peer, by_kill = _is_caused_by_peer(error), training and _is_kill(error)
+    places = [(frame.filename, frame.lineno) for frame in script_frames(error)]
     return Crash(
         describe(error),
         report,
         exit_code,
-        caused_by_peer=_is_caused_by_peer(error),
+        caused_by_peer=by_peer,
         signature=signature,
+        origin="" if by_peer or by_kill else f"{type(error).__name__} {places}",
+        by_killed_child=by_kill,
     )
+
+
+def _is_kill(error: BaseException) -> bool:
+    from onward.data.workers import is_kill_of_worker
+
+    return is_kill_of_worker(error)
 
 
 def _death_behind(error: BaseException) -> BaseException | None:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -102,7 +103,11 @@ class Standalone:
     Under torchrun, rank 0 holds them for all.
     """
 
+    _runs = 0  # that this process has started
+
     def __init__(self, launch: Launch, keywords: Mapping[str, Any], group: Group) -> None:
+        Standalone._runs += 1
+        self.is_script = launch.command.kind == JobKind.SCRIPT and not sys.flags.inspect
         self.status = WorkerStatus()
         self._core: Core | None = None
         self._pid = os.getpid()
@@ -164,15 +169,16 @@ class Standalone:
         core, self._core = self._core, None
         state = RunState.FAILED
         try:
-            if core and self._crashed:
+            if core and not self._crashed:
+                finish_run(core)
+                if isinstance(core.attempt.ended_by, SystemExit):
+                    state = RunState.STOPPED
+                elif not (core.interrupted or core.attempt.ended_by):
+                    state = RunState.FINISHED
+            if core and state != RunState.FINISHED:
+                core.snapshots.publish_reserve()
                 with contextlib.suppress(Poisoned):
                     self.store.flush()
-            elif core:
-                finish_run(core, even_if_interrupted=False)
-                if core.snapshots.stopped_with:
-                    state = RunState.STOPPED
-                elif not core.interrupted:
-                    state = RunState.FINISHED
         finally:
             if core:
                 core.close()
@@ -189,8 +195,21 @@ class Standalone:
                 self._check.close(state)
             folder.close(state)
 
+    def end_now(self, error: BaseException) -> NoReturn:
+        """End a script that has caught a stop, a restart or a failure."""
+        if not isinstance(error, SystemExit):
+            print(self.report(error), file=sys.stderr)
+        try:
+            self.close()
+        except OnwardError as failure:
+            announce(str(failure))
+            error = failure
+        _exit_now(_exit_code(error))
+
     def _at_exit(self) -> None:
-        if os.getpid() != self._pid:
+        """Close the run, and see to it that the exit code is 0 only if it has finished."""
+        core = self._core
+        if os.getpid() != self._pid or not core:
             return
         try:
             self.close()
@@ -198,6 +217,13 @@ class Standalone:
             if not self._crashed:
                 announce(str(error))
                 _exit_now(FAILED)
+        if self._crashed or not self.is_script:
+            return
+        if (ended_by := core.attempt.ended_by) and not isinstance(ended_by, SystemExit):
+            print(explain(ended_by, True, False).report, file=sys.stderr)
+        # A search ends some of its trials by an exception, and the last may be one of those.
+        if ended_by or (core.interrupted and Standalone._runs == 1):
+            _exit_later(_exit_code(ended_by))
 
 
 def explain_errors(current: Callable[[], Standalone | None]) -> None:
@@ -217,7 +243,22 @@ def explain_errors(current: Callable[[], Standalone | None]) -> None:
     sys.excepthook = hook
 
 
-def _exit_now(code: int) -> None:
+def _exit_code(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    return error.exit_code if isinstance(error, OnwardError) else FAILED
+
+
+def _exit_later(code: int) -> None:
+    """Set the exit code from an exit handler, and let Python first clean up as it always does."""
+    libc = ctypes.CDLL(None)
+    if register := getattr(libc, "__cxa_atexit", None):  # C's own handlers come last.
+        register(libc._exit, ctypes.c_void_p(code), None)
+    else:
+        _exit_now(code)
+
+
+def _exit_now(code: int) -> NoReturn:
     """Exit at once, as an exit handler has no other way to set the exit code."""
     sys.stdout.flush()
     sys.stderr.flush()

@@ -130,7 +130,9 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any], seeds: See
     device, group = framework.set_up(settings, point.rank_info, supervised=True)
     status, first_format = supervisor.status, run_info.first_format
     folder = FolderHandle(run_info.dir, run_info.link)
-    attempt = Attempt(folder, settings, device, store, status, point, True, group, first_format)
+    attempt = Attempt(
+        folder, settings, device, store, status, point, True, group, first_format, supervisor
+    )
     supervisor.core = _make_core(attempt, framework, run_info.threads, seeds)
     config = run_info.config if supervisor.config is None else supervisor.config
     return framework.make_run(supervisor.core, config)
@@ -157,6 +159,7 @@ def _stand_alone(keywords: dict[str, Any], seeds: Seeds) -> Run:
         False,
         group,
         run_info.first_format,
+        standalone if standalone.is_script else None,
     )
     try:
         core = _make_core(attempt, framework, run_info.threads, seeds)
