@@ -100,6 +100,7 @@ class Event:
     REDONE: Final = "redone"
     REQUEUE: Final = "requeue"
     MOVED: Final = "moved"
+    RECOVERED: Final = "recovered"
     # How a launch ended. These are also the values of `state` in `run.json`.
     FINISHED: Final = "finished"
     STOPPED: Final = "stopped"
@@ -627,6 +628,7 @@ MANIFEST_FIELDS = Fields(
     time="time",
     metrics="metrics",
     files="files",
+    fixed="fixed",
 )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from click.shell_completion import CompletionItem
 
-from onward.cli.looking import complete_run, json_option, root_option
+from onward.cli.looking import LocalPath, complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import UsageError
 from onward.store.select import Choice, is_checkpoint, locate, split_source
@@ -21,9 +21,9 @@ def _complete_source(
 
 @click.command("export")
 @click.argument("source", shell_complete=_complete_source)
-@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("file", required=False, type=LocalPath(dir_okay=False, path_type=Path))
 @click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The same as FILE."
+    "-o", "--output", type=LocalPath(dir_okay=False, path_type=Path), help="The same as FILE."
 )
 @click.option("--name", metavar="NAME", help="A named checkpoint, such as best.")
 @click.option("--epoch", type=int, metavar="N", help="The checkpoint after N epochs.")

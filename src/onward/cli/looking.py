@@ -3,20 +3,40 @@
 import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
 from onward.config.layers import load_config
-from onward.errors import OnwardError
+from onward.errors import OnwardError, UsageError
 from onward.report.listing import run_name
 from onward.runs.find import LATEST, all_runs, find_run, runs_root
 from onward.runs.paths import RunPaths
+from onward.runs.places import refuse_url
+
+
+class LocalPath(click.Path):
+    """Takes a path that is no URL, and refuses a wrong one in a single line."""
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> str | bytes | os.PathLike[str]:
+        name = param.opts[-1] if param else "The path"
+        if not (ctx and ctx.resilient_parsing):
+            refuse_url(value, name)
+            with contextlib.suppress(FileNotFoundError):  # Any other error names a bad path.
+                os.stat(value)
+        try:
+            return super().convert(value, param, ctx)
+        except click.BadParameter as error:
+            raise UsageError(f"Invalid value for {name}: {error.message}") from None
+
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 root_option = click.option(
     "--root",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=LocalPath(file_okay=False, path_type=Path),
     metavar="PATH",
     help="The folder of numbered runs, if not the one that a launch from here would use.",
 )

@@ -3,11 +3,13 @@
 import importlib
 import logging
 import sys
+from typing import NoReturn
 
 import click
 
 from onward import compat_table
 from onward.errors import INTERRUPTED, OnwardError, suggestion
+from onward.runs.places import path_error
 
 # Each is a module of this package that defines `command`.
 _COMMANDS = (
@@ -73,7 +75,15 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except OnwardError as error:
-        click.echo(f"onward: {error}", err=True)
-        sys.exit(error.exit_code)
+        _exit_with(error)
+    except OSError as error:
+        if not (explained := path_error(error)):
+            raise
+        _exit_with(explained)
     except click.Abort:
         sys.exit(INTERRUPTED)
+
+
+def _exit_with(error: OnwardError) -> NoReturn:
+    click.echo(f"onward: {error}", err=True)
+    sys.exit(error.exit_code)

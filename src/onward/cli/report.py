@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from onward.cli.looking import complete_run, json_option, locate, root_option
+from onward.cli.looking import LocalPath, complete_run, json_option, locate, root_option
 from onward.report.terminal import print_json, print_lines, printable
 
 
@@ -13,7 +13,7 @@ from onward.report.terminal import print_json, print_lines, printable
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False, path_type=Path),
     default="report.html",
     metavar="FILE.html",
     help="Default: report.html.",

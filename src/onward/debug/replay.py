@@ -20,6 +20,7 @@ from onward.runs.launch import Launch
 from onward.runs.lines import Entry, read_entries
 from onward.runs.paths import RunPaths, step_of
 from onward.runs.record import Record, read_record
+from onward.runs.recovery import saved_config
 from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.supervisor.output import Display
 from onward.supervisor.supervisor import RunOver
@@ -80,12 +81,13 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
             "Replay it where its script and data are."
         )
     script = job_for(record.command).script_of(record.command)
-    tree = load_saved(run.config, script=script).tree
+    tree = load_saved(saved_config(run), script=script).tree
     raised = record.state == RunState.FAILED and raised_at(events, step)
     orders = ReplayOrders(step, debug_step=debug and not raised, debug_exception=debug)
     hash_seed = record.fixed.get(Fixed.HASH_SEED)
 
     def prepare(folder: RunFolder) -> None:
+        folder.accept()
         folder.update(fixed=record.fixed, keywords=record.keywords)
         # With its `weights` event the copy uses its own starting weights, and not their source.
         began = [entry for entry in events if entry["event"] == Event.WEIGHTS]

@@ -13,6 +13,7 @@ from onward.protocol.target import calls_start, split_target
 from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
+from onward.runs.recovery import saved_config
 
 
 def kind_of(word: str, after_dashes: bool) -> str:
@@ -78,8 +79,5 @@ def resumed_launch(paths: RunPaths, files: Sequence[Path], overrides: Sequence[s
             "If the project has moved, repeat the run's command there, with --dir."
         ) from None
     script = job.script_of(command)
-    if paths.config.exists():
-        config = load_saved(paths.config, files, overrides, script=script)
-    else:
-        config = load_layers(script, files, overrides)
+    config = load_saved(saved_config(paths), files, overrides, script=script)
     return Launch(command, script, config.tree)

@@ -50,7 +50,8 @@ class LoopEnds:
 
     def is_empty(self, number: int) -> bool:
         with contextlib.suppress(OSError):
-            return not os.listdir(self._folder(number))
+            folder = self._folder(number)
+            return not os.listdir(folder) and not durable.is_arriving(folder)
         return False
 
     def find(self, number: int) -> SnapshotFiles | None:

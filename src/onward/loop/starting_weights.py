@@ -67,6 +67,10 @@ class StartingWeights:
             self._read_copy()
 
     def _open_for_resume(self, asked: str | None) -> None:
+        if not self._beginning and starting_copy.folder_of(self._paths).exists():
+            # The journal has lost the event, but the copy is all that a resume needs.
+            name = starting_copy.NAME
+            self._beginning = starting_copy.Beginning(asked or name, name, True, False)
         began = self._beginning
         if asked and not (began and _is_same(asked, began)):
             raise UsageError(

@@ -368,6 +368,8 @@ def _classify(entry: Entry) -> tuple[str, str] | None:
             return "not saved", fact("cause", "")
         case Event.SAVE_FAILED:
             return "failed save", fact("cause", "")
+        case Event.RECOVERED:
+            return "changed", f"{fact('file')} was {fact('cause')}"
         case Event.MOVED:
             return "changed", f"folder: {fact('old')} -> {fact('new')}"
         case Event.CHANGED:

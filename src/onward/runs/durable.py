@@ -3,10 +3,15 @@
 import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from onward.runs.paths import MOVING
+
 _LARGE = 1 << 20
+# EMFILE is how gcsfuse says that a folder holds more files than its `rename-dir-limit`.
+_CANNOT_RENAME = (errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
 
 def write_new(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
@@ -52,10 +57,80 @@ def append(path: Path, content: bytes, *, wait: bool) -> None:
         os.close(descriptor)
 
 
-def rename(source: Path, target: Path) -> None:
-    """Rename a file or folder, and wait until its new name is on disk."""
-    os.replace(source, target)
-    sync(target.parent)
+def rename(source: Path, target: Path, *, wait: bool = True) -> Path:
+    """Rename a file or folder, and return `target`. With `wait`, once that is on disk.
+
+    Some mounts of buckets cannot rename. There a folder is moved by `move_folder`, and a file is
+    copied, which they make visible all at once.
+    """
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME:
+            raise
+        if source.is_dir():
+            move_folder(source, target)
+        else:
+            _move_file(source, target)
+    if wait:
+        sync(target.parent)
+    return target
+
+
+def _move_file(source: Path, target: Path) -> None:
+    try:
+        shutil.copyfile(source, target)
+        sync(target)
+    except OSError:
+        target.unlink(missing_ok=True)
+        raise
+    source.unlink()
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """Move a folder to a name beside it, file by file, or finish a move that a kill cut short.
+
+    Meanwhile a marker beside them names both, so that neither half is taken for whole.
+    """
+    marker = _marker_of(target)
+    if not marker.exists() or marker.read_bytes() != os.fsencode(source.name):
+        write_new(marker, [os.fsencode(source.name)])
+        sync(marker.parent)
+    try:
+        _move_entries(source, target)
+    except OSError:
+        _move_entries(target, source)
+        marker.unlink()
+        raise
+    marker.unlink()
+
+
+def _move_entries(source: Path, target: Path) -> None:
+    if source.exists():
+        target.mkdir(exist_ok=True)
+        for path in list(source.iterdir()):
+            rename(path, target / path.name, wait=False)
+        sync(target)
+        source.rmdir()
+
+
+def _marker_of(target: Path) -> Path:
+    return target.with_name(MOVING + target.name)
+
+
+def is_arriving(folder: Path) -> bool:
+    """Tell whether `move_folder` has yet to finish filling this folder."""
+    return folder in unfinished_moves([_marker_of(folder)])
+
+
+def unfinished_moves(entries: Iterable[Path]) -> dict[Path, Path]:
+    """Return the source of each move that is under way among a folder's entries, by its target."""
+    moves = {}
+    for marker in (path for path in entries if path.name.startswith(MOVING)):
+        with contextlib.suppress(OSError, ValueError):
+            source = marker.with_name(os.fsdecode(marker.read_bytes()))
+            moves[marker.with_name(marker.name.removeprefix(MOVING))] = source
+    return moves
 
 
 def sync(path: Path) -> None:

@@ -17,6 +17,7 @@ from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION
 from onward.errors import UsageError, suggestion
 from onward.runs import durable
 from onward.runs.paths import RunPaths
+from onward.runs.places import refuse_url
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def runs_root(config: Mapping[Any, Any], setting: str | None = None) -> Path:
             f"The root of the runs is {root!r}, not a path. "
             f"Give {SETTINGS_SECTION}.root or {RUNS_ROOT_KEY} a folder's name, in quotes."
         )
+    refuse_url(root, "The root of the runs")
     return Path(os.path.abspath(os.path.expanduser(root)))
 
 
@@ -114,7 +116,7 @@ def new_run_folder(parent: Path, name: str | None) -> Path:
         while not (folder := _claim(parent, number)):
             number += 1
         if name:
-            folder = folder.rename(f"{folder}_{name}")
+            folder = durable.rename(folder, Path(f"{folder}_{name}"), wait=False)
         durable.sync(parent)
     except OSError as error:
         raise UsageError(
@@ -200,6 +202,8 @@ def find_run(spec: str, root: Path | None = None) -> Path:
     path = Path(os.path.abspath(os.path.expanduser(spec)))
     if spec and _is_run(path):
         return path
+    refuse_url(spec, "The run")
+    refuse_url(root or "", "--root")
     root = Path(os.path.abspath(root or runs_root(load_config(None))))
     *scope, word = Path(spec).parts or ("",)
     if scope and _is_run(root / spec):
@@ -215,6 +219,11 @@ def find_run(spec: str, root: Path | None = None) -> Path:
     if matches:
         raise UsageError(
             f"{spec!r} matches {len(matches)} runs. Name one of them:{_listed(matches, root)}"
+        )
+    if spec and os.path.isfile(RunPaths(path).journal):
+        raise UsageError(
+            f"{RunPaths(path).record} is missing. Put back a copy, or repeat the run's command "
+            "with --dir: the checkpoints hold what else it needs."
         )
     raise _no_match(spec, runs, root)
 

@@ -17,15 +17,17 @@ from typing import Any
 from onward.config.layers import dump, load_saved
 from onward.config.settings import Settings, flag
 from onward.config.tree import changes
-from onward.errors import BAD_PATH, OnwardError, UsageError
+from onward.config.units import counted
+from onward.errors import UsageError
 from onward.format import Event, Fixed, RunState
-from onward.runs import durable
+from onward.runs import durable, recovery
 from onward.runs.handle import FolderHandle
 from onward.runs.journal import Journal
 from onward.runs.launch import Launch
 from onward.runs.lock import RunLock
 from onward.runs.metrics import MetricsFile
 from onward.runs.paths import RECOVERED, RunPaths
+from onward.runs.places import unwritable
 from onward.runs.provenance import LaunchPaths, record_edits, record_launch, recorded_sources
 from onward.runs.record import Record, read_record
 from onward.runs.source_watch import SourceWatch, named_files
@@ -60,7 +62,7 @@ class RunFolder:
         self._known_as = root
         self._following = threading.Lock()
         self._is_closed = False
-        self._config = b""  # the content of `config.yml`
+        self._has_written_config = False
         self.say = say
         self._updating = threading.Lock()
         self._changes: list[tuple[str, Any, Any]] = []
@@ -97,13 +99,11 @@ class RunFolder:
                     )
 
     def _open(self) -> None:
-        self.is_new = not self.pinned.record.exists()
-        if self.is_new:
-            self.record = Record(self.launch.command, created=round(time.time(), 3))
-            durable.replace_file(self.pinned.record, self.record.render())
-        else:
-            self.record = read_record(self.paths.record)
+        record = read_record(self.paths.record) if self.pinned.record.exists() else None
         self.journal = Journal(self.pinned.journal)
+        self._complete_record(record)
+        self._check_journal()
+        self._config = recovery.config_as_written(self.pinned)
         self.metrics = MetricsFile(self.pinned)
         self.pinned.logs.mkdir(exist_ok=True)
         self.take_stop_request()  # One that is there already was meant for an earlier launch.
@@ -113,11 +113,8 @@ class RunFolder:
             self.journal.drop_decisions(0)
         self._keywords = self.record.keywords
         self._resolve_settings({})
-        if not self.is_new and self.paths.config.exists():
-            self._config = self.paths.config.read_bytes()
-            self._report_changes(
-                changes(load_saved(self.paths.config).tree, self.launch.saved_tree)
-            )
+        if self.record.launches:
+            self._compare_config()
         self.journal.write(Event.LAUNCH, command=sys.argv, pid=os.getpid())
         launches = self.record.launches + 1
         self.update(
@@ -125,6 +122,59 @@ class RunFolder:
         )
         if self.record.saved_step is None:
             self.accept()
+
+    def _complete_record(self, record: Record | None) -> None:
+        """Create `run.json` if there is none, and take from the checkpoints what it lacks."""
+        is_there = record is not None
+        if record is None:
+            launches = max(self.journal.launches, recovery.launches_recorded(self.pinned))
+            record = Record(self.launch.command, round(time.time(), 3), launches)
+        is_complete = record.saved_step is not None and record.fixed
+        if saved := None if is_complete else recovery.newest_saved(self.pinned):
+            record = replace(record, saved_step=saved.step, fixed=record.fixed or saved.fixed)
+        self.record: Record = record
+        if is_there:
+            return
+        durable.replace_file(self.pinned.record, record.render())
+        if saved and saved.fixed:
+            seed = saved.fixed[Fixed.SEED]
+            outcome = f"the seed ({seed}), lanes and threads are those in the checkpoint"
+            self._report_loss(self.paths.record, "missing", outcome)
+        elif saved or record.launches:
+            self._report_loss(self.paths.record, "missing", "a new one is written")
+
+    def _check_journal(self) -> None:
+        if self.journal.launches < self.record.launches:
+            damage = "incomplete" if self.journal.launches else "missing or empty"
+        elif self.journal.damaged_lines:
+            damage = f"damaged in {counted(self.journal.damaged_lines, 'line')}"
+        else:
+            return
+        step = self.record.saved_step or 0
+        outcome = f"any split or skip from step {step} on that it has lost is decided anew"
+        self._report_loss(self.paths.journal, damage, outcome)
+
+    def _compare_config(self) -> None:
+        """Report how this launch's config differs from the one that the last launch ran with."""
+        paths, damage, before = self.paths, recovery.config_damage(self.pinned), None
+        if self._config:
+            with contextlib.suppress(UsageError):
+                before = load_saved(paths.config_copy).tree
+        if damage:
+            known = f"the last launch's config is known from {paths.config_copy.name}"
+            unknown = "what has changed since the last launch is not known"
+            self._report_loss(paths.config, damage, unknown if before is None else known)
+        elif before is None:
+            before, self._config = load_saved(paths.config).tree, paths.config.read_bytes()
+        if before is not None:
+            self._report_changes(changes(before, self.launch.saved_tree))
+
+    def _report_loss(self, file: Path, damage: str, outcome: str) -> None:
+        self.say(f"{file} is {damage}; {outcome}")
+        facts: dict[str, object] = {"file": file.name, "cause": damage}
+        if file == self.paths.journal:  # So that the next launch does not report it again.
+            facts["launches"] = self.record.launches
+        self.journal.write(Event.RECOVERED, **facts)
 
     def adopt(
         self, keywords: Mapping[str, Any], ranks: int, threads: int, hash_seed: str | None = None
@@ -135,6 +185,15 @@ class RunFolder:
         """
         given = self.launch.given(keywords)
         self._resolve_settings(keywords)
+        is_unknown = self.record.saved_step is not None and not self.record.fixed
+        if is_unknown and not given.keys() >= _FIXED_SETTINGS.keys():
+            raise UsageError(
+                f"{self.paths.root} has lost its run.json, and its checkpoints do not hold the "
+                "seed and lanes. Put back a copy, or give both --seed and --lanes as they were: "
+                "by default 0, and the number of processes."
+            )
+        if is_unknown:
+            self.say("the run's thread count is not known, so the last bits may differ")
         lanes = self.settings.lanes if "lanes" in given else ranks
         if "OMP_NUM_THREADS" not in os.environ:
             # By lanes and not by processes: the result depends on it, and must not on their number.
@@ -143,7 +202,7 @@ class RunFolder:
             Fixed.SEED: self.settings.seed,
             Fixed.LANES: lanes,
             Fixed.THREADS: threads,
-            Fixed.FORMAT: self.record.first_format,
+            Fixed.FORMAT: 1 if is_unknown else self.record.first_format,
         }
         if hash_seed is not None:
             fixed[Fixed.HASH_SEED] = hash_seed
@@ -186,11 +245,17 @@ class RunFolder:
         for key, old, new in self._changes:
             self.journal.write(Event.CHANGED, step=step, key=key, old=repr(old), new=repr(new))
         self._changes.clear()
-        self._config = dump(self.launch.saved_tree).encode()
-        with contextlib.suppress(OSError):
-            durable.replace_file(self.pinned.config, self._config)
+        if not self._has_written_config:
+            self._config = dump(self.launch.saved_tree).encode()
+            with contextlib.suppress(OSError):
+                self._write_config()
+                self._has_written_config = True
         self.metrics.describe(step, sys.argv, self.launch.saved_tree)
         self.update(command=self.launch.command, keywords=self._keywords)
+
+    def _write_config(self) -> None:
+        for path in (self.pinned.config_copy, self.pinned.config):
+            durable.replace_file(path, self._config)
 
     def update(self, **fields: Any) -> None:
         """Change fields of the record, and rewrite `run.json` if any of them differs."""
@@ -249,7 +314,7 @@ class RunFolder:
     def _write_again(self) -> None:
         """Put the run's own files into a folder that lacks them. The store adds a checkpoint."""
         self.pinned.logs.mkdir(exist_ok=True)
-        durable.replace_file(self.pinned.config, self._config)
+        self._write_config()
         self.update(best=None, updated=time.time())
         self.metrics.sync()
         self.journal.sync()
@@ -303,12 +368,3 @@ class RunFolder:
         with self._following:
             self._is_closed = True
             self._lock.release()
-
-
-def unwritable(path: Path, error: OSError) -> OnwardError:
-    """Return the error for a launch that cannot write. A wrong path is a usage error."""
-    kind = UsageError if error.errno in BAD_PATH else OnwardError
-    return kind(
-        f"Cannot write to {path}: {error.strerror or error}. "
-        "Make room or mend its permissions, or choose another --dir."
-    )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from onward.format import DECISION_FACTS, Event
 from onward.runs import durable
-from onward.runs.lines import Entry, LineWriter, read_entries
+from onward.runs.lines import Entry, LineWriter, read_entries, read_lines
 
 DECISIONS = tuple(DECISION_FACTS)
 _CHANGES = (Event.CHANGED, Event.SOURCE_CHANGED, Event.DECISIONS_DROPPED)
@@ -52,9 +52,13 @@ class Journal:
         self._file = LineWriter(path)
         self.decisions: list[Entry] = []
         self.changes: list[Entry] = []  # those of this launch, after which results may differ
-        self.attempts = 0
-        for entry in read_journal(path):
-            self._apply(entry)
+        self.attempts = self.launches = 0
+        self.damaged_lines = 0  # that no launch has reported
+        for entry in read_lines(path):
+            if entry and isinstance(entry.get("event"), str):
+                self._apply(entry)
+            else:
+                self.damaged_lines += 1
 
     def write(self, event: str, **facts: object) -> None:
         """Add an event. A decision is on disk when this returns, unless the disk refuses it."""
@@ -74,6 +78,12 @@ class Journal:
     def _apply(self, entry: Entry) -> None:
         if entry["event"] == Event.ATTEMPT:
             self.attempts += 1
+        elif entry["event"] == Event.LAUNCH:
+            self.launches += 1
+        elif entry["event"] == Event.RECOVERED and isinstance(entry.get("launches"), int):
+            self.launches, self.damaged_lines = entry["launches"], 0
+        elif entry["event"] in DECISIONS and not _is_decision(entry):
+            self.damaged_lines += 1
         if not isinstance(entry.get("step"), int):
             return
         if _is_decision(entry):

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from onward.config.layers import resolve
 from onward.config.merging import SETTINGS_SECTION
-from onward.config.settings import tidy
+from onward.config.settings import flag, tidy
 from onward.config.tree import Config
 from onward.errors import UsageError
 from onward.runs.find import model_folder, new_run_folder, runs_root
+from onward.runs.places import refuse_url
 from onward.runs.record import Command
 
 # The folder may be moved, and a run may come back on other machines.
@@ -32,6 +33,8 @@ class Launch:
         section = self.tree.get(SETTINGS_SECTION) or {}
         if not isinstance(section, Mapping) or not (given := tidy(flags)):
             return self
+        for name in given.keys() & {"dir", "root"}:
+            refuse_url(given[name], flag(name))
         section = {str(key).replace("-", "_"): value for key, value in section.items()}
         return replace(self, tree={**self.tree, SETTINGS_SECTION: section | given})
 
@@ -62,11 +65,12 @@ class Launch:
         if "dir" not in given:
             root = runs_root(self.config, given.get("root"))
             return new_run_folder(model_folder(self.script, root), given.get("name"))
+        refuse_url(given["dir"], flag("dir"))
         folder = Path(os.path.abspath(os.path.expanduser(given["dir"])))
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            reason = "It is a file" if folder.is_file() else error.strerror
+            reason = "It is a file" if os.path.isfile(folder) else error.strerror
             raise UsageError(
                 f"Cannot use {folder} as a run folder: {reason}. Choose another --dir."
             ) from None

@@ -28,9 +28,14 @@ def parse_line(line: bytes) -> Entry | None:
 
 def read_entries(path: Path) -> Iterator[Entry]:
     """Yield every whole entry, oldest first. A missing file has none."""
+    return filter(None, read_lines(path))
+
+
+def read_lines(path: Path) -> Iterator[Entry | None]:
+    """Yield each line's entry, or None for one that is torn or damaged."""
     if path.exists():
         with path.open("rb") as file:
-            yield from filter(None, map(parse_line, file))
+            yield from map(parse_line, file)
 
 
 def lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:

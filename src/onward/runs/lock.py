@@ -45,6 +45,8 @@ class RunLock:
             self.is_enforced = self._lock_by_kernel()
             if not self.is_enforced:
                 self._lock_by_marker()
+            elif self._is_held_from_afar():
+                raise self._in_use()
         except BaseException:
             self._close()
             raise
@@ -93,8 +95,19 @@ class RunLock:
         is_here = holder and holder[2] == socket.gethostname()
         if holder and is_here and not _is_running(int(holder[1])):
             return False
+        return self._shows_life(_SILENCE)
+
+    def _is_held_from_afar(self) -> bool:
+        """Look for a live holder on another host, as some mounts keep a lock to one machine."""
+        holder = _HOLDER.match(self._holder())
+        if not holder or holder[2] == socket.gethostname() or not self._paths.record.exists():
+            return False
+        silent_for = max(time.time() - self._paths.record.stat().st_mtime, 0)
+        return self._shows_life(_SILENCE - silent_for)
+
+    def _shows_life(self, seconds: float) -> bool:
         signs = self._paths.record, self._paths.holder
-        before, deadline = list(map(_read, signs)), time.monotonic() + _SILENCE
+        before, deadline = list(map(_read, signs)), time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(5 * _POLL)
             if list(map(_read, signs)) != before:

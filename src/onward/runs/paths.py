@@ -18,6 +18,8 @@ INCOMING = ".incoming-"
 REPLACED = ".replaced-"
 PRUNED = ".pruned-"
 DAMAGED = "damaged-"
+# Begins the name of a file that marks a folder as half moved, where folders cannot be renamed.
+MOVING = ".moving-"
 
 _STEP = re.compile(r"step-([0-9]+)")
 
@@ -48,6 +50,11 @@ class RunPaths:
     @property
     def config(self) -> Path:
         return self.root / "config.yml"
+
+    @property
+    def config_copy(self) -> Path:
+        """Holds `config.yml` as the last launch wrote it, to tell an edit and to undo a loss."""
+        return self.root / ".config.yml"
 
     @property
     def journal(self) -> Path:

@@ -75,7 +75,7 @@ def read_record(path: Path) -> Record:
         command = Command(**COMMAND.load(fields.pop("command")))
         record = Record(command, **fields)
         if not (
-            _is_sound(record) and _is_launchable(record.command) and _is_valid_fixed(record.fixed)
+            _is_sound(record) and _is_launchable(record.command) and is_valid_fixed(record.fixed)
         ):
             raise ValueError
         return record
@@ -115,7 +115,7 @@ def _is_launchable(command: Command) -> bool:
     )
 
 
-def _is_valid_fixed(fixed: dict[str, Any]) -> bool:
+def is_valid_fixed(fixed: dict[str, Any]) -> bool:
     """Check the fixed settings, which are empty until the script has called `start`."""
     return not fixed or (
         all(type(fixed[name]) is int for name in (Fixed.SEED, Fixed.LANES, Fixed.THREADS))

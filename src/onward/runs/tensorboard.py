@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from onward.runs import durable
 from onward.runs.lines import Entry, lines_from_end, parse_line
 from onward.runs.paths import RunPaths
 from onward.runs.vis import folder_name
@@ -180,7 +181,7 @@ class TensorBoard:
         # Not durably: without it, the next launch only has more to write again.
         draft = self._paths.tensorboard / f"{_BOOKMARK}.draft"
         draft.write_text(str(step))
-        draft.replace(self._paths.tensorboard / _BOOKMARK)
+        durable.rename(draft, self._paths.tensorboard / _BOOKMARK, wait=False)
 
 
 def _row(line: bytes) -> Entry | None:

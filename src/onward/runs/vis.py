@@ -6,6 +6,7 @@ import re
 import zlib
 from pathlib import Path
 
+from onward.runs import durable
 from onward.runs.paths import RunPaths, step_name, step_of
 
 _UNFIT = re.compile(r"^\.|[^\w .+=@,-]")
@@ -37,7 +38,7 @@ def write_image(path: Path, png: bytes) -> None:
     draft = path.with_name(".draft")
     try:
         draft.write_bytes(png)
-        draft.replace(path)
+        durable.rename(draft, path, wait=False)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onward.errors import OnwardError
 from onward.format import FileEntry
+from onward.runs import durable
 from onward.runs.paths import DAMAGED, MANIFEST, STATE_FILE, RunPaths, step_of
 from onward.runs.record import read_record
 from onward.store.checkpoints import Checkpoints, Damaged, Manifest, verify
@@ -88,6 +89,7 @@ def _listed(folder: Path) -> list[Path]:
         if step_of(path.name) is None
         and not path.name.startswith((".", DAMAGED))
         and _has_own_files(path)
+        and not durable.is_arriving(path)
     ]
     return [*by_step, *named]
 

@@ -12,7 +12,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +20,10 @@ import xxhash
 
 from onward.config.units import format_size
 from onward.errors import CheckpointError, UsageError
-from onward.format import FORMAT, MANIFEST_FIELDS, Best, Event, FileEntry, Header
+from onward.format import FORMAT, MANIFEST_FIELDS, Best, Event, FileEntry, Fixed, Header
 from onward.runs import durable, paths
 from onward.runs.paths import MANIFEST
+from onward.runs.places import unwritable
 from onward.store.slots import Snapshot
 from onward.store.writer import WriterProcess, write_file
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:  # The commands that only read checkpoints need not import it.
 StateFiles = Mapping[str, memoryview]  # the content of a snapshot's files, by name
 
 _READ_CHUNK = 1 << 20
+_TRIAL = bytes(range(256)) * 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0  # seconds until a refused save is tried again
 
 
@@ -53,10 +55,16 @@ class Manifest:
     time: float
     metrics: dict[str, Any]
     files: dict[str, dict[str, Any]]  # by file name, each with the keys of `FileEntry`
+    fixed: dict[str, Any] = field(default_factory=dict)  # as in `run.json`; not in format 1
 
     def render(self) -> bytes:
         """Return the content of `manifest.json`, in today's format."""
         return _render(FORMAT, MANIFEST_FIELDS.dump(self))
+
+
+def _without_own_format(fixed: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the format under which the run was begun, if that is the manifest's own."""
+    return {key: value for key, value in fixed.items() if (key, value) != (Fixed.FORMAT, FORMAT)}
 
 
 def _checksum(version: object, stored: dict[str, Any]) -> str:
@@ -153,7 +161,8 @@ class Checkpoints:
     - `.pruned-NAME` is being deleted.
     - `damaged-NAME` failed its checksums, and is kept for the user to look at.
 
-    After a kill, `tidy` resolves those that begin with a dot.
+    After a kill, `tidy` resolves those that begin with a dot. On a mount that cannot rename a
+    folder, `durable.rename` moves its files, and neither folder counts until that is done.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -180,7 +189,10 @@ class Checkpoints:
 
     def _folders(self) -> Iterator[Path]:
         if self.folder.is_dir():
-            yield from (path for path in self.folder.iterdir() if path.is_dir())
+            entries = list(self.folder.iterdir())
+            moves = durable.unfinished_moves(entries)
+            halves = {*moves, *moves.values()}
+            yield from (path for path in entries if path.is_dir() and path not in halves)
 
     def newest_sound(self, warn: Callable[[Path, str], None]) -> tuple[Path, Manifest] | None:
         """Find the checkpoint to go on from, and set aside the damaged ones that are newer."""
@@ -222,7 +234,7 @@ class Checkpoints:
         target = self.folder / (manifest.name or paths.step_name(manifest.step))
         replaced = target.with_name(paths.REPLACED + target.name)
         if target.exists():
-            target.rename(replaced)
+            durable.rename(target, replaced, wait=False)
         try:
             durable.rename(draft, target)
         finally:
@@ -237,10 +249,13 @@ class Checkpoints:
         ours = [path for path in self.by_step() if _has_manifest(path)]
         for path in ours[keep:]:
             if paths.step_of(path.name) != spared:
-                self._remove(path.rename(path.with_name(paths.PRUNED + path.name)), path.name)
+                pruned = path.with_name(paths.PRUNED + path.name)
+                self._remove(durable.rename(path, pruned, wait=False), path.name)
 
     def tidy(self) -> None:
         """Finish whatever a kill cut short."""
+        for target, source in durable.unfinished_moves(list(self.folder.iterdir())).items():
+            durable.move_folder(source, target)
         for path in list(self._folders()):
             if path.name.startswith(paths.INCOMING):
                 shutil.rmtree(path)
@@ -251,6 +266,8 @@ class Checkpoints:
 
     def _finish_replacing(self, replaced: Path) -> None:
         target = replaced.with_name(replaced.name.removeprefix(paths.REPLACED))
+        if durable.is_arriving(target):
+            return
         if replaced.exists() and target.exists():
             self._remove(replaced, target.name)
         elif replaced.exists():
@@ -262,12 +279,12 @@ class Checkpoints:
             for file in [*read_manifest(folder).files, MANIFEST]:
                 (folder / file).unlink(missing_ok=True)
         if any(folder.iterdir()):
-            folder.rename(self._unused(f"{name}.leftover"))
+            durable.rename(folder, self._unused(f"{name}.leftover"))
         else:
             folder.rmdir()
 
     def _set_aside(self, path: Path) -> Path:
-        return path.rename(self._unused(paths.DAMAGED + path.name))
+        return durable.rename(path, self._unused(paths.DAMAGED + path.name))
 
     def _unused(self, name: str) -> Path:
         path, number = self.folder / name, 1
@@ -348,6 +365,28 @@ class CheckpointWriter:
                     f"{format_size(size)}. Free some space, or lower --keep."
                 )
 
+    def try_saving(self) -> None:
+        """Write, commit, read and delete a small checkpoint, and raise if the disk refuses."""
+        checkpoints = self.checkpoints
+        was_there = checkpoints.folder.exists()
+        try:
+            self._folder.journal.sync()
+            draft = checkpoints.draft()
+            files = {paths.STATE_FILE: write_file(draft / paths.STATE_FILE, memoryview(_TRIAL))}
+            manifest = Manifest(0, 0, False, f"{paths.INCOMING}trial", time.time(), {}, files)
+            verify(trial := checkpoints.commit(draft, manifest))
+            shutil.rmtree(trial)
+        except OSError as error:
+            raise unwritable(self._folder.paths.checkpoints, error) from None
+        except Damaged as damage:
+            raise CheckpointError(
+                f"A trial save in {self._folder.paths.checkpoints} did not read back: {damage}. "
+                "Choose a --dir on another disk."
+            ) from None
+        if not was_there:
+            with contextlib.suppress(OSError):
+                checkpoints.folder.rmdir()
+
     def save(self, snapshot: Snapshot, contents: StateFiles, draft: Path | None = None) -> bool:
         """Write a checkpoint, and tell whether the disk took it.
 
@@ -405,6 +444,7 @@ class CheckpointWriter:
                 time=snapshot.time,
                 metrics=snapshot.metrics,
                 files=files,
+                fixed=_without_own_format(self._folder.record.fixed),
             )
             self._folder.follow()  # The files may have taken long.
             path = self.checkpoints.commit(draft, manifest)

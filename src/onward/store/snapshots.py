@@ -91,6 +91,10 @@ class SnapshotStore:
         with contextlib.suppress(OSError):
             self._writer.checkpoints.tidy()
 
+    def try_saving(self) -> None:
+        """Make a trial save, so that no run trains with nowhere to write. Raises if it fails."""
+        self._writer.try_saving()
+
     # Going on from saved state
 
     def newest(self) -> SnapshotFiles | None:
@@ -105,6 +109,7 @@ class SnapshotStore:
             self._poisoned = None  # A draft on disk may have been checked only now.
         if found := self._writer.checkpoints.newest_sound(self._report_damage):
             path, manifest = found
+            self._check_fixed(path, manifest.fixed)
             self._folder.update(saved_step=manifest.step)
             files = {name: path / name for name in manifest.files}
             return SnapshotFiles(files, False, manifest.step, manifest.time)
@@ -121,6 +126,17 @@ class SnapshotStore:
         with self._changed:
             self._drop_claim()
             self._shrink_to(1)
+
+    def _check_fixed(self, checkpoint: Path, saved: Mapping[str, object]) -> None:
+        """Refuse a checkpoint that was made under another seed, say, than `run.json` gives."""
+        fixed, paths = self._folder.record.fixed, self._folder.paths
+        for key, value in saved.items():
+            if fixed.get(key, value) != value:
+                raise CheckpointError(
+                    f"{paths.record} has {key} {fixed[key]}, but {checkpoint.name} was saved "
+                    f"with {value}. If that is this run's checkpoint, delete {paths.record.name} "
+                    "and repeat the run's command with --dir."
+                )
 
     def _report_damage(self, path: Path, reason: str) -> None:
         self._folder.say(f"checkpoint {path.name} is damaged: {reason}")

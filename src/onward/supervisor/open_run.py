@@ -186,6 +186,7 @@ class OpenRun:
         if not self._is_settled:
             self._is_settled = True
             self._move_if_asked(start_request)
+            self.store.try_saving()
             self._say(f"run folder {self.folder.paths.root}")
         folder, ranks = self.folder, max(ranks, self.full_size)
         folder.adopt(

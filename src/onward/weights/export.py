@@ -8,7 +8,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from onward.errors import OnwardError, UsageError
+from onward.errors import BAD_PATH, OnwardError, UsageError
 from onward.runs import durable
 from onward.weights.fit import Weights
 from onward.weights.keras_files import SUFFIX, write_keras_file
@@ -31,7 +31,8 @@ def export(weights: Weights, path: Path) -> None:
             draft.unlink(missing_ok=True)
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise OnwardError(f"Cannot write {path}: {reason}. Make room, or choose another.") from None
+        kind = UsageError if getattr(error, "errno", None) in BAD_PATH else OnwardError
+        raise kind(f"Cannot write {path}: {reason}. Make room, or choose another.") from None
 
 
 def writer_for(path: Path) -> Callable[[Weights, Path], None]:

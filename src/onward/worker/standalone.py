@@ -137,6 +137,7 @@ class Standalone:
         folder = RunFolder(launch.make_folder(keywords), launch, announce)
         self.store = store = SnapshotStore(folder)
         self._held = folder, store, StatusWriter(folder, store, self.status, supervised=False)
+        store.try_saving()
         folder.adopt(keywords, ranks, torch.get_num_threads())
         folder.journal.write(Event.ATTEMPT, pid=self._pid)
         threads, first_format = folder.record.fixed[Fixed.THREADS], folder.record.first_format

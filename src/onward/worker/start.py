@@ -25,6 +25,7 @@ from onward.protocol.status import WorkerStatus
 from onward.protocol.store_api import NonZeroRankStore, Store, StoreClient
 from onward.runs.handle import FolderHandle
 from onward.runs.launch import Launch
+from onward.runs.places import working_folder
 from onward.runs.record import read_record
 from onward.tensors.seed_watch import WATCH, Seeds
 from onward.worker import fork
@@ -141,6 +142,7 @@ def _join(supervisor: SupervisorConnection, keywords: dict[str, Any], seeds: See
 def _stand_alone(keywords: dict[str, Any], seeds: Seeds) -> Run:
     """Open the run's folder in this process."""
     end_current_run()
+    working_folder()
     launch, rank_info = this_launch(), torchrun_rank_info()
     asked = Settings.of(launch.given(keywords))
     framework = framework_for(asked)
@@ -189,7 +191,9 @@ def _loader_worker_run() -> Run:
     folder = FolderHandle(link.resolve(), link)
     paths = folder.pinned
     record = read_record(paths.record)
-    launch = Launch(record.command, None, load_saved(paths.config).tree)
+    # The copy, as someone may have edited `config.yml` since the launch.
+    config = paths.config_copy if paths.config_copy.exists() else paths.config
+    launch = Launch(record.command, None, load_saved(config).tree)
     framework = framework_for(Settings.of(launch.given(record.keywords)))
     settings = Settings(seed=record.fixed[Fixed.SEED], device="cpu")
     device, group = framework.set_up(settings, RankInfo(), supervised=False)
