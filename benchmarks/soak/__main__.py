@@ -2,7 +2,7 @@
 
 The seed decides the faults, their order and their delays. Where a delay ends inside a step is up
 to the machine. Each fault waits until the run has passed the step of the one before, as accidents
-would: failures that repeat at one spot are by design taken for a bug or for a lack of memory.
+would: crashes and hangs that repeat at one spot are by design taken for a bug.
 """
 
 import argparse
@@ -16,14 +16,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
 from benchmarks.gauntlet import family
-from benchmarks.soak.faults import FAULTS, Effect, Fault, damage, deal
+from benchmarks.soak.faults import FAULTS, Effect, Fault, damage, deal, edit
 from benchmarks.soak.subject import Failed, Setup, Subject
 
 SETUPS = (
@@ -34,7 +34,8 @@ SETUPS = (
 )
 _SHARED_MEMORY = Path("/dev/shm")
 _FEWEST_FAULTS = 25  # for every kind to occur
-_LONGEST_DELAY = 0.08  # seconds; about an epoch
+_LONGEST_DELAY = 0.02  # seconds; a few steps
+_REPORT_EVERY = 250  # faults
 # Descriptors that a process may open late, or hold for a moment.
 _SPARE_DESCRIPTORS = 4
 _TRUE_CAUSE = re.compile("^killed by SIGKILL|^segmentation fault|^hang |DataLoader worker")
@@ -59,12 +60,21 @@ def soak(subject: Subject, faults: list[Fault], rng: random.Random, thrown: Thro
         except Failed as failure:
             raise Failed(f"after fault {number}, {fault.name}: {failure}") from None
         thrown.append((fault.name, time.monotonic() - began))
+        subject.stalled_for = max(subject.stalled_for - 1, 0)
+        if number % _REPORT_EVERY == 0:
+            print(f"{subject.setup}: {number} of {len(faults)}", file=sys.stderr, flush=True)
     for process, counts in descriptors.items():
         if min(counts[-3:]) > max(counts[:3]) + _SPARE_DESCRIPTORS:
             raise Failed(f"process {process.pid} gathered descriptors over its restarts: {counts}")
     damaged = sum(fault.strike is damage for fault in faults)
     if (noticed := len(subject.events("damaged_checkpoint"))) != damaged:
         raise Failed(f"{damaged} checkpoints were damaged, but the journal has {noticed}")
+    if any(fault.strike is edit for fault in faults) and not subject.events("source_changed"):
+        raise Failed("the script was edited, but the journal does not say so")
+    if used := [folder for folder in subject.vacated if any(folder.iterdir())]:
+        raise Failed(f"the run has written into {used[0]}, after it was moved from there")
+    if b"did not match the attempt before" in (subject.folder / "output").read_bytes():
+        raise Failed("redone steps did not match")
 
 
 def _throw(subject: Subject, fault: Fault, rng: random.Random, is_last: bool) -> None:
@@ -75,7 +85,7 @@ def _throw(subject: Subject, fault: Fault, rng: random.Random, is_last: bool) ->
     subject.read_trail()
     struck = subject.furthest
     if is_last:
-        subject.epochs = struck.epoch + 2
+        subject.epochs, subject.stalled_for = struck.epoch + 2, 0
     if fault.effect is Effect.EXIT:
         subject.launch()
     if is_last:
@@ -171,14 +181,14 @@ def main(words: list[str] | None = None) -> int:
     fork = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(options.jobs, fork, family.die_with_parent) as pool:
         futures = {
-            setup: pool.submit(result_of, setup, faults, rng.random(), options.hang_timeout)
+            pool.submit(result_of, setup, faults, rng.random(), options.hang_timeout): setup
             for setup, faults in zip(SETUPS, hands, strict=False)
         }
-        for setup, future in futures.items():
+        for future in as_completed(futures):
             results.append(result := future.result())
             counts = f"{len(result.thrown)} | {result.restarts} | {result.steps}"
             verdict = result.trouble or "same weights, nothing left over"
-            print(f"| {setup} | {counts} | {verdict} |", flush=True)
+            print(f"| {futures[future]} | {counts} | {verdict} |", flush=True)
     thrown = [each for result in results for each in result.thrown]
     print("\n| Fault | Count | Mean seconds to get past it |\n|---|---|---|")
     for fault in FAULTS:

@@ -27,7 +27,7 @@ class Effect(enum.Enum):
 @dataclass(frozen=True)
 class Fault:
     name: str
-    per_thousand: int
+    share: int  # of 10,000
     effect: Effect
     strike: Callable[[Subject, random.Random], None]
 
@@ -52,8 +52,42 @@ def pause(subject: Subject, rng: random.Random) -> None:
     anyone = [subject.supervisor, *family.children(subject.supervisor, recursive=True)]
     target = anyone[int(rng.random() * len(anyone))]
     family.send([target], signal.SIGSTOP)
-    time.sleep(rng.uniform(0, 0.2))
+    time.sleep(rng.uniform(0, 0.05))
     family.send([target], signal.SIGCONT)
+
+
+def kill_twice(subject: Subject, rng: random.Random) -> None:
+    """Kill one rank in the middle of a step, and then its successor at the very same point."""
+    hold = subject.folder / "hold"
+    subject.held.clear()
+    hold.symlink_to(str(subject.furthest.step + 1))
+    subject.wait_until(lambda: subject.held, "a step to strike in")
+    rank, first = rng.choice(sorted(subject.held.items()))
+    hold.unlink()
+    hold.symlink_to(str(first.step))
+    family.send([w for w in subject.workers() if w.pid == first.pid], signal.SIGKILL)
+    subject.wait_until(lambda: subject.held[rank].pid != first.pid, "the same step again")
+    hold.unlink()
+    family.send([w for w in subject.workers() if w.pid == subject.held[rank].pid], signal.SIGKILL)
+
+
+def stall(subject: Subject, rng: random.Random) -> None:
+    """The stall lasts through the next few faults, whatever they are."""
+    subject.stall(rng.randint(2, 4))
+
+
+def move(subject: Subject, rng: random.Random) -> None:
+    """Another folder takes the old name, and has to stay empty."""
+    old = subject.run
+    subject.vacated.append(old)
+    subject.run = old.rename(old.with_name(f"run-{len(subject.vacated)}"))
+    old.mkdir()
+
+
+def edit(subject: Subject, rng: random.Random) -> None:
+    """Only a comment, so that the result can still be compared."""
+    with subject.script.open("a") as script:
+        script.write(f"# {rng.random()}\n")
 
 
 def kill_supervisor(subject: Subject, rng: random.Random) -> None:
@@ -61,10 +95,10 @@ def kill_supervisor(subject: Subject, rng: random.Random) -> None:
     subject.expect_exit(-signal.SIGKILL)
 
 
-def terminate(subject: Subject, rng: random.Random) -> None:
+def terminate(number: int, subject: Subject, rng: random.Random) -> None:
     """As schedulers do it: to the first process, or to every one."""
     others = family.children(subject.supervisor, recursive=True) if rng.random() < 0.5 else []
-    family.send([subject.supervisor, *others], signal.SIGTERM)
+    family.send([subject.supervisor, *others], number)
     _expect_stop(subject)
 
 
@@ -103,31 +137,35 @@ def damage(subject: Subject, rng: random.Random) -> None:
 _worker = partial(partial, signal_one, Subject.workers)
 _loader_worker = partial(partial, signal_one, Subject.loader_workers)
 _template = partial(partial, signal_one, Subject.templates)
+_reaper = partial(partial, signal_one, Subject.reapers)
+_writer = partial(partial, signal_one, Subject.writers)
 
 # A warm restart costs a fraction of a second, a hang its timeout, and a launch seconds of imports.
 FAULTS = (
-    Fault("SIGKILL of a worker", 450, Effect.RESTART, _worker(signal.SIGKILL)),
-    Fault("SIGSEGV of a worker", 70, Effect.RESTART, _worker(signal.SIGSEGV)),
+    Fault("SIGKILL of a worker", 3200, Effect.RESTART, _worker(signal.SIGKILL)),
     Fault(
-        "SIGKILL of a loader worker", 330, Effect.PERHAPS_RESTART, _loader_worker(signal.SIGKILL)
+        "SIGKILL of a loader worker", 1000, Effect.PERHAPS_RESTART, _loader_worker(signal.SIGKILL)
     ),
-    Fault("SIGSTOP of any process, then SIGCONT", 80, Effect.NONE, pause),
-    Fault("SIGSTOP of a worker, for good", 12, Effect.RESTART, _worker(signal.SIGSTOP)),
+    Fault("SIGSEGV of a worker", 300, Effect.RESTART, _worker(signal.SIGSEGV)),
+    Fault("Two kills in one step", 200, Effect.RESTART, kill_twice),
+    Fault("SIGSTOP of any process, then SIGCONT", 1500, Effect.NONE, pause),
+    Fault("SIGKILL of the reaper", 800, Effect.NONE, _reaper(signal.SIGKILL)),
+    Fault("SIGKILL of the writer", 700, Effect.NONE, _writer(signal.SIGKILL)),
+    Fault("The reader of the output stalls", 800, Effect.NONE, stall),
+    Fault("The run folder is moved", 700, Effect.NONE, move),
+    Fault("The script is edited", 700, Effect.NONE, edit),
+    Fault("SIGSTOP of a worker, for good", 14, Effect.RESTART, _worker(signal.SIGSTOP)),
     Fault(
         "SIGSTOP of a loader worker, for good",
-        10,
+        12,
         Effect.PERHAPS_RESTART,
         _loader_worker(signal.SIGSTOP),
     ),
-    Fault(
-        "SIGKILL of the process that workers fork from",
-        8,
-        Effect.RESTART,
-        _template(signal.SIGKILL),
-    ),
-    Fault("SIGKILL of the supervisor", 10, Effect.EXIT, kill_supervisor),
-    Fault("SIGTERM", 10, Effect.EXIT, terminate),
-    Fault("`onward stop`", 8, Effect.EXIT, stop),
+    Fault("SIGKILL of the template", 16, Effect.RESTART, _template(signal.SIGKILL)),
+    Fault("SIGKILL of the supervisor", 12, Effect.EXIT, kill_supervisor),
+    Fault("SIGTERM", 12, Effect.EXIT, partial(terminate, signal.SIGTERM)),
+    Fault("SIGUSR2", 12, Effect.EXIT, partial(terminate, signal.SIGUSR2)),
+    Fault("`onward stop`", 10, Effect.EXIT, stop),
     Fault("The job killed and its newest checkpoint damaged", 12, Effect.EXIT, damage),
 )
 
@@ -137,7 +175,7 @@ def deal(count: int, runs: int, rng: random.Random) -> list[list[Fault]]:
 
     A run's last fault ends its launch, so that the next launch can be told where to finish.
     """
-    deck = [f for f in FAULTS[1:] for _ in range(max(1, count * f.per_thousand // 1000))]
+    deck = [f for f in FAULTS[1:] for _ in range(max(1, count * f.share // 10_000))]
     deck += [FAULTS[0]] * (count - len(deck))
     rng.shuffle(deck)
     deck.sort(key=lambda fault: fault.effect is not Effect.EXIT)

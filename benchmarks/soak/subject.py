@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -37,7 +39,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class SnapshotFiles:
+class Place:
     """Where a rank last said that it was."""
 
     pid: int
@@ -50,17 +52,25 @@ class Subject:
         self.folder, self.setup, self.hang_timeout = folder, setup, hang_timeout
         self.run = folder / "run"
         self.epochs = _ENDLESS
-        self.places: dict[int, SnapshotFiles] = {}  # by rank
-        self.furthest = SnapshotFiles(0, -1, 0)
+        self.places: dict[int, Place] = {}  # by rank
+        self.furthest = Place(0, -1, 0)
         self.lost_at = -1  # the furthest step of the attempts before the present one
         self.weights: dict[int, str] = {}
         self.pids: set[int] = set()  # of every worker and loader worker so far
+        self.held: dict[int, Place] = {}  # by rank: where it waits to be killed
+        self.vacated: list[Path] = []  # the names that the run's folder has had
+        self.stalled_for = 0  # faults, until the output is read again
+        self.script = folder / "code" / _SCRIPT.name
         self._read_to = 0
         (folder / "tmp").mkdir(parents=True)
         (folder / "trail").touch()
+        self.script.parent.mkdir()
+        shutil.copy(_SCRIPT, self.script)
+        os.mkfifo(folder / "pipe")  # A launch's output goes through it.
+        self._pipe = os.open(folder / "pipe", os.O_RDWR | os.O_NONBLOCK)
 
-    def onward(self, *words: object) -> subprocess.Popen[bytes]:
-        with (self.folder / "output").open("ab") as output:
+    def onward(self, *words: object, into: str = "output") -> subprocess.Popen[bytes]:
+        with (self.folder / into).open("ab") as output:
             return subprocess.Popen(
                 [sys.executable, "-m", "onward", *map(str, words)],
                 cwd=self.folder,
@@ -79,13 +89,19 @@ class Subject:
             *("run", "--dir", self.run, "--nproc", setup.ranks, "--lanes", setup.lanes),
             *("--save-every", setup.save_every, "--hang-timeout", f"{self.hang_timeout}s"),
             *(f"--set=+{key}={json.dumps(value)}" for key, value in config.items()),
-            _SCRIPT,
+            self.script,
+            into="pipe",
         )
         self.supervisor = psutil.Process(self.launched.pid)
 
     def expect_exit(self, code: int) -> None:
         """Wait for the launch to end with this code, and for all its processes to follow."""
-        if not family.wait_for(lambda: self.launched.poll() is not None, PATIENCE):
+
+        def has_ended() -> bool:
+            self.read_trail()
+            return self.launched.poll() is not None
+
+        if not family.wait_for(has_ended, PATIENCE):
             raise Failed(f"the launch did not end; expected exit code {code}")
         if self.launched.returncode != code:
             raise Failed(f"exit code {self.launched.returncode}; expected {code}")
@@ -106,7 +122,22 @@ class Subject:
         if not family.wait_for(is_met, PATIENCE):
             raise Failed(f"waited {PATIENCE} s for {what}")
 
+    def stall(self, faults: int) -> None:
+        """Fill the pipe of the output, and leave it unread until so many faults are past."""
+        self.stalled_for = faults
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                os.write(self._pipe, bytes(1 << 12))
+
+    def _read_output(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(self._pipe, 1 << 20).replace(b"\0", b"")
+            with (self.folder / "output").open("ab") as output:
+                output.write(data)
+
     def read_trail(self) -> None:
+        if not self.stalled_for:
+            self._read_output()
         with (self.folder / "trail").open("rb") as trail:
             trail.seek(self._read_to)
             text = trail.read()
@@ -117,9 +148,12 @@ class Subject:
             self.pids.add(int(pid))
             if kind == "weights":
                 self.weights[int(words[0])] = words[1]
+            elif kind == "held":
+                rank, step = map(int, words)
+                self.held[rank] = Place(int(pid), step, self.places[rank].epoch)
             elif kind == "step":
                 rank, step, epoch = map(int, words)
-                self.places[rank] = SnapshotFiles(int(pid), step, epoch)
+                self.places[rank] = Place(int(pid), step, epoch)
                 self.lost_at = self.furthest.step if is_new else self.lost_at
                 self.furthest = max(self.furthest, self.places[rank], key=lambda place: place.step)
 
@@ -135,6 +169,12 @@ class Subject:
 
     def loader_workers(self) -> list[psutil.Process]:
         return [child for worker in self.workers() for child in family.children(worker)]
+
+    def reapers(self) -> list[psutil.Process]:
+        return family.helpers(self.supervisor, family.REAPER)
+
+    def writers(self) -> list[psutil.Process]:
+        return family.helpers(self.supervisor, family.WRITER)
 
     def checkpoints(self) -> list[Path]:
         return sorted(self.run.glob("checkpoints/step-*"))
