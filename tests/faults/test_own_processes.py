@@ -1,4 +1,4 @@
-"""The deaths of the reaper and the writer, and the supervisor as process 1."""
+"""The deaths of the reaper, the writer and loader workers, and the supervisor as process 1."""
 
 import signal
 import subprocess
@@ -79,3 +79,47 @@ def test_as_process_1_it_reaps_orphans_and_passes_on_a_stop(lab):
     launched.wait_until(lambda: not any(orphan.is_running() for orphan in killed))
     init.send_signal(signal.SIGINT)
     assert "ended at once" not in launched.finish(130)
+
+
+CATCHING = """
+    import multiprocessing, os, time, torch, onward
+    run = onward.start()
+    model = run.prepare(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run.track(model=model, optimizer=optimizer)
+    train, updates = run.loader(torch.ones(12, 1), 2, num_workers=1), 0
+
+    def fail_once(*steps):
+        if run.step in steps and run.rank == 1 and not os.path.exists(f"at-{run.step}"):
+            open(f"at-{run.step}", "w").close()
+            if run.step == 9:
+                raise KeyError
+            multiprocessing.active_children()[0].kill()
+            time.sleep(999)  # Torch's handler raises here.
+
+    for epoch in run.epochs(2):
+        try:
+            for batch in train:
+                fail_once(1, 2, 3, 9)
+                try:
+                    fail_once(7)
+                    run.update(optimizer, lambda x: model(x).mean(), batch)
+                    updates += 1
+                except RuntimeError:
+                    pass
+        except Exception:
+            pass
+        run.evaluate(lambda x: model(x).mean(), run.loader(torch.ones(2, 1), 2, training=False))
+    print("updates", updates)
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_catches_the_kill_of_its_loader_worker_restarts_for_that_kill(lab):
+    script = lab.write("catching.py", CATCHING)
+    output = lab.onward("run", "--dir", "run", "--nproc", "2", script).finish()
+
+    assert output.count("updates 12") == 2
+    *kills, own = (failure["cause"] for failure in events(lab.folder / "run", "failure"))
+    assert ["DataLoader worker" in cause for cause in kills] == [True] * 4
+    assert "the script has caught it" in own

@@ -4,6 +4,7 @@ import ast
 import ctypes
 import os
 import pickle
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -347,6 +348,14 @@ def test_persistent_workers_can_be_found_and_ended():
     assert worker.is_alive()
     torch_private.shut_down_workers(iterator)
     assert not worker.is_alive()
+
+
+def test_a_loader_installs_no_second_handler_for_dead_workers():
+    torch_private.watch_for_dead_workers()
+    handler = signal.getsignal(signal.SIGCHLD)
+    list(DataLoader(range(2), num_workers=1))
+    assert callable(handler)
+    assert signal.getsignal(signal.SIGCHLD) is handler
 
 
 class PatchingWorkerInfo:

@@ -565,11 +565,15 @@ class Core:
 
     # Validation: a pass that makes no steps, and starts over after a resume
 
+    def refuse_to_validate(self) -> None:
+        """Keep a script that has caught a pass's failure from validating, but in its clean-up."""
+        if self.scope == Scope.EPOCH and not sys.exception():
+            self._refuse_to_go_on()
+
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
         """Run a validation pass, whose random draws leave the training's alone."""
-        if self.scope == Scope.EPOCH and not sys.exception():
-            self._refuse_to_go_on()
+        self.refuse_to_validate()
         before, self.is_validating = self.is_validating, True
         try:
             with self.attempt.generators.preserved(), self._status.during(Phase.VALIDATION):

@@ -24,6 +24,7 @@ from onward.errors import UsageError
 from onward.format import Event, Label, LoaderKey, Part, Seed, Tally
 from onward.introspect.unwinding import Caller, Cause
 from onward.loop.core import Core, Scope
+from onward.loop.killed_workers import end_attempt_if_worker_is_killed
 from onward.loop.position import Cursor
 from onward.protocol.status import Phase
 from onward.state.members import is_own_module
@@ -327,6 +328,7 @@ class Loaders:
         self._lasting: set[str] = set()  # the names of those made outside any loop
         self._taken: set[str] = set()
         self._scope_number = core.scope_number
+        self._has_workers = False
         core.state.add_part(Part.LOADERS, self)
         core.resources.callback(self._close)
 
@@ -341,6 +343,9 @@ class Loaders:
         if self.core.scope == Scope.OUTSIDE:
             self._lasting.add(name)
         self._watch(name, training, spec)
+        if spec.worker_options.get("num_workers") and not self._has_workers:
+            self._has_workers = True
+            end_attempt_if_worker_is_killed(self.core.attempt)
         if self.core.attempt.first_format == 1:
             spec = dataclasses.replace(spec, seeds_named=False)
         self._loaders[name] = LoaderState(name, training, spec, self)

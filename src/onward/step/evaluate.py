@@ -81,6 +81,7 @@ class Evaluator:
     ) -> Result:
         group, batches = self._attempt.group, []
         if group.size > 1:
+            self._core.refuse_to_validate()  # If it has failed, the others are still in a step.
             # A rank that has come here alone is told so, and does not hang.
             group.exchange(None, "run.evaluate")
             self._core.state.share_buffers()

@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import SequentialLR
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data._utils import collate, pin_memory, worker
+from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 
 # The process.
 
@@ -158,6 +158,8 @@ collate_tensors = collate.collate_tensor_fn
 requested_samples: Callable[[Any], int | None] = attrgetter("_num_samples")
 # The iterator that a `DataLoader` keeps for its persistent workers, or None.
 persistent_iterator: Callable[[DataLoader[Any]], object] = attrgetter("_iterator")
+# Installs, once, the SIGCHLD handler that raises for a dead worker, as a `DataLoader` would.
+watch_for_dead_workers: Callable[[], None] = signal_handling._set_SIGCHLD_handler
 
 
 def worker_processes(iterator: object) -> Sequence[BaseProcess]:

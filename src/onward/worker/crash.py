@@ -37,7 +37,8 @@ def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
         return Crash(str(error), report, planned=True, suspect_until=error.step)
     if isinstance(error, Interrupted):
         cause = "an exception has ended a step, and the script has caught it outside the loop"
-        return Crash(cause, f"onward: {error}", signature=cause, origin=cause)
+        # The exception is gone, and may have been the loss of another rank.
+        return Crash(cause, f"onward: {error}", caused_by_peer=True, signature=cause, origin=cause)
     if isinstance(error, OnwardError):
         frames = script_frames(error)
         place = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
