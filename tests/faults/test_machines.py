@@ -190,6 +190,7 @@ def test_an_unchanged_torchrun_script_is_restarted_on_all_machines(lab, hosts):
             os.abort()
         total = torch.tensor(int(os.environ["GROUP_RANK"]) + 1)
         dist.all_reduce(total)
+        assert os.environ["MASTER_ADDR"] == "10.0.0.1"
         print(f"total {total.item()}")
     """
     first, second = (hosts.onward(n, 2, lab.write("plain.py", script)) for n in (0, 1))
@@ -214,8 +215,11 @@ def test_storage_that_is_not_shared_is_refused_and_waits_can_be_ended(lab, hosts
     ]
     second = hosts.onward(1, 2, *words)
     del hosts.prefix
-    for launched in (first, second):
-        assert "holds no run on machine 1" in launched.finish(2)
+    assert "holds no run on machine 1" in second.finish(2)
+    # It cannot prove the secret, so it has no say in machine 0's end.
+    first.wait_for_output("turned away a connection from 10.0.0.2")
+    first.process.send_signal(signal.SIGTERM)
+    first.finish(75)
 
     first, second = (hosts.onward(number, 3, *words) for number in (0, 1))
     first.wait_for_output("waiting for 3 machines")

@@ -284,6 +284,22 @@ def test_an_unchanged_torchrun_script_is_restarted_on_all_ranks(lab):
     assert "rank 1: abort" in output
 
 
+@pytest.mark.slow
+def test_a_script_that_makes_its_own_process_group_listens_on_loopback_alone(lab):
+    script = """
+        import psutil, torch.distributed as dist, onward
+        dist.init_process_group("gloo")
+        onward.start()
+        family = [(supervisor := psutil.Process().parent()), *supervisor.children(recursive=True)]
+        sockets = [each for process in family for each in process.net_connections()]
+        print(f"listening { {each.laddr.ip for each in sockets if not each.raddr} }")
+        dist.barrier()
+    """
+    output = lab.onward("run", "--nproc", "2", lab.write("own.py", script)).finish()
+
+    assert output.count("listening {'127.0.0.1'}") == 2
+
+
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.system)])
 @pytest.mark.slow
 def test_a_split_on_one_rank_has_all_test_the_loss_once_and_changes_no_bit(lab, strategy):

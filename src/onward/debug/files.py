@@ -35,7 +35,7 @@ def own_entries(run: RunPaths) -> list[Path]:
     """List the files and folders at the top of a run folder that are not Onward's."""
     ours = {run.record, run.config, run.journal, run.metrics, run.lock, run.holder, run.loops}
     ours |= {run.stop_request, run.fingerprints, run.checkpoints, run.logs, run.source}
-    ours |= {run.tensorboard, run.vis, run.shard, run.config_copy}
+    ours |= {run.tensorboard, run.vis, run.shard, run.config_copy, run.secret}
     return sorted(set(run.root.iterdir()) - ours)
 
 

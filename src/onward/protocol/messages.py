@@ -104,6 +104,8 @@ class RankInfo:
     local_rank: int = 0
     machines: int = 1
     address: str = ""  # where they meet, as `torch.distributed` spells it
+    # With several machines: what they sign their messages to each other with.
+    key: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True)

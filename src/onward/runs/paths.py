@@ -78,6 +78,11 @@ class RunPaths:
         return self.root / ".holder"
 
     @property
+    def secret(self) -> Path:
+        """Holds what the machines of a launch prove to each other. Only its owner may read it."""
+        return self.root / ".secret"
+
+    @property
     def stop_request(self) -> Path:
         """Asks the live launch to save and stop, by being there."""
         return self.root / ".stop"

@@ -1,4 +1,4 @@
-"""Starts the process that runs PyTorch's rendezvous, as the supervisor never imports torch."""
+"""Starts the process that hosts the workers' `TCPStore`, as the supervisor never imports torch."""
 
 import contextlib
 import os
@@ -29,11 +29,8 @@ _MOST_OUTPUT = 1 << 20
 class RendezvousAgent:
     """The supervisor's handle on the process of `tensors/distributed/rendezvous.py`."""
 
-    def __init__(
-        self, reaper: OrphanReaper, host: str, port: int, listener: socket.socket | None
-    ) -> None:
-        """Launch the agent. With a `listener`, which it takes over, it hosts each round's store."""
-        self.host, self.port = host, port
+    def __init__(self, reaper: OrphanReaper, listener: socket.socket) -> None:
+        """Launch the agent. It takes over `listener`, and hosts each round's store there."""
         self._reaper, self._listener = reaper, listener
         self._output = shared_file()  # Torch logs every refused connection, with a stack.
         self._launch()
@@ -46,7 +43,7 @@ class RendezvousAgent:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[end.fileno() for end in (theirs, self._listener) if end],
+                pass_fds=[theirs.fileno(), self._listener.fileno()],
                 start_new_session=True,
             )
         self._reaper.guard(self._process.pid)
@@ -61,7 +58,7 @@ class RendezvousAgent:
         elif os.fstat(self._output).st_size > _MOST_OUTPUT:
             os.ftruncate(self._output, os.lseek(self._output, 0, os.SEEK_SET))
         ours, theirs = Pipe()
-        ours.send((self.host, self.port, self._listener and self._listener.fileno()))
+        ours.send((*self._listener.getsockname(), self._listener.fileno()))
         with theirs, contextlib.suppress(OSError):  # If it has died, the round ends at once.
             send_handle(self._control, theirs.fileno(), self._process.pid)
         return ours
@@ -83,5 +80,4 @@ class RendezvousAgent:
     def close(self) -> None:
         self._end()
         os.close(self._output)
-        if self._listener:
-            self._listener.close()
+        self._listener.close()

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import queue
+import re
 import shutil
 import signal
 import sys
 import time
 from dataclasses import replace
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from onward.config.settings import Settings
@@ -16,6 +18,7 @@ from onward.errors import INTERRUPTED, STOPPED
 from onward.protocol.messages import REGROUP, ConfigRequest, Join, StartRequest
 from onward.protocol.status import Phase, shared_file
 from onward.protocol.store_api import Began
+from onward.protocol.target import split_target
 from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.diagnosis import Ending, outcome_of
 from onward.supervisor.failures import AttemptOutcome, Failure, MemoryEvidence
@@ -32,6 +35,7 @@ from onward.supervisor.worker import Events, Exit, Worker
 # Seconds to look for the rank that failed first, when one has only lost its connection.
 ROOT_CAUSE_WAIT = 2.0
 _TICK = 0.1  # seconds between looks at the workers, if nothing is heard from them
+_OWN_PORT = re.compile(rb"""MASTER_PORT["']\] *=[^=]|tcp://""")
 # Seconds for which a killed worker is waited for: before the state is put on disk, in all after a
 # stop, and in all otherwise.
 _SLOW_DEATH, _HURRIED_DEATH, _LONGEST_DEATH = 1.0, 3.0, 60.0
@@ -435,7 +439,7 @@ class SingleMachine:
 
     def __init__(self, worker_group: WorkerGroup) -> None:
         self._worker_group = worker_group
-        self._agent: RendezvousAgent | None = None
+        self._store: _LoopbackStore | None = None
 
     def attempt(
         self,
@@ -449,7 +453,7 @@ class SingleMachine:
         with contextlib.ExitStack() as stack:
             rank_layout = self._rank_layout(self._worker_group.settings(open_run), program, stack)
             return self._worker_group.attempt(
-                open_run, program, accepted, rank_layout, cold, Peers(), observer
+                open_run, program, accepted, rank_layout, cold, self._store or Peers(), observer
             )
 
     def _rank_layout(
@@ -461,13 +465,13 @@ class SingleMachine:
         rank_layout = RankLayout(size, size, address=f"file:///proc/{os.getpid()}/fd/{store_file}")
         if size == 1:
             return rank_layout
-        if self._agent or _can_use_our_store(program):
-            if not self._agent:
-                listener = listen(LOOPBACK, settings.port)
-                port = listener.getsockname()[1]
-                self._agent = RendezvousAgent(self._worker_group.reaper, LOOPBACK, port, listener)
-            stack.enter_context(self._agent.open_round())
-            rank_layout = replace(rank_layout, port=self._agent.port, has_store=True)
+        if self._store or _can_use_our_store(program):
+            if not self._store:
+                self._store = _LoopbackStore(self._worker_group.reaper, settings.port)
+            stack.callback(self._store.end_round)
+            if not program.uses_onward:
+                self._store.begin_round()
+            rank_layout = replace(rank_layout, port=self._store.port, has_store=True)
         else:
             with listen(LOOPBACK, settings.port) as probe:
                 rank_layout = replace(rank_layout, port=probe.getsockname()[1])
@@ -476,17 +480,51 @@ class SingleMachine:
         return rank_layout
 
     def close(self) -> None:
-        if self._agent:
-            self._agent.close()
-            self._agent = None
+        if self._store:
+            self._store.close()
+            self._store = None
+
+
+class _LoopbackStore(Peers):
+    """Hosts the `TCPStore` of `env://` on loopback, where rank 0 would open it on every interface.
+
+    Onward's own ranks meet through a file. So the agent, which costs an import of torch, is
+    launched for a script only when it comes for the store after all.
+    """
+
+    def __init__(self, reaper: OrphanReaper, port: int | None) -> None:
+        self._reaper, self._listener = reaper, listen(LOOPBACK, port)
+        self.port: int = self._listener.getsockname()[1]
+        self._agent: RendezvousAgent | None = None
+        self._round: Connection | None = None
+
+    def tick(self) -> bool:
+        if not self._round and wait([self._listener], 0):
+            self.begin_round()
+        return False
+
+    def begin_round(self) -> None:
+        self._agent = self._agent or RendezvousAgent(self._reaper, self._listener)
+        self._round = self._agent.open_round()
+
+    def end_round(self) -> None:
+        if self._round:
+            self._round.close()
+            self._round = None
+
+    def close(self) -> None:
+        (self._agent or self._listener).close()
 
 
 def _can_use_our_store(program: Program) -> bool:
-    """Decide whether to host the `TCPStore` of a program that does not use Onward.
+    """Decide whether to host the `TCPStore` of a program on one machine.
 
-    Left to itself, its rank 0 would open one on every interface. But another Python may have
-    another torch, which need not understand ours.
+    Another Python may have another torch, which need not understand ours. And a script with
+    Onward's loop that chooses a port of its own would wait there in vain.
     """
     found = shutil.which(program.words[0], path=program.environment.get("PATH"))
-    is_ours = bool(found and Path(found).absolute().parent == Path(sys.executable).parent)
-    return is_ours and not program.uses_onward
+    if not (found and Path(found).absolute().parent == Path(sys.executable).parent):
+        return False
+    scripts = (Path(program.cwd, split_target(word)[0]) for word in program.words)
+    script = next((path for path in scripts if path.suffix == ".py" and os.path.isfile(path)), None)
+    return not (program.uses_onward and script and _OWN_PORT.search(script.read_bytes()))

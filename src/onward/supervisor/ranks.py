@@ -5,7 +5,7 @@ import ipaddress
 import os
 import socket
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -32,6 +32,7 @@ class RankLayout:
     has_store: bool = False  # whether an agent listens there; else rank 0 has to
     address: str = ""  # where Onward's own workers meet
     interface: str | None = None  # the one that reaches the other machines
+    key: bytes = field(default=b"", repr=False)  # as in `RankInfo`
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -40,7 +41,12 @@ class RankLayout:
 
     def rank_info(self, local_rank: int) -> RankInfo:
         return RankInfo(
-            self.first_rank + local_rank, self.size, local_rank, self.machines, self.address
+            self.first_rank + local_rank,
+            self.size,
+            local_rank,
+            self.machines,
+            self.address,
+            self.key,
         )
 
     def environment(self, local_rank: int) -> dict[str, str]:

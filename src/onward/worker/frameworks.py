@@ -31,6 +31,8 @@ class Framework:
 
     def fork_obstacle(self) -> str | None:
         """Name what the script has used that would not work in a fork, if it has."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return "torch.distributed"  # A fork has none of the group's threads.
         return "CUDA" if torch.cuda.is_initialized() else None
 
     def advice_for(self, error: BaseException) -> str | None:
@@ -48,7 +50,7 @@ class Framework:
             return device, Group()
         backend = choose_backend(settings.backend, device)
         rank, size, address = rank_info.rank, rank_info.size, rank_info.address
-        return device, DistributedGroup(rank, size, address, backend, supervised)
+        return device, DistributedGroup(rank, size, address, backend, supervised, rank_info.key)
 
     def prepare(self, core: Core, threads: int) -> None:
         """Apply the thread count and the memory cap, and add the framework's own state."""

@@ -14,6 +14,7 @@ from onward.format import RunState
 from onward.runs.folder import RunFolder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record, read_record
+from onward.supervisor.cluster.authentication import derive, not_shared
 from onward.supervisor.cluster.messages import JoinRequirements, NodeInfo, NodePaths
 from onward.supervisor.ranks import RankLayout, interface_towards
 from onward.supervisor.task import Program
@@ -64,11 +65,7 @@ def storage_trouble(requirements: JoinRequirements, machine: int) -> str | None:
     root = requirements.root
     record = _read(root)
     if not record or _launch_in(record) != requirements.launch:
-        found = "is another folder" if record else "holds no run"
-        return (
-            f"{root} is machine 0's run folder, but {found} on machine {machine}. Put the "
-            "run, with --dir or --root, on storage that all machines share under the same path."
-        )
+        return not_shared(root, machine, holds_a_run=bool(record))
     if not os.access(root, os.W_OK):
         return f"Machine {machine} may not write to {root}. Mend its mount or permissions."
     return None
@@ -81,7 +78,9 @@ def exit_code_on_disk(requirements: JoinRequirements) -> int | None:
     return _EXIT_CODES.get(record.state) if record and is_that_launch else None
 
 
-def rank_layout_of(members: Sequence[NodeInfo], machine: int, host: str, port: int) -> RankLayout:
+def rank_layout_of(
+    members: Sequence[NodeInfo], machine: int, host: str, port: int, secret: bytes = b""
+) -> RankLayout:
     """Lay out one machine's ranks. They follow the machines' numbers, so rank 0 is on machine 0."""
     numbers = [node.machine for node in members]
     if twice := [number for number in numbers if numbers.count(number) > 1]:
@@ -102,6 +101,7 @@ def rank_layout_of(members: Sequence[NodeInfo], machine: int, host: str, port: i
         has_store=True,
         address=f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}",
         interface=interface_towards(address),
+        key=derive(secret, "ranks"),
     )
 
 

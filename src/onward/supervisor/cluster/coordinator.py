@@ -4,14 +4,17 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from multiprocessing.connection import Connection
 
 from onward.config.settings import Settings
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError
 from onward.format import Event
 from onward.protocol.messages import ResumePoint
 from onward.runs.paths import step_name
 from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.cluster.admission import rank_layout_of, requirements_of
+from onward.supervisor.cluster.authentication import Credentials
+from onward.supervisor.cluster.gate import Gate
 from onward.supervisor.cluster.messages import (
     COORDINATOR_KEY,
     PENDING_KEY,
@@ -20,11 +23,12 @@ from onward.supervisor.cluster.messages import (
     MemberState,
     NodeInfo,
 )
+from onward.supervisor.cluster.rendezvous import Rendezvous
 from onward.supervisor.cluster.round import POLL_INTERVAL, Round
 from onward.supervisor.failures import AttemptOutcome, Failure, FailureKind, combine
 from onward.supervisor.group import ROOT_CAUSE_WAIT, Observer, Peers, WorkerGroup
 from onward.supervisor.open_run import OpenRun
-from onward.supervisor.ranks import listen, process_count, resolve
+from onward.supervisor.ranks import LOOPBACK, listen, process_count, resolve
 from onward.supervisor.task import Program
 
 # With a range: seconds to wait for more machines once there are enough. At first they start apart.
@@ -32,7 +36,7 @@ _FIRST_CALL, _LAST_CALL = 10.0, 4.0
 _QUIET_WAIT = 5.0  # A wait for machines that is shorter than this is not worth a line.
 _MOST_BROKEN = 10  # rounds in a row, before the rendezvous is given up
 _DISK_PAUSE = 0.5
-_LINGER = 1.0  # The store stays for so long after the run's end, for all to read of it.
+_LINGER = 1.0  # The gate stays for so long after the run's end, for all to read of it.
 # Seconds for a machine to report its outcome, after which it is lost even if it shows life.
 _OUTCOME_PATIENCE = 120.0
 
@@ -48,7 +52,10 @@ class Coordinator:
     def __init__(self, worker_group: WorkerGroup, settings: Settings, host: str, port: int) -> None:
         self._worker_group, self._nodes = worker_group, settings.nodes
         self._address = resolve(host)[1]
-        self._agent = RendezvousAgent(worker_group.reaper, host, port, listen(host, port))
+        self._host, self._port = host, port
+        outside, inside = listen(host, port), listen(LOOPBACK, None)
+        self._gate = Gate(outside, inside.getsockname()[1], worker_group.say)
+        self._agent = RendezvousAgent(worker_group.reaper, inside)
         self._round: Round[CoordinatorState, MemberState] | None = None
         self._numbers: list[int] = []  # of the machines in the last attempt
         self._generation = ""
@@ -66,14 +73,26 @@ class Coordinator:
         if cold:
             self._generation = uuid.uuid4().hex
         open_run.store.flush_async()  # The others can read only what is on disk.
+        with self._agent.open_round() as store:
+            return self._attempt(store, open_run, program, accepted, cold, observer)
+
+    def _attempt(
+        self,
+        store: Connection,
+        open_run: OpenRun,
+        program: Program,
+        accepted: frozenset[int],
+        cold: bool,
+        observer: Observer,
+    ) -> AttemptOutcome:
         round_ = self._open_round(open_run)
-        node_infos = self._gather(open_run, round_)
+        node_infos = self._gather(open_run, round_, store)
         if not node_infos:
             return AttemptOutcome(again=True)
         resume_point = self._resume_point_on_disk(open_run)
         if not resume_point:
             return AttemptOutcome(again=True)
-        rank_layout = rank_layout_of(node_infos, 0, self._agent.host, self._agent.port)
+        rank_layout = rank_layout_of(node_infos, 0, self._host, self._port, self._gate.secret)
         # So that the lanes, which follow from it, do not depend on who happens to be there.
         open_run.full_size = (
             rank_layout.size + (self._nodes[1] - len(node_infos)) * rank_layout.local_size
@@ -89,7 +108,7 @@ class Coordinator:
             self._generation,
             open_run.current_run_info(),
         )
-        members = MemberPeers(round_, node_infos, self._worker_group, open_run)
+        members = MemberPeers(round_, self._gate, node_infos, self._worker_group, open_run)
         round_.post(members=tuple(self._numbers), assignment=assignment)
         own = self._worker_group.attempt(
             open_run, program, accepted, rank_layout, cold, members, observer
@@ -100,22 +119,25 @@ class Coordinator:
         """End the last round, post what it takes to join a new one, and join it."""
         if self._round:
             self._round.close()
-        last_call = _LAST_CALL if self._numbers else _FIRST_CALL
-        self._round = Round(
-            self._agent, CoordinatorState(requirements_of(open_run.folder), last_call)
+        self._gate.attend(open_run.folder.paths.root)
+        self._gate.begin_round(
+            Rendezvous(self._nodes, _LAST_CALL if self._numbers else _FIRST_CALL)
         )
+        state = CoordinatorState(requirements_of(open_run.folder))
+        self._round = Round(self._host, self._port, Credentials(0, self._gate.secret), state)
         self._round.post_as(COORDINATOR_KEY)
         self._round.subscribe([PENDING_KEY])
         node = NodeInfo(0, process_count(self._worker_group.settings(open_run)), self._address)
-        self._round.join(node, self._nodes, last_call)
+        self._round.join(node)
         return self._round
 
     def _gather(
-        self, open_run: OpenRun, round_: Round[CoordinatorState, MemberState]
+        self, open_run: OpenRun, round_: Round[CoordinatorState, MemberState], store: Connection
     ) -> list[NodeInfo] | None:
-        """Wait for enough machines. Return None if the run is to stop, or the round has broken."""
+        """Wait for enough machines and the store. Return None on a stop, or if either breaks."""
         say_at: float | None = time.monotonic() + _QUIET_WAIT
-        while not round_.members:
+        while not (round_.members and store.poll()):
+            self._gate.attend(open_run.folder.paths.root)
             if newcomer := round_.received.get(PENDING_KEY):
                 if newcomer.stop:
                     self._worker_group.stopper.begin(open_run, newcomer.stop.on(newcomer.machine))
@@ -126,22 +148,30 @@ class Coordinator:
             if self._worker_group.stopper.poll(open_run):
                 return None
             if round_.is_lost:
-                self._broken += 1
-                if self._broken >= _MOST_BROKEN:
-                    raise self._agent.trouble()
+                place = f"port {self._port} of {self._host}"
+                self._count_broken(OnwardError(f"Machine 0 cannot reach its own {place}."))
                 return None
-            if say_at and time.monotonic() > say_at:
+            if say_at and not round_.members and time.monotonic() > say_at:
                 say_at = None
                 least, most = self._nodes
                 count = f"{least} to {most}" if most > least else str(least)
                 self._worker_group.say(
-                    f"waiting for {count} machines to meet at "
-                    f"{self._agent.host}, port {self._agent.port}"
+                    f"waiting for {count} machines to meet at {self._host}, port {self._port}"
                 )
             self._worker_group.handle_ctrl_z()
             time.sleep(POLL_INTERVAL)
+        try:
+            store.recv()
+        except (EOFError, OSError):
+            self._count_broken(self._agent.trouble())
+            return None
         self._broken = 0
         return round_.members
+
+    def _count_broken(self, trouble: OnwardError) -> None:
+        self._broken += 1
+        if self._broken >= _MOST_BROKEN:
+            raise trouble
 
     def _resume_point_on_disk(self, open_run: OpenRun) -> ResumePoint | None:
         """Wait until the state to go on from is a checkpoint. Return None on a stop."""
@@ -186,6 +216,7 @@ class Coordinator:
     def close(self) -> None:
         if self._round:
             self._round.close()
+        self._gate.close()
         self._agent.close()
 
 
@@ -195,11 +226,13 @@ class MemberPeers(Peers):
     def __init__(
         self,
         round_: Round[CoordinatorState, MemberState],
+        gate: Gate,
         node_infos: Sequence[NodeInfo],
         worker_group: WorkerGroup,
         open_run: OpenRun,
     ) -> None:
         self._round, self._worker_group, self._open_run = round_, worker_group, open_run
+        self._gate = gate
         self._numbers = [node.machine for node in node_infos if node.machine]
         self._outcomes: dict[int, AttemptOutcome] = {}  # in the order in which they were heard of
         self._lost: list[int] = []
@@ -219,6 +252,7 @@ class MemberPeers(Peers):
 
     def tick(self) -> bool:
         round_, open_run, stopper = self._round, self._open_run, self._worker_group.stopper
+        self._gate.attend(open_run.folder.paths.root)  # The script may have chosen another folder.
         for member in self._member_states():
             self._journal_events(member)
             if member.stop and not stopper.stop:

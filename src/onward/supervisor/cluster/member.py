@@ -19,8 +19,8 @@ from onward.runs.journal import DECISIONS
 from onward.runs.launch import Launch
 from onward.runs.lines import Entry
 from onward.runs.paths import RunPaths
-from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.cluster import admission
+from onward.supervisor.cluster.authentication import STORAGE_PATIENCE, Credentials
 from onward.supervisor.cluster.messages import (
     COORDINATOR_KEY,
     PENDING_KEY,
@@ -38,7 +38,6 @@ from onward.supervisor.ranks import RankLayout, process_count, resolve
 T = TypeVar("T")
 
 _QUIET_WAIT = 5.0  # A wait that is shorter than this is not worth a line.
-_STORAGE_PATIENCE = 5.0  # for shared storage to show what machine 0 has written
 _EXIT_PATIENCE = 3.0  # to reach machine 0 with the reason for leaving
 _ROUND_PAUSE = 0.2
 # The settings that describe a machine. All others are the run's, and so machine 0's.
@@ -69,29 +68,30 @@ class Member(Peers):
         self._settings = Settings.of(launch.given({}))
         self._number = self._settings.node_rank or 0
         self._address = resolve(host)[1]
-        self._agent = RendezvousAgent(worker_group.reaper, host, port, None)
+        self._host, self._port, self._credentials = host, port, Credentials(self._number)
         self._requirements: JoinRequirements | None = None  # the last one that was checked
         self._generation: str | None = None
         self._say_at: float | None = time.monotonic() + _QUIET_WAIT
 
     def serve(self) -> int:
         """Take part until the run ends or this machine is stopped, and return the exit code."""
-        with contextlib.closing(self._agent):
-            while True:
-                self._round: Round[MemberState, CoordinatorState] = Round(
-                    self._agent, MemberState(self._number)
-                )
-                self._open_run, self._has_joined = RemoteRun(self._launch, self._round), False
-                try:
-                    with contextlib.suppress(_RoundOver):
-                        self._take_part()
-                    self._exit_if_run_has_ended()
-                except _Leave as leave:
-                    self._worker_group.say(leave.summary)
-                    return leave.exit_code
-                finally:
-                    self._round.close()
-                time.sleep(_ROUND_PAUSE)
+        while True:
+            self._round: Round[MemberState, CoordinatorState] = Round(
+                self._host, self._port, self._credentials, MemberState(self._number)
+            )
+            self._open_run, self._has_joined = RemoteRun(self._launch, self._round), False
+            try:
+                with contextlib.suppress(_RoundOver):
+                    self._take_part()
+                self._exit_if_run_has_ended()
+            except _Leave as leave:
+                self._worker_group.say(leave.summary)
+                return leave.exit_code
+            finally:
+                self._round.close()
+            if self._round.refusal:
+                raise self._round.refusal
+            time.sleep(_ROUND_PAUSE)
 
     def _take_part(self) -> None:
         """Go through one round. It always ends by an exception: mostly `_RoundOver` or `_Leave`."""
@@ -121,16 +121,16 @@ class Member(Peers):
         node = NodeInfo(
             self._number, process_count(self._worker_group.settings(self._open_run)), self._address
         )
-        self._round.join(node, self._settings.nodes, self._coordinator.last_call)
+        self._round.join(node)
         node_infos = self._wait(lambda: self._round.members)
         return admission.rank_layout_of(
-            node_infos, self._number, self._agent.host, self._agent.port
+            node_infos, self._number, self._host, self._port, self._credentials.secret
         )
 
     def _check(self, requirements: JoinRequirements) -> None:
         """Raise unless this machine has machine 0's command and sees its run folder."""
         admission.check_command(requirements, self._launch.command, self._settings)
-        deadline = time.monotonic() + _STORAGE_PATIENCE
+        deadline = time.monotonic() + STORAGE_PATIENCE
         while trouble := admission.storage_trouble(requirements, self._number):
             if time.monotonic() > deadline:
                 raise UsageError(trouble)
@@ -234,7 +234,7 @@ class Member(Peers):
             if not self._has_joined and self._say_at and time.monotonic() > self._say_at:
                 self._say_at = None
                 self._worker_group.say(
-                    f"waiting to join machine 0 at {self._agent.host}, port {self._agent.port}"
+                    f"waiting to join machine 0 at {self._host}, port {self._port}"
                 )
             self._worker_group.handle_ctrl_z()
             time.sleep(POLL_INTERVAL)

@@ -1,7 +1,7 @@
-"""Defines what the supervisors of several machines tell each other, through a round's store.
+"""Defines what the supervisors of several machines tell each other.
 
-Each posts one state and replaces it as things change, so that only the newest counts. The states
-are pickled, as that of PyTorch's rendezvous in the same store is.
+Each posts one state and replaces it as things change, so that only the newest counts. It does so
+by sending machine 0's gate one `Request` after another, each of which gets a `Reply`.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from onward.supervisor.failures import AttemptOutcome
 from onward.supervisor.stopping import StopRequest
 from onward.supervisor.task import Program
 
-# The keys in a round's store. Machines that take part post under their number.
+# The keys of a round. Machines that take part post under their number.
 COORDINATOR_KEY = "0"
 # A machine that is no member yet posts here, and only just before it exits.
 PENDING_KEY = "pending"
@@ -27,6 +27,28 @@ class NodeInfo:
     machine: int
     processes: int
     address: str  # machine 0's, as this one knows it
+
+
+@dataclass(frozen=True)
+class Request:
+    """One heartbeat of a machine, with whatever it has to say."""
+
+    name: str | None = None  # the key under which it posts
+    state: str | None = None  # encoded, if there is a new one
+    follows: list[str] = field(default_factory=list)  # the keys that it wants news of
+    node: NodeInfo | None = None  # from when it joins until it is told the members
+    own_ports: dict[int, bool] = field(default_factory=dict)  # answers `Reply.unknown_ports`
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What is new for a machine."""
+
+    news: dict[str, str | None]  # each key with a new heartbeat, and its state if that is new too
+    members: list[NodeInfo] | None  # by number, once the rendezvous is complete
+    waiting: int  # machines that could be let in
+    # Connections from the machine's address that may be its workers', by their ports there.
+    unknown_ports: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -67,7 +89,6 @@ class CoordinatorState:
     """What machine 0 posts."""
 
     requirements: JoinRequirements
-    last_call: float  # seconds to wait for more machines once there are enough
     members: tuple[int, ...] = ()  # the machines' numbers, once they have met
     assignment: Assignment | None = None
     run_info: RunInfo | None = None  # once the script has called `start` on machine 0

@@ -1,9 +1,6 @@
 """Shows a supervisor one round of the rendezvous: who is in, and what each has posted."""
 
 import contextlib
-import math
-import os
-import pickle
 import socket
 import threading
 import time
@@ -11,43 +8,57 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from onward.supervisor.agent import RendezvousAgent
-from onward.supervisor.cluster.messages import CoordinatorState, MemberState, NodeInfo
+import psutil
+
+from onward.errors import UsageError
+from onward.supervisor.cluster.authentication import Channel, Credentials, SecretUnreadable
+from onward.supervisor.cluster.encoding import decode, encode
+from onward.supervisor.cluster.messages import (
+    CoordinatorState,
+    MemberState,
+    NodeInfo,
+    Reply,
+    Request,
+)
+from onward.supervisor.ranks import resolve
 
 Own = TypeVar("Own", CoordinatorState, MemberState)
 Theirs = TypeVar("Theirs", CoordinatorState, MemberState)
 
 # Seconds of silence after which a machine counts as lost.
 SILENCE = 10.0
-_CONNECT_PATIENCE = 40.0  # Torch looks up each end's name, and a name server may never answer.
+_CONNECT_PATIENCE = 20.0
+_CONNECT_PAUSE = 0.2
 POLL_INTERVAL = 0.05
 
 
 class Round(Generic[Own, Theirs]):
-    """A local copy of the round's store, which a thread keeps up to date through the agent.
+    """A local copy of the round, which a thread keeps up to date through machine 0's gate.
 
     The thread sends a heartbeat and `own_state`, and fills `received`, `members` and `waiting`. So
     no method blocks on the network, and any thread may call.
     """
 
-    def __init__(self, agent: RendezvousAgent, own_state: Own) -> None:
+    def __init__(self, host: str, port: int, credentials: Credentials, own_state: Own) -> None:
         self.own_state: Own = own_state
         self.received: dict[str, Theirs] = {}  # by key, the newest state
         self.members: list[NodeInfo] | None = None  # by number, once the rendezvous is complete
         self.waiting = 0  # machines that could be let in
+        self.refusal: SecretUnreadable | None = None  # set if the round is lost for that
+        self._host, self._port, self._credentials = host, port, credentials
         self._name: str | None = None
         self._posted: Own | None = None
         self._heard_at: dict[str, float] = {}
-        self._answered_at, self._answer_due = 0.0, math.inf
-        self._join: tuple[str, bytes, int, int, float] | None = None
+        self._answered_at, self._answer_due = 0.0, time.monotonic() + _CONNECT_PATIENCE
+        self._node: NodeInfo | None = None
         self._changing, self._changed = threading.Lock(), threading.Event()
-        self._connection = agent.open_round()
-        self._thread = threading.Thread(target=self._exchange, name="onward-round", daemon=True)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="onward-round", daemon=True)
         self._thread.start()
 
-    def join(self, node: NodeInfo, nodes: tuple[int, int], last_call: float) -> None:
-        """Enter the rendezvous. Once there are enough machines, it waits `last_call` for more."""
-        self._join = (f"machine-{node.machine}", pickle.dumps(node), *nodes, last_call)
+    def join(self, node: NodeInfo) -> None:
+        """Enter the rendezvous."""
+        self._node = node
 
     def post_as(self, name: str) -> None:
         """Begin to post this machine's state and heartbeat, under this key."""
@@ -65,7 +76,7 @@ class Round(Generic[Own, Theirs]):
                 self._changed.set()
 
     def flush(self, patience: float) -> bool:
-        """Wait up to `patience` seconds for the state to reach the store. Return if it has."""
+        """Wait up to `patience` seconds for the state to reach machine 0. Return if it has."""
         deadline = time.monotonic() + patience
         while (
             self._posted is not self.own_state and not self.is_lost and time.monotonic() < deadline
@@ -75,7 +86,7 @@ class Round(Generic[Own, Theirs]):
 
     @property
     def is_lost(self) -> bool:
-        """Whether the store is gone or out of reach."""
+        """Whether the round has ended, or machine 0 is out of reach."""
         return not self._thread.is_alive() or time.monotonic() > self._answer_due
 
     def is_silent(self, name: str) -> bool:
@@ -83,33 +94,52 @@ class Round(Generic[Own, Theirs]):
         # By the last answer and not by the clock: while we do not listen, nobody is silent.
         return self._answered_at - self._heard_at[name] > SILENCE
 
-    def _exchange(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            self._connection.recv()
-            self._answer_due = time.monotonic() + _CONNECT_PATIENCE
-            while True:
-                self._changed.clear()
-                name, own_state, heard_at = self._name, self.own_state, self._heard_at
-                is_new = name and own_state is not self._posted
-                data = pickle.dumps(own_state) if is_new else None
-                self._connection.send((name, data, list(heard_at), self._join))
-                news, node_infos, self.waiting = self._connection.recv()
-                now, self._posted = time.monotonic(), own_state if name else None
-                self.received = self.received | {
-                    n: pickle.loads(new) for n, new in news.items() if new
-                }
-                heard_at.update(dict.fromkeys(news, now))
-                self._answered_at, self._answer_due = now, now + SILENCE
-                if node_infos and not self.members:
-                    self.members = sorted(
-                        map(pickle.loads, node_infos), key=lambda node: node.machine
-                    )
+    def _run(self) -> None:
+        """Try to connect until that succeeds, and then exchange news until the round ends."""
+        while not self._closed.is_set() and not self._answered_at:
+            try:
+                # Looked up each time, as a machine may come back with another address.
+                address = resolve(self._host)[1], self._port
+                with socket.create_connection(address, SILENCE) as connection:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                    self._exchange(Channel(connection, self._credentials))
+            except SecretUnreadable as refusal:
+                self.refusal = refusal
+                return
+            except (OSError, UsageError):
+                if not self._answered_at:
+                    self._closed.wait(_CONNECT_PAUSE)
+
+    def _exchange(self, channel: Channel) -> None:
+        own_ports: dict[int, bool] = {}
+        while not self._closed.is_set():
+            self._changed.clear()
+            name, own_state, heard_at = self._name, self.own_state, self._heard_at
+            state = encode(own_state) if name and own_state is not self._posted else None
+            node = None if self.members else self._node
+            request = Request(name, state, list(heard_at), node, own_ports)
+            reply: Reply = decode(channel.ask(encode(request).encode()))
+            now, self._posted = time.monotonic(), own_state if name else None
+            self.received = self.received | {n: decode(new) for n, new in reply.news.items() if new}
+            heard_at.update(dict.fromkeys(reply.news, now))
+            self._answered_at, self._answer_due = now, now + SILENCE
+            self.members, self.waiting = self.members or reply.members, reply.waiting
+            found = _ports_of_workers(self._port) if reply.unknown_ports else set()
+            own_ports = {port: port in found for port in reply.unknown_ports}
+            if not any(own_ports.values()):  # A worker that waits is answered for at once.
                 self._changed.wait(POLL_INTERVAL)
 
     def close(self) -> None:
-        end = socket.socket(fileno=os.dup(self._connection.fileno()))
-        with end, contextlib.suppress(OSError):
-            end.shutdown(socket.SHUT_RDWR)
+        """Have the thread end. It is not waited for, as the network may be holding it."""
+        self._closed.set()
         self._changed.set()
-        self._thread.join()
-        self._connection.close()
+
+
+def _ports_of_workers(port: int) -> set[int]:
+    """Return the local ports of the connections that this process's descendants have to `port`."""
+    found: set[int] = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            connections = process.net_connections("tcp")
+            found.update(each.laddr[1] for each in connections if each.raddr[1:] == (port,))
+    return found

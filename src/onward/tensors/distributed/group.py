@@ -1,7 +1,11 @@
 """The processes that train together, and how they tell each other small things."""
 
 import datetime
+import hashlib
+import hmac
+import os
 import pickle
+import socket
 import struct
 import sys
 from collections.abc import Sequence
@@ -15,6 +19,7 @@ from onward.errors import UsageError
 T = TypeVar("T")
 
 _BUFFER_SIZE = 512  # bytes; nearly every message fits, and so takes a single collective
+_SIGNATURE_SIZE = 16
 _LENGTH = struct.Struct("<Q")
 # A rank may wait for another for as long as that one works. The watchdog judges hangs.
 _SUPERVISED_TIMEOUT = datetime.timedelta(days=7)
@@ -53,14 +58,20 @@ class DistributedGroup(Group):
     """Joins the ranks through `torch.distributed`, in the script's process group if it has one.
 
     `exchange` pickles each value with its tag, and gathers them on the CPU over gloo. A message
-    that is too long for the standing buffers takes a second collective.
+    that is too long for the standing buffers takes a second collective. Gloo lets anybody connect,
+    so with a `key` each message is signed, and is unpickled only if its signature is right.
     """
 
-    def __init__(self, rank: int, size: int, address: str, backend: str, supervised: bool) -> None:
+    def __init__(
+        self, rank: int, size: int, address: str, backend: str, supervised: bool, key: bytes = b""
+    ) -> None:
         """Meet the others at `address`: `file://PATH`, `tcp://HOST:PORT` or `env://`."""
+        self._key = key
         self._is_ours = not dist.is_initialized()
         timeout = _SUPERVISED_TIMEOUT if supervised else None
         if self._is_ours and size == 1:
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # Both listen even so.
+                os.environ[variable] = socket.if_indextoname(1)
             dist.init_process_group(backend, None, timeout, size, rank, dist.HashStore())  # type: ignore[attr-defined]
         elif self._is_ours:
             dist.init_process_group(backend, address, timeout, size, rank)
@@ -79,18 +90,33 @@ class DistributedGroup(Group):
     def exchange(self, value: T, tag: str) -> list[T]:
         is_failing = isinstance(sys.exception(), Exception)
         data = pickle.dumps((tag, is_failing, value))
+        if self._key:
+            data = self._signature(data) + data
         data = _LENGTH.pack(len(data)) + data
         received = self._gather(data, self._buffers)
         longest = _LENGTH.size + max(_LENGTH.unpack_from(part)[0] for part in received)
         if longest > _BUFFER_SIZE:
             received = self._gather(data, self._new_buffers(longest))
-        messages = [pickle.loads(part[_LENGTH.size :]) for part in received]
+        messages = [pickle.loads(self._message_in(part)) for part in received]
         tags, failing, values = zip(*messages, strict=True)
         if len(set(tags)) > 1:
             if any(failing):  # It has come here through a `finally`, and a restart may cure that.
                 raise sys.exception() or dist.DistError("Another rank has failed.")
             raise _diverged(tags)
         return list(values)
+
+    def _message_in(self, part: memoryview) -> memoryview:
+        """Return the pickle in what one rank has sent, if it is signed as it has to be."""
+        data = part[_LENGTH.size :]
+        if not self._key:
+            return data
+        message = data[_SIGNATURE_SIZE : _LENGTH.unpack_from(part)[0]]
+        if not hmac.compare_digest(data[:_SIGNATURE_SIZE], self._signature(message)):
+            raise dist.DistError("A message over gloo does not come from one of the run's ranks.")
+        return message
+
+    def _signature(self, message: bytes | memoryview) -> bytes:
+        return hashlib.blake2b(message, key=self._key, digest_size=_SIGNATURE_SIZE).digest()
 
     def _gather(self, data: bytes, buffers: Any) -> list[memoryview]:
         own, all_, own_tensor, all_tensors = buffers
