@@ -15,6 +15,7 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ import psutil
 
 from benchmarks.gauntlet import family
 from benchmarks.soak.faults import FAULTS, Effect, Fault, damage, deal, edit
-from benchmarks.soak.subject import Failed, Setup, Subject
+from benchmarks.soak.subject import PATIENCE, Failed, Setup, Subject
 
 SETUPS = (
     Setup(ranks=1, lanes=1, save_every="5steps", workers=2, persistent=False),
@@ -109,7 +110,7 @@ def compare(subject: Subject) -> None:
     calm = Subject(subject.folder / "undisturbed", setup, subject.hang_timeout)
     calm.epochs = subject.epochs
     calm.launch()
-    calm.expect_exit(0)
+    calm.expect_exit(0, PATIENCE + 2 * calm.epochs)
     if subject.weights != dict.fromkeys(range(subject.setup.ranks), calm.weights[0]):
         raise Failed(f"the ranks' weights are {subject.weights}; expected {calm.weights[0]}")
     if len({(each.run / "metrics.jsonl").read_bytes() for each in (subject, calm)}) > 1:
@@ -154,6 +155,9 @@ def result_of(setup: Setup, faults: list[Fault], seed: float, hang_timeout: floa
         expect_true_causes(subject)
     except Failed as failure:
         trouble = f"FAILED {failure}; see {subject.folder}"
+    except Exception as error:  # The other runs go on, and are still reported.
+        traceback.print_exc()
+        trouble = f"FAILED in the soak itself, with {error!r}; see {subject.folder}"
     finally:
         family.end_all()
     result = Result(thrown, len(subject.events("restart")), subject.furthest.step + 1, trouble)

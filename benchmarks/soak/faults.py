@@ -142,31 +142,31 @@ _writer = partial(partial, signal_one, Subject.writers)
 
 # A warm restart costs a fraction of a second, a hang its timeout, and a launch seconds of imports.
 FAULTS = (
-    Fault("SIGKILL of a worker", 3200, Effect.RESTART, _worker(signal.SIGKILL)),
+    Fault("SIGKILL of a worker", 2000, Effect.RESTART, _worker(signal.SIGKILL)),
     Fault(
-        "SIGKILL of a loader worker", 1000, Effect.PERHAPS_RESTART, _loader_worker(signal.SIGKILL)
+        "SIGKILL of a loader worker", 700, Effect.PERHAPS_RESTART, _loader_worker(signal.SIGKILL)
     ),
-    Fault("SIGSEGV of a worker", 300, Effect.RESTART, _worker(signal.SIGSEGV)),
-    Fault("Two kills in one step", 200, Effect.RESTART, kill_twice),
-    Fault("SIGSTOP of any process, then SIGCONT", 1500, Effect.NONE, pause),
-    Fault("SIGKILL of the reaper", 800, Effect.NONE, _reaper(signal.SIGKILL)),
-    Fault("SIGKILL of the writer", 700, Effect.NONE, _writer(signal.SIGKILL)),
-    Fault("The reader of the output stalls", 800, Effect.NONE, stall),
-    Fault("The run folder is moved", 700, Effect.NONE, move),
-    Fault("The script is edited", 700, Effect.NONE, edit),
-    Fault("SIGSTOP of a worker, for good", 14, Effect.RESTART, _worker(signal.SIGSTOP)),
+    Fault("SIGSEGV of a worker", 200, Effect.RESTART, _worker(signal.SIGSEGV)),
+    Fault("Two kills in one step", 150, Effect.RESTART, kill_twice),
+    Fault("SIGSTOP of any process, then SIGCONT", 1870, Effect.NONE, pause),
+    Fault("SIGKILL of the reaper", 1000, Effect.NONE, _reaper(signal.SIGKILL)),
+    Fault("SIGKILL of the writer", 800, Effect.NONE, _writer(signal.SIGKILL)),
+    Fault("The reader of the output stalls", 1000, Effect.NONE, stall),
+    Fault("The run folder is moved", 1100, Effect.NONE, move),
+    Fault("The script is edited", 1100, Effect.NONE, edit),
+    Fault("SIGSTOP of a worker, for good", 10, Effect.RESTART, _worker(signal.SIGSTOP)),
     Fault(
         "SIGSTOP of a loader worker, for good",
-        12,
+        10,
         Effect.PERHAPS_RESTART,
         _loader_worker(signal.SIGSTOP),
     ),
-    Fault("SIGKILL of the template", 16, Effect.RESTART, _template(signal.SIGKILL)),
-    Fault("SIGKILL of the supervisor", 12, Effect.EXIT, kill_supervisor),
-    Fault("SIGTERM", 12, Effect.EXIT, partial(terminate, signal.SIGTERM)),
-    Fault("SIGUSR2", 12, Effect.EXIT, partial(terminate, signal.SIGUSR2)),
+    Fault("SIGKILL of the template", 10, Effect.RESTART, _template(signal.SIGKILL)),
+    Fault("SIGKILL of the supervisor", 10, Effect.EXIT, kill_supervisor),
+    Fault("SIGTERM", 10, Effect.EXIT, partial(terminate, signal.SIGTERM)),
+    Fault("SIGUSR2", 10, Effect.EXIT, partial(terminate, signal.SIGUSR2)),
     Fault("`onward stop`", 10, Effect.EXIT, stop),
-    Fault("The job killed and its newest checkpoint damaged", 12, Effect.EXIT, damage),
+    Fault("The job killed and its newest checkpoint damaged", 10, Effect.EXIT, damage),
 )
 
 

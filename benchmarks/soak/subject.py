@@ -94,14 +94,14 @@ class Subject:
         )
         self.supervisor = psutil.Process(self.launched.pid)
 
-    def expect_exit(self, code: int) -> None:
+    def expect_exit(self, code: int, patience: float = PATIENCE) -> None:
         """Wait for the launch to end with this code, and for all its processes to follow."""
 
         def has_ended() -> bool:
             self.read_trail()
             return self.launched.poll() is not None
 
-        if not family.wait_for(has_ended, PATIENCE):
+        if not family.wait_for(has_ended, patience):
             raise Failed(f"the launch did not end; expected exit code {code}")
         if self.launched.returncode != code:
             raise Failed(f"exit code {self.launched.returncode}; expected {code}")

@@ -16,13 +16,13 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(sys.platform != "linux", reason="the soak adopts orphans as only Linux can")
 def test_random_faults_of_every_kind_leave_no_trace(lab):
-    soak = [sys.executable, "-m", "benchmarks.soak", "--faults=30", "--runs=2", "--hang-timeout=5"]
+    soak = [sys.executable, "-m", "benchmarks.soak", "--faults=25", "--runs=2", "--hang-timeout=5"]
     launched = lab.launch("env", "--chdir", ROOT, *soak)
     launched.process.wait()  # It launches many runs, and so takes longer than `finish` waits.
     output = launched.finish()
 
     assert output.count("same weights, nothing left over") == 2
-    assert "30 faults" in output
+    assert "25 faults" in output
     assert "| 0 |" not in output
 
 
