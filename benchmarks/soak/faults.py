@@ -175,8 +175,10 @@ def deal(count: int, runs: int, rng: random.Random) -> list[list[Fault]]:
 
     A run's last fault ends its launch, so that the next launch can be told where to finish.
     """
-    deck = [f for f in FAULTS[1:] for _ in range(max(1, count * f.share // 10_000))]
+    deck = [f for f in FAULTS for _ in range(max(1, count * f.share // 10_000))]
     deck += [FAULTS[0]] * (count - len(deck))
+    while len(deck) > count:  # The rare kinds have been rounded up.
+        deck.remove(max(FAULTS, key=deck.count))
     rng.shuffle(deck)
     deck.sort(key=lambda fault: fault.effect is not Effect.EXIT)
     hands = [deck[run::runs] for run in range(runs)]
