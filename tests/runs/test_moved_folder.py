@@ -1,6 +1,7 @@
 """A live run's folder is moved, deleted or replaced, and another run takes its name."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -60,7 +61,10 @@ def assert_whole(folder, bias):
     [
         (lambda run: run.rename(run.with_name("kept")), "runs/kept"),
         (lambda run: run.parent.rename(run.parents[1] / "old"), "old/a"),
-        (lambda run: shutil.rmtree(run.rename(run.parents[1] / "bin")), "*/*-recovered"),
+        (
+            lambda run: shutil.rmtree(run.rename(run.parents[1] / "bin"), ignore_errors=True),
+            "*/*-recovered",
+        ),
     ],
     ids=["moved", "parent moved", "deleted"],
 )
@@ -172,3 +176,19 @@ def test_a_supervised_run_follows_its_folder_and_reports_edits(lab):
     assert f"changed during this launch: {top}/library/rates.py" in output
     assert len(events(third, "source_changed")) == 1
     assert "/proc/" not in output
+
+
+def test_a_program_outlives_the_deletion_of_its_working_folder_and_run(lab):
+    top = lab.folder
+    (top / "project").mkdir()
+    command = ["env", "-C", "project", sys.executable, "-m", "onward"]
+    wait = f"echo waiting; until [ -e {top}/go ]; do sleep 0.1; done"
+    launched = lab.launch(*command, "run", "--dir", "runs/a", "--", "sh", "-c", wait)
+    launched.wait_for_output("waiting")
+    (top / "project").rename(top / "bin")
+    launched.wait_until(lambda: events(top / "bin/runs/a", "moved"))
+    shutil.rmtree(top / "bin", ignore_errors=True)
+    (top / "go").touch()
+
+    launched.finish()
+    assert read_record(top / "bin/runs/a-recovered/run.json").state == "finished"

@@ -56,6 +56,8 @@ class RunFolder:
     there uses the `pinned` paths, which lead to no other folder. `paths` has the present names.
     """
 
+    record: Record
+
     def __init__(self, root: Path, launch: Launch, say: Callable[[str], None]) -> None:
         self.launch = launch
         self.moves = 0  # how often `follow` has found the folder under another name
@@ -132,7 +134,7 @@ class RunFolder:
         is_complete = record.saved_step is not None and record.fixed
         if saved := None if is_complete else recovery.newest_saved(self.pinned):
             record = replace(record, saved_step=saved.step, fixed=record.fixed or saved.fixed)
-        self.record: Record = record
+        self.record = record
         if is_there:
             return
         durable.replace_file(self.pinned.record, record.render())
