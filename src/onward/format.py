@@ -674,6 +674,8 @@ SOURCES = Fields(folder="folder", complete="complete", checksums="files")
 
 # `journal.jsonl`.
 
+# In an `out_of_memory` decision: the batch is not held whole, but read and collated in pieces.
+READ_IN_PIECES: Final = "read_in_pieces"
 # The facts that the replay of each decision needs beside its step, with their JSON types.
 DECISION_FACTS: Final[Mapping[str, Mapping[str, tuple[type, ...]]]] = {
     Event.OUT_OF_MEMORY: {

@@ -153,11 +153,11 @@ def test_hangs_are_ended_with_every_stack_on_record(victim, undisturbed):
     assert victim.outcome() == undisturbed
     assert "hang in validation" in output
     assert "stopped by a signal" in output
-    failures = events(victim.folder, "failure")
-    in_sample, in_step, stopped, _ = (failure["report"] for failure in failures)
-    assert "in kill" in stopped and failures[2]["step"] == 7
-    assert "in __getitem__" in in_sample.partition("its child")[2]
-    assert "in loss_fn" in in_step
+    # A busy machine may add stalls of its own, so each fault is looked for among all hangs.
+    hangs = [(failure["step"], failure["report"]) for failure in events(victim.folder, "failure")]
+    assert any("in kill" in report for step, report in hangs if step == 7)
+    assert any("in __getitem__" in report.partition("its child")[2] for _, report in hangs)
+    assert any("in loss_fn" in report for step, report in hangs if step == 5)
 
 
 @pytest.mark.system

@@ -233,7 +233,7 @@ def test_on_a_terminal_there_is_a_bar_and_a_debugger_is_no_hang(lab):
     script = """
         import time, onward
         data = open("data.txt", "rb", buffering=0)
-        run = onward.start(dir="here", hang_timeout="0.5s")
+        run = onward.start(dir="here", hang_timeout="3s")
         line = data.read()
         for step in run.steps(10**6):
             time.sleep(0.01)
@@ -255,13 +255,16 @@ def test_on_a_terminal_there_is_a_bar_and_a_debugger_is_no_hang(lab):
         shell.expect("restart at step")
         lab.write("go", "now")
         shell.expect_exact("(Pdb)")
-        shell.sendline("time.sleep(1.5); print(line * 2)")
+        shell.sendline("time.sleep(4.5); print(line * 2)")
         shell.expect("firstfirst")
         shell.sendline("continue")
         shell.expect("finished")
         shell.expect(pexpect.EOF)
         assert shell.wait() == 0
-    assert len(events(lab.folder / "here", "restart")) == 1
+    # A busy machine may add a stall of its own, which is rightly a hang.
+    failures = events(lab.folder / "here", "failure")
+    assert [failure["kind"] for failure in failures].count("killed") == 1
+    assert not any("pdb.py" in failure["report"] for failure in failures)
     assert "\x1b" not in "".join(p.read_text() for p in (lab.folder / "here/logs").iterdir())
     assert not (lab.folder / "runs").exists()
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Container, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 from onward.errors import announce
@@ -46,6 +46,10 @@ class TooLarge:
     """Stands for collated data that did not fit in memory. The lane has to be split."""
 
 
+class Unread:
+    """Stands for samples that do not fit in memory together. The lane has to be read in pieces."""
+
+
 @dataclass(slots=True)
 class Lane:
     """One share of a batch, which is read and computed under seeds of its own.
@@ -59,6 +63,15 @@ class Lane:
     places: Sequence[int]  # each sample's place in the batch
     data: Any = None
     size: float = 0.0  # in units of the loader's cost
+
+    @property
+    def has_data(self) -> bool:
+        return self.data is not TooLarge and self.data is not Unread
+
+    def part(self, indices: Sequence[int], number: int) -> Self:
+        """Return a lane of some of these samples, unread, under the seed of that part number."""
+        keys, places = [self.keys[i] for i in indices], [self.places[i] for i in indices]
+        return replace(self, seed=self.seed + (number << 20), keys=keys, places=places, data=None)
 
     @property
     def compute_seed(self) -> int:

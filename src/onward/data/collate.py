@@ -31,6 +31,11 @@ class Collation:
     # False in a run that was begun under format 1, which seeded only the numbered generators.
     seeds_named: bool = True
 
+    @property
+    def is_default(self) -> bool:
+        """Whether it is torch's own, which copies every sample and never gives None."""
+        return self.collate is data.default_collate and self.batched
+
     def begin_pass(self) -> None:
         if self.generators:
             self.generators.forget()
@@ -41,7 +46,7 @@ class Collation:
         `seed` is for the generators that the collate function holds.
         """
         try:
-            if self.collate is data.default_collate and self.batched:
+            if self.is_default:
                 return _default_collate(samples)
             held, argument = self.generators, samples if self.batched else samples[0]
             if held and held.searched_in != os.getpid():
@@ -93,8 +98,9 @@ def _collate_column(column: Any) -> Any:
 
 def can_gather(dataset: Any, collation: Collation) -> bool:
     """Tell whether the data set is only tensors in memory, whose rows `gather` can take."""
-    is_usual = collation.collate is data.default_collate and collation.batched
-    return type(_inner(dataset)) is data.TensorDataset and is_usual and not collation.cost
+    return (
+        type(_inner(dataset)) is data.TensorDataset and collation.is_default and not collation.cost
+    )
 
 
 def _inner(dataset: Any) -> Any:

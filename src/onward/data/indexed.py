@@ -14,16 +14,18 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import get_worker_info
 
-from onward.data.batch import KNOWN_UNREADABLE, Batch, Lane, PassSpec, cut_into_lanes
+from onward.data.batch import KNOWN_UNREADABLE, Batch, Lane, PassSpec, Unread, cut_into_lanes
 from onward.data.collate import Collation, can_gather, gather
 from onward.data.generators import HeldGenerators
 from onward.data.kept import digest_of
 from onward.data.order import Order
 from onward.data.reach import Reach
+from onward.data.room import Room
 from onward.data.watch import Changes, StepWatch
 from onward.data.workers import Workers, is_death_of_worker
 from onward.errors import announce, describe
 from onward.tensors import openmp, torch_private
+from onward.tensors.memory import is_out_of_memory
 from onward.tensors.seeds import HOST
 
 T = TypeVar("T")
@@ -153,7 +155,7 @@ class Fetcher:
     """Reads and collates batches. To a `DataLoader` it is a data set, indexed by requests.
 
     A sample that raises is tried again after each of `PAUSES`, and then left out and listed in the
-    batch.
+    batch. A lane whose samples do not fit in memory together is left `Unread`.
     """
 
     def __init__(self, dataset: Any, collation: Collation) -> None:
@@ -163,6 +165,7 @@ class Fetcher:
         self.failed_before: set[str] = set()  # Indices that get no second try, as that takes time.
         self._generators = HeldGenerators("dataset", dataset, with_named=collation.seeds_named)
         self._has_read = self._is_first_pass = False
+        self._room = Room(collation.is_default)
 
     def begin_pass(self, pass_spec: PassSpec) -> None:
         """Look for generators again, as the script may have added or replaced some."""
@@ -184,11 +187,49 @@ class Fetcher:
                 lane.data, lane.size = gathered, max(sum([t.nbytes for t in gathered]), 1)
                 batch.lanes.append(lane)
                 continue
-            samples = self._readable_samples(lane, batch)
+            self._fill(lane, batch)
             if lane.keys:
-                self._collation.fill(lane, samples)
                 batch.lanes.append(lane)
         return batch
+
+    def _fill(self, lane: Lane, batch: Batch) -> None:
+        """Read and collate the lane, or else find its size and leave it to be read in pieces."""
+        if (samples := self._samples_if_they_fit(lane, batch)) is None:
+            count, size = len(lane.keys), self._size_one_by_one(lane, batch)
+            # One sample may have been the cause, or a passing shortage.
+            if len(lane.keys) < count or not self._room.is_tight():
+                samples = self._samples_if_they_fit(lane, batch)
+            if samples is None:
+                lane.data, lane.size = Unread, max(size, 1)
+                return
+        self._room.end()
+        if lane.keys:
+            self._collation.fill(lane, samples)
+
+    def _samples_if_they_fit(self, lane: Lane, batch: Batch) -> list[Any] | None:
+        try:
+            return self._readable_samples(lane, batch)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        self._room.is_watching = True
+        return None
+
+    def _size_one_by_one(self, lane: Lane, batch: Batch) -> float:
+        """Add up the samples' costs, holding one at a time, and leave out the unreadable ones."""
+        size = 0.0
+        for place in list(lane.places):
+            index = lane.places.index(place)
+            single = lane.part([index], 0)
+            samples = self._samples_if_they_fit(single, batch)
+            if not single.keys:
+                _remove(index, lane)
+            elif samples is not None:
+                size += sum(self._collation.costs(samples))
+            elif not self._room.is_tight():  # Otherwise it gets another try, in its turn.
+                _leave_out(index, lane, batch, "it does not fit in memory even alone")
+            del samples
+        return size
 
     def _readable_samples(self, lane: Lane, batch: Batch) -> list[Any]:
         """Read the lane, leaving out what keeps failing.
@@ -258,22 +299,32 @@ class Fetcher:
             for pause in () if is_known else (*PAUSES, 0):
                 try:
                     return self._seeded(lane, dataset.__getitems__)
-                except Exception:
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
                     time.sleep(pause)
         return self._seeded(lane, self._one_by_one)
 
     def _one_by_one(self, keys: list[Any]) -> list[Any]:
-        dataset, samples = self.dataset, []
+        dataset, samples, room = self.dataset, [], self._room
+        room.begin()
         try:
             for key in keys:
                 samples.append(dataset[key])
+                if room.is_watching and not room.add(samples[-1]) and len(keys) > 1:
+                    raise MemoryError("The samples of a batch do not fit in memory together.")
         except Exception as error:
-            if is_death_of_worker(error):
+            if is_death_of_worker(error) or is_out_of_memory(error):
                 raise
             raise _Unreadable(len(samples), describe(error)) from error
         return samples
 
 
 def _leave_out(index: int, lane: Lane, batch: Batch, cause: str) -> None:
-    batch.unreadable.append((lane.places[index], lane.keys.pop(index), cause))
+    batch.unreadable.append((lane.places[index], lane.keys[index], cause))
+    _remove(index, lane)
+
+
+def _remove(index: int, lane: Lane) -> None:
+    del lane.keys[index]
     lane.places = [*lane.places[:index], *lane.places[index + 1 :]]

@@ -5,8 +5,12 @@ Those are a stream's samples, and those of a batch that crosses the border betwe
 
 import contextlib
 import io
+import itertools
+import os
 import pickle
-from collections.abc import Mapping, Sequence
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,9 +18,10 @@ import numpy
 import torch
 import xxhash
 
-from onward.data.batch import Batch, Lane, PassSpec, cut_into_lanes
+from onward.data.batch import Batch, Lane, PassSpec, Unread, cut_into_lanes
 from onward.data.collate import Collation
 from onward.errors import OnwardError
+from onward.runs.paths import SCRATCH_VARIABLE
 from onward.tensors.seeds import HOST
 from onward.tensors.trees import leaves
 
@@ -60,6 +65,48 @@ class KeptSamples:
         return KeptSamples, (packed if isinstance(packed, bytes) else None,)
 
 
+class SamplesOnDisk(KeptSamples):
+    """Holds a stream's samples in a temporary file, as they do not fit in memory together.
+
+    The file goes with this object, also when that is sent to another process.
+    """
+
+    def __init__(self, path: str = "", offsets: Mapping[int, int] | None = None) -> None:
+        super().__init__(None)
+        if not path:
+            descriptor, path = tempfile.mkstemp(".batch", dir=os.environ.get(SCRATCH_VARIABLE))
+            os.close(descriptor)
+        self._path, self._offsets = path, dict(offsets or {})
+        self._removal = weakref.finalize(self, _remove, path, os.getpid())
+
+    def add(self, place: int, sample: Any) -> None:
+        with open(self._path, "ab") as file:
+            self._offsets[place] = file.tell()
+            _ByValue(file, pickle.HIGHEST_PROTOCOL).dump(sample)
+
+    def at(self, places: Sequence[int]) -> list[Any]:
+        samples = []
+        with open(self._path, "rb") as file:
+            for place in places:
+                file.seek(self._offsets[place])
+                samples.append(pickle.load(file))
+        return samples
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the samples in their order, reading one at a time."""
+        return (self.at([place])[0] for place in sorted(self._offsets))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._removal.detach()
+        return SamplesOnDisk, (self._path, self._offsets)
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
 @dataclass(slots=True, kw_only=True)
 class KeptLane(Lane):
     """A lane that carries its batch's samples with it."""
@@ -89,7 +136,11 @@ def assemble(
         if places := [place for place in span if place not in failures]:
             seed = pass_spec.sample_seeds[index] + number
             lane = KeptLane(index, seed, [keys[place] for place in places], places, kept=kept)
-            collation.fill(lane, lane.samples())
+            if isinstance(kept, SamplesOnDisk):
+                size = sum(collation.costs(kept.at([place]))[0] for place in places)
+                lane.data, lane.size = Unread, max(size, 1)
+            else:
+                collation.fill(lane, lane.samples())
             batch.lanes.append(lane)
     return batch
 
@@ -97,7 +148,10 @@ def assemble(
 def digest_of(samples: Any) -> str:
     """Hash the numbers and text in some samples."""
     digest = xxhash.xxh3_64()
-    for leaf in leaves(samples):
+    parts: Iterable[Any] = [samples]
+    if isinstance(samples, SamplesOnDisk):
+        parts = ([sample] for sample in samples)
+    for leaf in itertools.chain.from_iterable(map(leaves, parts)):
         with contextlib.suppress(TypeError, RuntimeError):  # tensors that NumPy cannot show
             is_tensor = hasattr(type(leaf), "numpy")  # torch's or TensorFlow's
             if is_tensor or isinstance(leaf, numpy.ndarray | numpy.generic | int | float | str):
@@ -122,6 +176,6 @@ class _ByValue(pickle.Pickler):
         if type(value) is not torch.Tensor or value.layout != torch.strided:
             return NotImplemented
         try:
-            return torch.from_numpy, (value.numpy().copy(),)
+            return torch.from_numpy, (numpy.require(value.numpy(), requirements="C"),)
         except (TypeError, RuntimeError):  # a type that NumPy lacks
             return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)

@@ -111,6 +111,8 @@ class Shard:
         )
         request = BatchRequest(number, indices, seeds, [0], False, known)
         batch = on_one_thread(fetcher.__getitem__, request)
+        if not all(lane.has_data for lane in batch.lanes):
+            raise MemoryError("The samples of a batch between two shards do not fit in memory.")
         samples = {
             first + place: sample
             for lane in batch.lanes

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
@@ -63,6 +63,11 @@ class _Mark:
 class _ShardLane(Lane):
     holder: Holder
     by_index: Lane  # the same lane, with the shard's own indices for keys
+
+    def part(self, indices: Sequence[int], number: int) -> Self:
+        return replace(
+            Lane.part(self, indices, number), by_index=self.by_index.part(indices, number)
+        )
 
 
 class ShardSource:

@@ -15,15 +15,18 @@ from onward.data import generators
 from onward.data.attributes import differing
 from onward.data.batch import Batch, PassSpec
 from onward.data.collate import Collation
-from onward.data.kept import READ_SEED, KeptSamples, assemble, digest_of
+from onward.data.kept import READ_SEED, KeptSamples, SamplesOnDisk, assemble, digest_of
 from onward.data.reach import Reach
+from onward.data.room import Room
 from onward.data.workers import is_death_of_worker
 from onward.errors import OnwardError, announce, describe
 from onward.tensors import torch_private
+from onward.tensors.memory import is_out_of_memory
 from onward.tensors.seeds import HOST, reseed
 
 _END = object()
 _SIGN_EVERY = 0.1  # seconds
+_Found = dict[int, Any] | SamplesOnDisk  # a batch's samples, by place
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,11 @@ def read_chunks(stream: Any, spec: ReaderSpec) -> Generator[Chunk | None, None, 
     """Yield the chunks after the spec's mark. A replay yields None at times, as a heartbeat."""
     pass_spec, mark, signed_at = spec.own_pass, spec.mark, time.monotonic()
     samples, draws = _samples(stream, spec), _Draws(stream, spec)
+    room = Room(spec.collation.is_default)
     for number in itertools.count(mark.batches if spec.by_state else 0):
         HOST.seed(pass_spec.sample_seeds[0] + READ_SEED + number)
         with draws.reading():
-            found, failures = _take(samples, spec.batch_size)
-        count = len(found) + len(failures)
+            found, failures, count = _take(samples, spec.batch_size, room)
         if number == 0 and not spec.by_state:
             mark = _with_digest(mark, found)
         if number < mark.batches and count:
@@ -97,10 +100,8 @@ def read_chunks(stream: Any, spec: ReaderSpec) -> Generator[Chunk | None, None, 
             )
         state = copy.deepcopy(stream.state_dict()) if spec.by_state else None
         if count == spec.batch_size or (count and not spec.drop_last):
-            kept, mark = (
-                KeptSamples(found),
-                Mark(number + 1, state, mark.digest, generators=draws.kept),
-            )
+            kept = found if isinstance(found, SamplesOnDisk) else KeptSamples(found)
+            mark = Mark(number + 1, state, mark.digest, generators=draws.kept)
             if get_worker_info() is not None:
                 kept.pack()  # Now, before the stream goes on and perhaps reuses a buffer.
             batch = assemble(number, range(count), kept, failures, pass_spec, spec.collation)
@@ -244,7 +245,8 @@ class _SkippingIterator:
                 raise self._error from None
             raise
         except Exception as error:
-            if inspect.isgenerator(self._samples) or is_death_of_worker(error):
+            is_of_sample = not (is_death_of_worker(error) or is_out_of_memory(error))
+            if inspect.isgenerator(self._samples) or not is_of_sample:
                 raise
             self._error = error
             return _Unreadable(describe(error))
@@ -252,16 +254,31 @@ class _SkippingIterator:
         return sample
 
 
-def _take(samples: Iterator[Any], count: int) -> tuple[dict[int, Any], dict[int, str]]:
-    """Return the next samples, and the causes for those that could not be read, both by place."""
-    found = dict(enumerate(itertools.islice(samples, count)))
-    failures = {place: item.cause for place, item in found.items() if type(item) is _Unreadable}
-    for place in failures:
-        del found[place]
-    return found, failures
+def _take(samples: Iterator[Any], count: int, room: Room) -> tuple[_Found, dict[int, str], int]:
+    """Return the next samples, the causes for those that could not be read, and how many in all.
+
+    A stream cannot be read again, so samples that do not fit in memory together go to disk.
+    """
+    found: dict[int, Any] = {}
+    failures: dict[int, str] = {}
+    on_disk, taken = None, 0
+    room.begin()
+    for sample in itertools.islice(samples, count):
+        if type(sample) is _Unreadable:
+            failures[taken] = sample.cause
+        else:
+            found[taken] = sample
+            if room.is_watching and not room.add(sample) and count > 1:
+                on_disk = on_disk or SamplesOnDisk()
+        del sample
+        taken += 1
+        while on_disk and found:
+            on_disk.add(*found.popitem())
+    room.end()
+    return on_disk or found, failures, taken
 
 
-def _with_digest(mark: Mark, samples: dict[int, Any]) -> Mark:
+def _with_digest(mark: Mark, samples: _Found) -> Mark:
     """Add a digest of the first batch to the mark, and warn if a replay finds another."""
     digest = digest_of(samples)
     if mark.batches and mark.digest != digest:

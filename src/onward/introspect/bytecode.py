@@ -4,7 +4,9 @@ import bisect
 import dis
 import functools
 import inspect
+import itertools
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
 
@@ -240,6 +242,32 @@ def read_by_closures(code: CodeType) -> frozenset[str]:
         if inner.co_name not in _COMPREHENSIONS:
             names |= flow_of(inner).live(0) & set(inner.co_freevars)
     return frozenset(names)
+
+
+@functools.lru_cache(maxsize=256)
+def only_appended_to(code: CodeType) -> frozenset[str]:
+    """Return the variables that this code assigns once, and uses for nothing but `append`."""
+    appended: set[str] = set()
+    used: set[str] = set()
+    stores: Counter[str] = Counter()
+    codes = [code]
+    for inner in codes:
+        codes += _nested(inner)
+        for step, following in itertools.pairwise(dis.get_instructions(inner)):
+            if not any(kind in step.opname for kind in ("_FAST", "_DEREF", "_NAME", "_GLOBAL")):
+                continue
+            if isinstance(step.argval, tuple):
+                used.update(step.argval)
+            elif step.opname.startswith("STORE"):
+                stores[step.argval] += 1
+            elif following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval == "append":
+                appended.add(step.argval)
+            else:
+                used.add(step.argval)
+    if used & {*_REFLECTION, "vars"}:
+        return frozenset()
+    names = appended - used - flow_of(code).assigned_in_loops
+    return frozenset(name for name in names if stores[name] == 1)
 
 
 def _nested(code: CodeType) -> list[CodeType]:

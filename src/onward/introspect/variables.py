@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from onward.introspect.bytecode import flow_of, read_by_functions
+from onward.introspect.bytecode import flow_of, only_appended_to, read_by_functions
 from onward.introspect.frames import (
     OUR_FOLDER,
     is_function,
@@ -42,12 +42,27 @@ class Variables:
         self._globals: dict[int, tuple[str, dict[str, Any], set[str]]] = {}
         for frame in sorted(own, key=is_function):
             self._add_globals(frame)
+        self._never_read = self._lists_never_read()
         # A resumed script comes through the `for` statements around the loop by itself.
         self._outer_scopes = len(own) - sum(map(is_own, _asking(frames)))
         self._outer = {id(each) for frame in frames for each in iterators_of(frame)}
         for frame in _asking(frames):
             if flow_of(frame.f_code).is_iterating(frame.f_lasti):
                 self._outer.discard(id(iterators_of(frame)[-1]))
+
+    def _lists_never_read(self) -> set[str]:
+        """Name the lists that are only ever appended to. Saving one would keep a leak."""
+        found = set()
+        for prefix, frame in _scopes():
+            names = only_appended_to(frame.f_code)
+            if names and is_function(frame):
+                values = read_locals(frame, set(names))
+            elif names and frame.f_globals.get("__name__") == "__main__":
+                prefix, values = "", {name: frame.f_globals.get(name) for name in names}
+            else:
+                continue
+            found |= {prefix + name for name, value in values.items() if type(value) is list}
+        return found
 
     def _add_globals(self, frame: FrameType) -> None:
         space = frame.f_globals
@@ -76,6 +91,8 @@ class Variables:
         for key, (prefix, space, _) in self._globals.items():
             names = (live[key] | _within(prefix, also)) & space.keys()
             found |= {prefix + n: space[n] for n in sorted(names) if not n.startswith("__")}
+        for name in self._never_read.difference(also):
+            found.pop(name, None)
         return found
 
     def write(self, values: Mapping[str, Any]) -> None:
@@ -131,6 +148,7 @@ def analyse_ahead() -> None:
             live_names(frame)
             iterators_of(frame)
             read_by_functions(frame.f_code)
+            only_appended_to(frame.f_code)
 
 
 def is_elsewhere(here: Site, there: Site) -> bool:

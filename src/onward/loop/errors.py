@@ -1,17 +1,18 @@
 """The errors of a training loop that tell the supervisor what to do next."""
 
 from onward.errors import OnwardError
+from onward.protocol.messages import Leak
 
 
 class Restart(OnwardError):
     """This process cannot go on, but one that starts from the last snapshot can."""
 
-    def __init__(self, cause: str, suspect_until: int = 0) -> None:
+    def __init__(self, cause: str, suspect_until: int = 0, leak: Leak | None = None) -> None:
         super().__init__(
             f"{cause}. That takes a restart from the saved state, which `onward run` does by "
             "itself. With no supervisor, launch the script again with the same dir."
         )
-        self.cause, self.suspect_until = cause, suspect_until
+        self.cause, self.suspect_until, self.leak = cause, suspect_until, leak
 
 
 class Diverged(OnwardError):

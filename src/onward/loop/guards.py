@@ -18,6 +18,7 @@ from onward.loop.attempt import Attempt
 from onward.loop.errors import Diverged, Restart
 from onward.loop.skips import Skips
 from onward.loop.snapshots import Snapshots
+from onward.protocol.messages import Leak
 from onward.state.tracked import Tracked
 from onward.store.free_memory import available_memory
 from onward.store.snapshots import Poisoned
@@ -94,8 +95,12 @@ _RISES = 4  # So many new highs make a trend, where one or two are just a larger
 _SMALLEST_RISE = 1 << 20
 # In seconds. While memory grows it is read at every step, and otherwise ever more rarely.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _READ_CHILDREN_EVERY = 0.0005, 0.05, 1.0
-# Growth as a share of the room that there was: when to restart, and when it explains a failure.
-_RESTART_AT, _BLAME_AT = 0.7, 0.25
+# Shares of the room that there was. So much growth explains a failure, and a restart has helped if
+# it has won back as much of the growth.
+_BLAME_AT = 0.25
+_MEASURE_EVERY = 0.04  # of growth, between two measurements of the state
+# A restart is due with this much left: the first, and any later one. Or with a few rises left.
+_RESERVE, _LATER_RESERVE, _RISES_LEFT = 0.1, 0.03, 2.5
 
 
 @dataclass
@@ -103,10 +108,27 @@ class _Trend:
     first: int
     highest: int
     rises: int = 0
+    last_rise: int = 0
+    measured_at: int = 0  # the growth at which the state was last measured
+
+
+@dataclass(frozen=True)
+class _Growth:
+    """How one kind of memory has grown, less what the saved state accounts for."""
+
+    kind: str
+    grown: int
+    free: int
+    last_rise: int
 
 
 class LeakGuard:
-    """Notices memory that grows step by step, and restarts before it runs out."""
+    """Notices memory that grows step by step, and restarts just before it runs out.
+
+    A cache or a replay buffer looks like a leak until it levels off, so the guard waits for as long
+    as it can. It does not count growth that is part of the state, as a restart brings that back. It
+    does not restart twice for one step, nor again after a restart that has won nothing back.
+    """
 
     def __init__(self, attempt: Attempt, snapshots: Snapshots) -> None:
         self._attempt, self._snapshots = attempt, snapshots
@@ -116,6 +138,10 @@ class LeakGuard:
         self._read_at = self._children_read_at = 0.0
         self._children, self._pause = 0, _SHORTEST_PAUSE
         self._on = attempt.settings.on_leak != "ignore"
+        self._earlier = attempt.resume_point.leak
+        self._may_blame = True
+        self._first_size: int | None = None  # of the state
+        self._saved_growth = 0
 
     def at_safe_point(self) -> None:
         now = time.monotonic()
@@ -128,24 +154,57 @@ class LeakGuard:
             return
         if now >= self._children_read_at:
             self._children, self._children_read_at = _used_by_children(), now + _READ_CHILDREN_EVERY
+        if not self._trends:
+            self._check_earlier_restart()
         rose = False
         for kind, used in self._used().items():
             trend = self._trends.get(kind) or self._trends.setdefault(kind, _Trend(used, used))
             if used >= trend.highest + _SMALLEST_RISE:
-                trend.highest, trend.rises, rose = used, trend.rises + 1, True
+                trend.last_rise, trend.highest = used - trend.highest, used
+                trend.rises, rose = trend.rises + 1, True
+                self._measure_state(trend, self._gauge.free(kind, used))
         self._pause = _SHORTEST_PAUSE if rose else min(2 * self._pause, _LONGEST_PAUSE)
         self._read_at = now + self._pause
-        if rose and self._growth(_RESTART_AT) and self._snapshots.can_take():
-            give_back(self._attempt.device)
-            if cause := self._growth(_RESTART_AT):
-                if self._attempt.group.size == 1:  # Other ranks do not know of this.
-                    self._snapshots.take_waiting()
-                self._act(cause)
+        if rose and self._on:
+            self._restart_if_due()
 
     def restart_if_to_blame(self) -> None:
         """Restart if a leak is why a batch has not fitted, as a split would change the result."""
-        if self._on and (cause := self._growth(_BLAME_AT)):
-            self._act(cause)
+        if self._earlier and self._earlier.step == self._attempt.position.step:
+            self._may_blame = self._attempt.status.is_leaking = False  # It has not helped.
+        if self._on and self._may_blame and (growth := self._growth()):
+            self._act(growth)
+
+    def _restart_if_due(self) -> None:
+        attempt, growth = self._attempt, self._growth()
+        may_restart = self._may_blame and attempt.settings.on_leak == "restart"
+        attempt.status.is_leaking = bool(growth and may_restart)
+        if growth and self._is_due(growth) and self._snapshots.can_take():
+            give_back(attempt.device)
+            if (growth := self._growth()) and self._is_due(growth):
+                if attempt.group.size == 1:  # Other ranks do not know of this.
+                    self._snapshots.take_waiting()
+                self._act(growth)
+
+    def _is_due(self, growth: _Growth) -> bool:
+        reserve = (_LATER_RESERVE if self._earlier else _RESERVE) * (growth.grown + growth.free)
+        return growth.free < max(reserve, _RISES_LEFT * growth.last_rise)
+
+    def _check_earlier_restart(self) -> None:
+        earlier = self._earlier
+        used = self._used().get(earlier.kind) if earlier else None
+        if earlier and used and self._gauge.free(earlier.kind, used) < earlier.free_if_cured:
+            self._on = False
+            announce("the restart has not won the memory back, so its growth is now left alone")
+
+    def _measure_state(self, trend: _Trend, free: int) -> None:
+        """Find out how much the state has grown, once memory has grown enough to matter."""
+        grown = trend.highest - trend.first
+        if grown - trend.measured_at >= _MEASURE_EVERY * (grown + free):
+            trend.measured_at, size = grown, self._snapshots.own_size()
+            if self._first_size is None:
+                self._first_size = size
+            self._saved_growth = max(size - self._first_size, 0)
 
     def _used(self) -> dict[str, int]:
         used = self._gauge.used()
@@ -153,26 +212,37 @@ class LeakGuard:
             used["host"] += self._children
         return used
 
-    def _growth(self, share: float) -> str | None:
+    def _growth(self) -> _Growth | None:
+        """Return the growth that a restart would win back, if it is enough to explain a failure."""
+        if self._earlier and self._attempt.position.step <= self._earlier.step:
+            return None
+        found = []
         for kind, used in self._used().items():
             trend = self._trends.get(kind)
             if trend and trend.rises >= _RISES:
-                used -= _holes_in_heap() if kind == "capped" else 0
-                grown, free = used - trend.first, max(self._gauge.free(kind, used), 0)
-                if grown > 0 and grown >= share * (grown + free):
-                    return (
-                        f"{'GPU memory' if kind == 'device' else 'memory'} has grown by "
-                        f"{format_size(grown)} since step {self._first_step}, "
-                        f"with {format_size(free)} left"
-                    )
-        return None
+                holes = _holes_in_heap() if kind == "capped" else 0
+                grown, free = used - holes - trend.first, max(self._gauge.free(kind, used), 0)
+                leaked = grown - self._saved_growth
+                # A restore holds a second copy of the state's growth for a moment.
+                can_restore = leaked + free >= self._saved_growth
+                if leaked > 0 and leaked >= _BLAME_AT * (grown + holes + free) and can_restore:
+                    found.append(_Growth(kind, leaked, free, trend.last_rise))
+        return min(found, key=lambda growth: growth.free / growth.grown, default=None)
 
-    def _act(self, cause: str) -> None:
-        if self._attempt.settings.on_leak == "fail":
+    def _act(self, growth: _Growth) -> None:
+        attempt = self._attempt
+        cause = (
+            f"{'GPU memory' if growth.kind == 'device' else 'memory'} has grown by "
+            f"{format_size(growth.grown)} since step {self._first_step}, "
+            f"with {format_size(growth.free)} left"
+        )
+        if attempt.settings.on_leak == "fail":
             text = f"Leak: {cause}, and --on-leak is fail. Look for what keeps growing."
-            raise self._attempt.end_with(OnwardError(text))
-        if self._attempt.supervised:
-            raise self._attempt.end_with(Restart(cause))
+            raise attempt.end_with(OnwardError(text))
+        if attempt.supervised:
+            free_if_cured = growth.free + int(_BLAME_AT * growth.grown)
+            leak = Leak(attempt.position.step, growth.kind, free_if_cured)
+            raise attempt.end_with(Restart(cause, leak=leak))
         announce(f"{cause}. Under `onward run`, a restart would now win it back.")
         self._on = False
 
@@ -202,7 +272,6 @@ class _Gauge:
     def __init__(self, device: torch.device, cap: int | None) -> None:
         self._device, self._cap = device, cap
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if psutil.LINUX else None
-        self._data_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
 
     def used(self) -> dict[str, int]:
         """Return the bytes in use, by kind of memory."""
@@ -211,7 +280,7 @@ class _Gauge:
             pages = [int(word) for word in os.pread(self._statm, 200, 0).split()]
             # Shared pages are left out: snapshots and mapped data sets are no leak.
             used["host"] = (pages[1] - pages[2]) * resource.getpagesize()
-            if self._data_limit >= 0:
+            if _data_limit() >= 0:
                 used["capped"] = pages[5] * resource.getpagesize()
         if self._device.type == "cuda":
             used["device"] = torch.cuda.memory_allocated(self._device)
@@ -220,7 +289,7 @@ class _Gauge:
     def free(self, kind: str, used: int) -> int:
         """Return how many more bytes of that kind can be had."""
         if kind == "capped":
-            return self._data_limit - used
+            return _data_limit() - used
         if kind == "device":
             cached = torch.cuda.memory_reserved(self._device) - used
             free = torch.cuda.mem_get_info(self._device)[0] + cached
@@ -231,6 +300,10 @@ class _Gauge:
         if self._statm is not None:
             os.close(self._statm)
             self._statm = None
+
+
+def _data_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_DATA)[0]
 
 
 def _used_by_children() -> int:

@@ -87,6 +87,10 @@ class Snapshots:
         self._take(save or bool(stop))
         return self._stop(stop) if stop else None
 
+    def own_size(self) -> int:
+        """Return the bytes of this rank's state as it is now. The other ranks need not call it."""
+        return self._capture.own_size()
+
     def can_take(self) -> bool:
         """Tell whether a run could go on from here.
 
@@ -254,13 +258,17 @@ class Capture:
         self._drift = DriftGuard(attempt, state.tracked)
         self._buffers: dict[Path, Buffer] = {}
 
-    @without_garbage_collection()
     def size(self) -> int:
         """Return the size of a checkpoint in bytes. Raises for state that cannot be stored."""
+        return sum(self._exchange(self.own_size()))
+
+    @without_garbage_collection()
+    def own_size(self) -> int:
+        """Return this rank's share of that size."""
         files = self._state.files()
         for file in files.values():
             file.release()
-        return sum(self._exchange(sum(file.layout.size for file in files.values())))
+        return sum(file.layout.size for file in files.values())
 
     @without_garbage_collection()
     def take(self, snapshot: Snapshot, wait: bool) -> bool:

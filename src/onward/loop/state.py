@@ -5,6 +5,7 @@ generators, its own parts, under FSDP2 its rows of each sharded tensor, and unde
 of the optimizer's state.
 """
 
+import resource
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -211,7 +212,9 @@ class State:
         """Open a file, once, so that a second restore finds the pages mapped already."""
         path = saved.files[name]
         if path not in self._files:
-            self._files[path] = StoredStateFile(path, saved.files if name == STATE_FILE else None)
+            is_capped = resource.getrlimit(resource.RLIMIT_DATA)[0] >= 0
+            others = saved.files if name == STATE_FILE else None
+            self._files[path] = StoredStateFile(path, others, read_only=is_capped)
         return self._files[path]
 
     def forget_files(self) -> None:

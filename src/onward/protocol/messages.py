@@ -109,6 +109,15 @@ class RankInfo:
 
 
 @dataclass(frozen=True)
+class Leak:
+    """A restart for memory that had grown, for the next attempt to tell whether it has helped."""
+
+    step: int
+    kind: str = ""  # of memory, if it is known
+    free_if_cured: int = 0  # bytes
+
+
+@dataclass(frozen=True)
 class ResumePoint:
     """What one attempt goes on from."""
 
@@ -119,6 +128,7 @@ class ResumePoint:
     rank_info: RankInfo = RankInfo()
     # The step at which this attempt, the last, will likely fail. It saves all that it can first.
     save_at: int | None = None
+    leak: Leak | None = None  # the latest of this launch
 
 
 @dataclass(frozen=True)
@@ -135,3 +145,5 @@ class Crash:
     step: int | None = None  # the step to look at, if not the one at which the worker stands
     origin: str = ""  # the exception's type and where it was raised, if it may be a bug
     by_killed_child: bool = False  # it has lost a loader worker to a SIGKILL
+    is_out_of_memory: bool = False
+    leak: Leak | None = None

@@ -65,6 +65,7 @@ class WorkerStatus(ctypes.Structure):
         ("samples", ctypes.c_int64),  # 0 when nothing that could be split is in flight
         ("backward", ctypes.c_int64),
         ("on_device", ctypes.c_int64),  # whether pieces take a GPU's memory, and not the host's
+        ("is_leaking", ctypes.c_int64),  # whether growth would explain it better than the piece
         ("size", ctypes.c_double),
         ("varies", ctypes.c_int64),  # whether the device may give other bits for the same step
         ("fingerprints", ctypes.c_int64),  # how many have been written to the ring

@@ -5,6 +5,7 @@ import time
 
 from onward.errors import STOPPED
 from onward.format import Activity
+from onward.protocol.in_flight import InFlightNote
 from onward.protocol.status import Phase, WorkerStatus
 from onward.runs.folder import RunFolder
 from onward.store.snapshots import SnapshotStore
@@ -39,6 +40,7 @@ class StatusWriter:
         self._furthest = folder.record.step
         self._has_begun = False
         self.stop_requested = False
+        self._in_flight = InFlightNote(folder)
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._sample, name="onward-status", daemon=True)
         self._thread.start()
@@ -49,6 +51,7 @@ class StatusWriter:
             now, activity = time.monotonic(), self._activity()
             spent = min(now - sampled_at, _LONGEST_SAMPLE)
             self._seconds[activity], sampled_at = self._seconds.get(activity, 0) + spent, now
+            self._in_flight.update(self._status)
             if now >= looked_at + _LOOK_EVERY:
                 looked_at = now
                 self._look_after_folder()
@@ -97,4 +100,5 @@ class StatusWriter:
     def close(self) -> None:
         self._ended.set()
         self._thread.join()
+        self._in_flight.close()
         self.write()

@@ -93,6 +93,11 @@ class RunPaths:
         return self.root / ".fingerprints"
 
     @property
+    def in_flight(self) -> Path:
+        """Names the piece being computed, where a kill for memory would end the whole launch."""
+        return self.root / ".in-flight"
+
+    @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 

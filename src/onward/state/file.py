@@ -5,6 +5,7 @@ A state file is one rank's part of a snapshot or a checkpoint, laid out as safet
 
 import contextlib
 import ctypes
+import errno
 import functools
 import gc
 import json
@@ -12,6 +13,7 @@ import math
 import mmap
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -164,12 +166,14 @@ class Buffer:
 
     def _warm(self) -> None:
         """Fault the pages in. A first touch takes many times as long as the copy itself."""
-        madvise = ctypes.CDLL(None).madvise
+        madvise = ctypes.CDLL(None, use_errno=True).madvise
         address, size = self._bytes.data_ptr(), len(self._mapping)
         # In chunks, since the call holds a lock that the training thread needs to allocate.
         for start in range(0, size, _CHUNK):
             length = ctypes.c_size_t(min(_CHUNK, size - start))
             if madvise(ctypes.c_void_p(address + start), length, _POPULATE_WRITE) != 0:
+                if ctypes.get_errno() != errno.EINVAL:  # which an older kernel gives
+                    return  # The store has shrunk the file, and a touch would be a SIGBUS.
                 self._bytes.numpy()[start : start + _CHUNK : mmap.PAGESIZE] = 0
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -219,13 +223,22 @@ class StoredStateFile:
     The safetensors library would copy each tensor before a restore copies it again.
     """
 
-    def __init__(self, path: Path, files: Mapping[str, Path] | None = None) -> None:
-        """Open the file. `files` has the other ranks' files, unless they lie beside it."""
+    def __init__(
+        self, path: Path, files: Mapping[str, Path] | None = None, read_only: bool = False
+    ) -> None:
+        """Open the file. `files` has the other ranks' files, unless they lie beside it.
+
+        With `read_only` a write into one of its tensors is a crash, but the mapping does not count
+        against a limit on the data segment.
+        """
         self._path, self._files = path, files or {}
         with path.open("rb") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            access = mmap.ACCESS_READ if read_only else mmap.ACCESS_COPY
+            self._mapping = mmap.mmap(file.fileno(), 0, access=access)
         self._entries, self._start = read_header(memoryview(self._mapping))
-        self.tree = json.loads(self._own(TREE).numpy().tobytes())
+        with warnings.catch_warnings():  # Torch warns of a read-only buffer, the first time.
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            self.tree = json.loads(self._own(TREE).numpy().tobytes())
 
     def tensor(self, name: str) -> torch.Tensor:
         """Return a view of the file, or a copy if it has to be put together from shards."""

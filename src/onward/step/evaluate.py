@@ -139,6 +139,7 @@ class Evaluator:
             totals.add(order, piece.weigh(count), *unpack(self._precision.call(function, data)))
             outputs = map_tensors(torch.Tensor.cpu, totals.pieces_outputs)
             found.append(_Evaluated(order, totals.terms(), piece.keys or [], outputs))
+            del data  # The next piece needs the memory.
         return found
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from onward.data.batch import TooLarge
 from onward.format import Seed, Tally
 from onward.loop.core import Core
 from onward.loop.loader import IssuedBatch
@@ -42,7 +41,7 @@ class LaneRunner:
         """Return this process's share of a batch that is not to be split."""
         attempt = self._attempt
         if issued:
-            if any(lane.data is TooLarge for lane in issued.lanes):
+            if not all(lane.has_data for lane in issued.lanes):
                 raise MemoryError("The batch does not fit in memory as a whole.")
             return with_data([whole_piece(lane, splittable=False) for lane in issued.lanes])
         # With no batch, the loss function draws its own in each lane.

@@ -2,6 +2,9 @@
 
 Only failures are journalled as decisions. The limit is part of the state and the pieces follow from
 it, so a replay that applies the same failures at the same step cuts the same pieces.
+
+Usually a lane is read again and all its pieces are collated at once. If the data itself is too
+large for that, the batch is *read in pieces*: each is read and collated only when its turn comes.
 """
 
 import copy
@@ -10,12 +13,14 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from onward import format
-from onward.data.batch import Lane, TooLarge
+from onward.data.batch import Lane, Source, TooLarge, Unread
+from onward.data.collate import Collation
 from onward.data.kept import KeptSamples
+from onward.data.room import LARGE
 from onward.errors import UsageError
 from onward.format import Event, Part
 from onward.loop.core import Core
@@ -25,13 +30,14 @@ from onward.runs.lines import Entry
 from onward.state.decode import copy_generator
 from onward.tensors.memory import give_back, is_out_of_memory
 from onward.tensors.modules import lone_sample_norms
-from onward.tensors.trees import is_number, to_device
+from onward.tensors.trees import byte_size, is_number, to_device
 
 T = TypeVar("T")
 
 _SIZE = operator.attrgetter("size")
 _CLOSE = 0.9  # With the two sizes this close, another try between them is not worth a failure.
 _MOST_TESTED = 8  # samples in a specimen
+_READ = format.READ_IN_PIECES
 _PROBE = 1.25  # How far beyond the smallest failure a probe may go.
 
 
@@ -50,12 +56,15 @@ class Piece:
     splittable: bool = False
     weight: float = 1.0  # how many terms its loss averages over; its samples, unless counted
     places: Sequence[int] = ()  # of its samples in the batch, if it was cut from a lane
+    # If the batch is read in pieces, this gives the data, which is `Unread` outside its turn.
+    read: Callable[["Piece"], Any] | None = None
 
     def weigh(self, count: Callable[[Any], Any] | None) -> float:
         """Set the weight by the script's `count`, if it has given one, and return it."""
         if not count:
             return self.weight
-        if not is_number(terms := count(self.data)):
+        data = self.read(self) if self.read and self.data is Unread else self.data
+        if not is_number(terms := count(data)):
             shape = list(getattr(terms, "shape", "")) or ""
             raise UsageError(
                 f"count returned a {type(terms).__name__}{shape}; "
@@ -104,6 +113,8 @@ class Splitter:
         self._in_flight: Piece | None = None  # the piece being computed, if it can be split
         # Until a loss has been tested: the samples of the lanes that are cut, with their costs.
         self._uncollated: dict[int, tuple[Any, float]] | None = None
+        self._sampled: tuple[Source, Lane] | None = None  # the same, if it is read in pieces
+        self._is_large = False  # whether the samples that were read again take much memory
         core.state.add_part(Part.LIMITS, self, per_rank=True)
 
     def run(
@@ -122,38 +133,50 @@ class Splitter:
         """
         before = limit = self._limits.get(purpose) or Limit()
         lost: dict[int, bool] = {}  # by place in the batch: whether it failed just now
+        cost_each = None  # of a sample, once the batch is read in pieces
         step = self._core.position.step
-        self._work, self._in_flight = work, None
+        self._work, self._in_flight, self._is_large = work, None, False
+        self._sampled = None
         self._uncollated = None if purpose in self._core.skips.split_findings else {}
         self._status.work_step, self._status.work, self._status.samples = step, work, 0
         for decision in self._decisions.get(step, ()):
             # Other ranks hear of a failure only through a restart.
-            is_known = together or any(decision["first_sample"] in x.places for x in issued.lanes)
-            if decision["work"] == work and is_known:
+            is_own = any(decision["first_sample"] in lane.places for lane in issued.lanes)
+            if decision["work"] == work and (is_own or (together and not decision.get(_READ))):
                 limit = _apply(
                     decision, limit, before, lost, is_news=decision.get("restart", False)
                 )
+                cost_each = _cost_each(decision) or cost_each
         is_retry = False
         generators = self._tracked.generators
         at_start = copy.deepcopy(generators) if generators else []
         while True:
-            pieces = self._pieces(issued, limit.bound, lost, is_retry)
+            pieces, has_begun = [], False
             try:
+                if cost_each:
+                    pieces = self._unread_pieces(issued, limit.bound, lost, cost_each)
+                else:
+                    pieces = self._pieces(issued, limit.bound, lost, is_retry)
                 self._refuse_uncollated(pieces)
+                has_begun = True
                 result = compute(with_data(pieces))
                 break
             except Exception as error:
                 if not (is_out_of_memory(error) and self._in_flight):
                     raise
                 failure = self._facts(self._in_flight)
+                if not cost_each and self._is_data_to_blame(self._in_flight, issued):
+                    failure[_READ] = True
             # Only here, past the `except`, have the failed pass's frames let go of their tensors.
-            del pieces
+            _let_go(pieces)
             self._in_flight, self._status.samples = None, 0
             undo()
             for saved, generator in zip(at_start, generators, strict=True):
                 copy_generator(saved, generator)  # A replay leaves the failed try out.
-            self._record_failure(failure, purpose, together)
+            # How a rank reads is its own affair, until it has met the others in the computation.
+            self._record_failure(failure, purpose, together and (has_begun or _READ not in failure))
             limit, is_retry = _apply(failure, limit, before, lost, is_news=True), True
+            cost_each = _cost_each(failure) or cost_each
         if pieces:
             limit = limit.after_success(max(map(_SIZE, pieces)))
         self._limits[purpose] = limit
@@ -166,16 +189,20 @@ class Splitter:
         attempt = self._attempt
         for piece in pieces:
             self._begin(piece)
+            if piece.read:
+                piece.data = piece.read(piece)
             if piece.samples == 1 and (attempt.settings.lanes > 1 or not piece.whole):
                 with lone_sample_norms(self._tracked.modules()):
                     yield piece, to_device(piece.data, attempt.device)
             else:
                 yield piece, to_device(piece.data, attempt.device)
+            if piece.read:
+                piece.data = Unread
             self._in_flight, self._status.samples = None, 0
 
     def specimen(self, pieces: list[Piece]) -> Specimen | None:
         """Pick samples of the batch that `run` has just split: of one piece, or else any two."""
-        uncollated, self._uncollated = self._uncollated or {}, None
+        uncollated, self._uncollated = self._uncollated or self._read_for_specimen(), None
         groups = [[p for p in piece.places if p in uncollated] for piece in pieces]
         places = max(groups, key=len, default=[])[:_MOST_TESTED]
         if not (has_fitted := len(places) > 1):
@@ -193,6 +220,19 @@ class Splitter:
             left, right = [largest, *others[: half - 1]], [largest, *others[half:]]
         samples = KeptSamples({place: uncollated[place][0] for place in places})
         return Specimen(samples, left, right, has_fitted)
+
+    def _read_for_specimen(self) -> dict[int, tuple[Any, float]]:
+        """Read the largest piece once more, if the batch was read in pieces."""
+        if self._sampled:
+            source, part = self._sampled
+            try:
+                with self._attempt.generators.preserved():
+                    samples = source.samples_of(part)
+                return {p: (sample, 1.0) for p, sample in zip(part.places, samples, strict=True)}
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        return {}
 
     def blame(self, piece: Piece) -> None:
         """Journal that a piece of the last batch was too large, so that a restart splits it."""
@@ -238,12 +278,63 @@ class Splitter:
         pieces = []
         for lane in issued.lanes:
             is_whole = not (lost and any(place in lost for place in lane.places))
-            if is_whole and not is_retry and (lane.size <= bound or len(lane.keys) == 1):
+            is_small = lane.size <= bound or len(lane.keys) == 1
+            if is_whole and not is_retry and is_small and lane.data is not Unread:
                 pieces.append(whole_piece(lane))
-            else:
-                with self._attempt.generators.preserved():
-                    pieces += _cut_lane(issued, lane, bound, lost, self._uncollated)
+                continue
+            self._in_flight = replace(whole_piece(lane), data=Unread)
+            if lane.data is Unread:
+                raise MemoryError
+            with self._attempt.generators.preserved():
+                samples = issued.source.samples_of(lane)
+                self._is_large = self._is_large or byte_size(samples) >= LARGE
+                pieces += _cut_lane(issued.collation, lane, samples, bound, lost, self._uncollated)
+            self._in_flight = None
         return pieces
+
+    def _is_data_to_blame(self, piece: Piece, issued: IssuedBatch) -> bool:
+        """Tell whether a piece may have failed only because the rest of the batch is held."""
+        if piece.data is Unread:
+            return True
+        if piece.data is TooLarge and piece.samples == 1 and piece.whole:
+            return True  # The batch before it was still held then.
+        is_last_resort = piece.samples == 1 or (piece.data is TooLarge and not piece.whole)
+        is_large = self._is_large or byte_size([lane.data for lane in issued.lanes]) >= LARGE
+        return is_last_resort and is_large and sum(len(lane.keys) for lane in issued.lanes) > 1
+
+    def _unread_pieces(
+        self, issued: IssuedBatch, bound: float, lost: Mapping[int, bool], cost_each: float
+    ) -> list[Piece]:
+        """Cut the lanes into pieces that are read in their turn, as if all samples were alike."""
+        self._uncollated = self._sampled = None
+        if len(issued.lanes) > 1:  # The script has not been given their data, so it can go.
+            for lane in issued.lanes:
+                lane.data = Unread
+        pieces = []
+        for lane in issued.lanes:
+            kept = [index for index, place in enumerate(lane.places) if place not in lost]
+            for number, span in enumerate(
+                cut([cost_each] * len(kept), False, bound) if kept else ()
+            ):
+                part = lane.part(kept[span.start : span.stop], number)
+                piece = whole_piece(part)
+                piece.data, piece.part, piece.size = Unread, number, cost_each * len(span)
+                piece.whole, piece.places = len(span) == len(lane.keys), part.places
+                if not self._sampled or len(span) > len(self._sampled[1].keys):
+                    self._sampled = issued.source, part
+                piece.read = partial(self._read, issued, part)
+                if not issued.collation.is_default and piece.read(piece) is None:
+                    piece.data = None
+                pieces.append(piece)
+        return pieces
+
+    def _read(self, issued: IssuedBatch, part: Lane, piece: Piece) -> Any:
+        self._begin(piece)
+        with self._attempt.generators.preserved():
+            data = issued.collation.join(issued.source.samples_of(part), part.seed)
+        if data is TooLarge:
+            raise MemoryError
+        return data
 
     def _account(
         self, issued: IssuedBatch, purpose: str, pieces: list[Piece], lost: Mapping[int, bool]
@@ -338,21 +429,33 @@ def _apply(
     """Return the limit after a failure. A sample that failed alone is added to `lost`."""
     if decision["samples"] > 1:
         return limit.after_failure(decision["size"])
+    if decision.get(_READ):
+        return limit
     lost[decision["first_sample"]] = is_news
     # This one sample explains the batch's earlier failures, so they say nothing about sizes.
     return before.after_failure(decision["size"]) if decision["size"] > before.fitted else before
 
 
+def _cost_each(decision: Entry) -> float | None:
+    """Return the mean cost of a sample, if the decision is to read the batch in pieces."""
+    return max(decision["size"], 1) / decision["samples"] if decision.get(_READ) else None
+
+
+def _let_go(pieces: list[Piece]) -> None:
+    """Free the data of a failed try, whoever still holds its pieces."""
+    for piece in pieces:
+        piece.data = None
+
+
 def _cut_lane(
-    issued: IssuedBatch,
+    collation: Collation,
     lane: Lane,
+    samples: list[Any],
     bound: float,
     lost: Mapping[int, bool],
     uncollated: dict[int, tuple[Any, float]] | None,
 ) -> list[Piece]:
-    """Read a lane again and collate it in pieces. Its samples are added to `uncollated`."""
-    collation = issued.collation
-    samples = issued.source.samples_of(lane)
+    """Collate a lane's samples in pieces, and add them to `uncollated`."""
     costs = collation.costs(samples)
     if uncollated is not None:  # Copies, as the collate function may take the samples apart.
         copies = KeptSamples(dict(enumerate(samples))).at(range(len(samples)))

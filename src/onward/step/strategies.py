@@ -299,7 +299,8 @@ class Sharded(_Distributed):
             lender = next(rank for rank, own in enumerate(lanes) if own)
             lent = None
             if model and self._group.rank == lender:
-                lent = replace(model, data=map_tensors(torch.Tensor.cpu, model.data))
+                data = model.read(model) if model.read else model.data
+                lent = replace(model, data=map_tensors(torch.Tensor.cpu, data), read=None)
             model = self._group.exchange(lent, "the loan of a piece to an idle rank")[lender]
         if not model:
             return pieces

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import psutil
 
 _ROOT = Path("/sys/fs/cgroup")
-_SHORT = 0.1  # of a limit
 
 
 class _Files(NamedTuple):
@@ -64,9 +63,18 @@ def available_memory() -> int:
     return max(min(free for free, _ in _rooms()), 0)
 
 
-def is_memory_short() -> bool:
-    """Tell whether the memory has nearly run out, under any limit."""
-    return any(free < _SHORT * limit for free, limit in _rooms())
+def is_memory_short(share: float = 0.1) -> bool:
+    """Tell whether less than this share of the memory is free, under any limit."""
+    return any(free < share * limit for free, limit in _rooms())
+
+
+def is_killed_as_a_group() -> bool:
+    """Tell whether a kill for memory ends all processes of the container, as under Kubernetes."""
+    for folder, _ in _groups():
+        with contextlib.suppress(OSError):
+            if (folder / "memory.oom.group").read_text().strip() == "1":
+                return True
+    return False
 
 
 def kernel_kills() -> int:

@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass, replace
 
 from onward.errors import INTERRUPTED, STOPPED, WRONG_USAGE
-from onward.protocol.messages import STOP_SIGNALS
+from onward.protocol.messages import STOP_SIGNALS, Leak
 from onward.protocol.status import Phase
 from onward.supervisor.failures import (
     AttemptOutcome,
@@ -52,7 +52,7 @@ def outcome_of(
 def _diagnose(worker: Worker, how: int | Hang, memory: MemoryEvidence) -> Failure:
     """Describe a worker's failure, from its hang, its last message or its exit code."""
     status, crash = worker.status, worker.crash
-    step = status.step
+    step, is_leaking = status.step, bool(status.is_leaking)
     if isinstance(how, Hang):
         failure = Failure(
             how.cause,
@@ -73,11 +73,15 @@ def _diagnose(worker: Worker, how: int | Hang, memory: MemoryEvidence) -> Failur
             planned=crash.planned,
             suspect_until=crash.suspect_until,
             caused_by_peer=crash.caused_by_peer,
-            kill=KillEvidence(memory, None) if crash.by_killed_child else None,
-            fault=(crash.origin,) if crash.origin else (),
+            kill=KillEvidence(memory, None, is_leaking) if crash.by_killed_child else None,
+            fault=(crash.origin,) if crash.origin and not is_leaking else (),
+            leak=crash.leak,
         )
+        if crash.is_out_of_memory and is_leaking:
+            cause = f"memory ran out after it had grown step by step: {crash.cause}"
+            failure = replace(failure, cause=cause, planned=True, leak=Leak(step))
     elif how == -signal.SIGKILL:
-        kill = KillEvidence(memory, status.piece_in_flight())
+        kill = KillEvidence(memory, status.piece_in_flight(), is_leaking)
         signature = (step, _moment_of_kill(worker))
         failure = Failure("killed by SIGKILL", step, signature, FailureKind.KILLED, kill=kill)
     elif how < 0:

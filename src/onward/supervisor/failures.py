@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onward.format import FailedBy
+from onward.protocol.messages import Leak
 
 # So many kills in a row that get no further are no accident: something lies in wait for the run.
 MOST_KILLS = 30
@@ -40,6 +41,7 @@ class KillEvidence:
 
     memory: MemoryEvidence
     piece: dict[str, Any] | None  # of a batch, if one was in flight in the host's memory
+    is_leaking: bool = False  # The memory had been growing.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Failure:
     rank: int = 0
     caused_by_peer: bool = False  # This rank has only lost another, or waited for it.
     kill: KillEvidence | None = None
+    leak: Leak | None = None  # as in `ResumePoint`
     from_outside: bool = False  # a kill that nothing in the run explains
     # What has gone wrong, whatever the step. Empty unless it may be a bug of the script's.
     fault: tuple[object, ...] = ()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onward.format import Event
+from onward.protocol.messages import Leak
 from onward.runs.journal import Journal
 from onward.store.free_memory import is_memory_short, kernel_kills
 from onward.supervisor.failures import Failure, MemoryEvidence
@@ -51,7 +52,7 @@ def blame_memory(failure: Failure, history: Sequence[Failure], journal: Journal)
 
     The evidence is that the kernel has counted a kill for memory, or that the same work was killed
     twice with the memory nearly full. Returns the failure, which is a planned restart if there is
-    now a decision to replay.
+    now a decision to replay, or a leak to win back.
     """
     kill = failure.kill
     if not kill or kill.memory is MemoryEvidence.NONE:
@@ -63,6 +64,9 @@ def blame_memory(failure: Failure, history: Sequence[Failure], journal: Journal)
     else:
         return failure
     failure = replace(failure, from_outside=False)
+    if kill.is_leaking:
+        cause += ", which had grown step by step"
+        return replace(failure, cause=cause, planned=True, leak=Leak(failure.step))
     if not kill.piece:
         advice = ", which no split of a batch would save: lower num_workers, or ask for more"
         return replace(failure, cause=cause + advice if failure.training else cause)

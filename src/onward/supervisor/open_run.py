@@ -12,7 +12,7 @@ from typing import Protocol
 from onward.config.settings import Settings
 from onward.errors import UsageError
 from onward.format import Event, Fixed, RunState
-from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
+from onward.protocol.messages import Leak, ResumePoint, RunInfo, StartRequest
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
 from onward.protocol.store_api import Store
@@ -100,6 +100,7 @@ class OpenRun:
         self.has_lent_path = False  # whether a program has been told the folder before that
         self.suspect_until = 0  # as in `ResumePoint`
         self.save_at: int | None = None  # as in `ResumePoint`
+        self.leak: Leak | None = None  # as in `ResumePoint`
         self.full_size = 0  # the ranks of all machines, with those that are away
         self.settled_run_info: RunInfo | None = None  # once the script has called `start`
         self._open(launch.make_folder({}))
@@ -151,7 +152,11 @@ class OpenRun:
         if not self._resume_point:
             decisions = list(self.folder.journal.decisions)
             self._resume_point = ResumePoint(
-                self.store.newest(), decisions, self.suspect_until, save_at=self.save_at
+                self.store.newest(),
+                decisions,
+                self.suspect_until,
+                save_at=self.save_at,
+                leak=self.leak,
             )
         return self._resume_point
 

@@ -13,6 +13,7 @@ from onward.supervisor.group import Observer, WorkerGroup
 from onward.supervisor.open_run import OpenRun
 
 _HOLD = 3.0  # seconds for which a restart's line waits for its verdict
+_SLOW_SET_UP = 3.0  # seconds from a failure to the training, beyond which the user gets a hint
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,13 @@ class RestartReporter(Observer):
         self._check: SelfCheck | None = None  # made late, as the script may name another folder
         self._pending: _PendingRestart | None = None
         self._held: str | None = None
-        self._held_until = 0.0
+        self._held_until = self._failed_at = 0.0
+        self._has_hinted = False
         self._working_since = time.time()
 
     def restarting(self, failure: Failure, cause: str, saved: SnapshotFiles | None) -> None:
         """Note that the run is about to go on from `saved`."""
+        self._failed_at = time.monotonic()
         lost_since = max(saved.time if saved else 0.0, self._working_since)
         self._pending = _PendingRestart(failure, cause, saved.step if saved else 0, lost_since)
         # There may be no moment at which it trains again, or none for a long time.
@@ -55,6 +58,7 @@ class RestartReporter(Observer):
         saved = point.saved
         if saved and not self._pending:
             self._worker_group.say(f"going on from step {saved.step}")
+        self._hint_at_slow_set_up()
         self._journal_restart()
         self._working_since = time.time()
         status, ranks = self._worker_group.workers[0].status, self._worker_group.rank_layout.size
@@ -82,6 +86,16 @@ class RestartReporter(Observer):
     def close(self, is_stopped: bool) -> None:
         if self._check:
             self._check.close(is_stopped)
+
+    def _hint_at_slow_set_up(self) -> None:
+        """Say once what a warm restart has spent its time on, if that was long."""
+        took, is_warm = time.monotonic() - self._failed_at, self._worker_group.workers[0].can_fork
+        if self._pending and is_warm and took > _SLOW_SET_UP and not self._has_hinted:
+            self._has_hinted = True
+            self._worker_group.say(
+                f"getting back to the loop took {format_duration(took)}, as the set-up after "
+                "onward.start() runs again. Move slow work, such as reading data, before that call."
+            )
 
     def _journal_restart(self) -> None:
         """Journal the pending restart, if there is one, and hold its line."""

@@ -186,6 +186,7 @@ class Supervisor:
         """Choose the state that the next attempt goes on from, and return it."""
         self._worker_group.log_report(failure)
         self.open_run.suspect_until = max(self.open_run.suspect_until, failure.suspect_until)
+        self.open_run.leak = failure.leak or self.open_run.leak
         is_last = failure.training and is_last_try(history, self.folder.settings.max_restarts)
         self.open_run.save_at = failure.step if is_last and not failure.planned else None
         if failure.kill and not (failure.from_outside or failure.planned) and failure.training:

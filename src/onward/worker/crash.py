@@ -44,7 +44,8 @@ def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
         place = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
         report = f"onward: {error}{place}"
         if isinstance(error, Restart):
-            return Crash(error.cause, report, planned=True, suspect_until=error.suspect_until)
+            until = error.suspect_until
+            return Crash(error.cause, report, planned=True, suspect_until=until, leak=error.leak)
         step = error.step if isinstance(error, Diverged) else None
         return Crash(str(error).partition("\n")[0], report, error.exit_code, step=step)
     report = _traceback(error)
@@ -57,6 +58,7 @@ def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
     lines = [frame.lineno for frame in script_frames(error)[:1]]
     signature = f"{type(error).__name__} {lines}"
     by_peer, by_kill = _is_caused_by_peer(error), training and _is_kill(error)
+    by_memory = training and _is_out_of_memory(error)
     places = [(frame.filename, frame.lineno) for frame in script_frames(error)]
     return Crash(
         describe(error),
@@ -64,9 +66,17 @@ def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
         exit_code,
         caused_by_peer=by_peer,
         signature=signature,
-        origin="" if by_peer or by_kill else f"{type(error).__name__} {places}",
+        origin="" if by_peer or by_kill or by_memory else f"{type(error).__name__} {places}",
         by_killed_child=by_kill,
+        is_out_of_memory=by_memory,
     )
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    # Only now, as a script that fails before `start` need not have imported torch.
+    from onward.tensors.memory import is_out_of_memory
+
+    return is_out_of_memory(error)
 
 
 def _is_kill(error: BaseException) -> bool:
@@ -107,13 +117,11 @@ def _hint(error: BaseException, training: bool, resuming: bool) -> str | None:
         return _RESUMING
     if not training:
         return None
-    # Only now, as a script that fails before `start` need not have imported torch.
-    from onward.tensors.memory import is_out_of_memory
     from onward.worker.frameworks import frameworks
 
     for framework in frameworks():
         if advice := framework.advice_for(error):
             return advice
-    if not is_out_of_memory(error):
+    if not _is_out_of_memory(error):
         return None
     return _UNSPLIT if was_in_update(error) else _HAND_WRITTEN
