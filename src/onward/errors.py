@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import logging
 import os
 import sys
 import traceback
@@ -39,6 +40,10 @@ class UsageError(OnwardError):
     exit_code = WRONG_USAGE
 
 
+class NoDevice(UsageError):
+    """The device that was asked for is not there. If it was a moment ago, it has failed."""
+
+
 class CheckpointError(OnwardError):
     """State that cannot be stored, is damaged, or does not fit the script."""
 
@@ -50,10 +55,34 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
 
 
+def printable(text: str) -> str:
+    """Escape control characters, so that a user's text cannot steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.expandtabs())
+
+
+def printable_lines(text: str) -> str:
+    """Escape control characters, but keep the line breaks of a message or a traceback."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def logger(name: str) -> logging.Logger:
+    """Return a module's logger, which escapes the control characters in its messages."""
+
+    def escape(record: logging.LogRecord) -> bool:
+        record.msg, record.args = printable_lines(record.getMessage()), ()
+        return True
+
+    log = logging.getLogger(name)
+    log.addFilter(escape)
+    return log
+
+
 def announce(text: str) -> None:
     """Tell the user something, in Onward's name."""
     with contextlib.suppress(OSError):  # A closed terminal must not end the training.
-        print(f"onward: {text}", file=sys.stderr, flush=True)
+        print(f"onward: {printable_lines(text)}", file=sys.stderr, flush=True)
 
 
 def script_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -89,6 +89,15 @@ SHARD_RECEIPT = Fields(
 )
 
 
+class Secret:
+    """What stands for a secret in `run.json` and `config.yml`: the name of a variable."""
+
+    IN_COMMAND: Final = "<secret:{}>"
+    IN_CONFIG: Final = "${{oc.env:{}}}"
+    AS_NUMBER: Final = "${{oc.decode:{}}}"
+    PREFIX: Final = "ONWARD_SECRET_"  # of the variable for a secret that had none
+
+
 class Event:
     """`event` in a line of the journal."""
 
@@ -146,6 +155,7 @@ class FailedBy:
     HANG: Final = "hang"
     EXCEPTION: Final = "exception"
     EXIT_CODE: Final = "exit_code"
+    DEVICE: Final = "device"
     MACHINE_LOST: Final = "machine_lost"
     SUPERVISOR: Final = "supervisor"
 

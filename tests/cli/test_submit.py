@@ -1,6 +1,8 @@
 import json
 import os
 import shlex
+import signal
+import subprocess
 
 import click
 import pytest
@@ -135,3 +137,46 @@ def test_device_ids_is_another_spelling_of_gpus():
     assert launch_of(["--device_ids", "2,3", "train.py"]) == launch_of(["--gpus=2,3", "train.py"])
     with pytest.raises(UsageError, match="commas"):
         launch_of(["--device_ids", "2", "3", "train.py"])
+
+
+def run_script(tmp_path, script, srun, **variables):
+    """Start a batch script, with a shell script in the place of srun."""
+    (tmp_path / "srun").write_text(f"#!/bin/sh\n{srun}\n")
+    (tmp_path / "srun").chmod(0o755)
+    environment = {"PATH": os.environ["PATH"], **variables}
+    return subprocess.Popen(["bash", "-c", script], env=environment, stdout=subprocess.PIPE)
+
+
+def test_secrets_reach_the_job_by_its_environment_and_not_by_its_script(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"], "HF_TOKEN": "MADEUP-hub"})
+    sbatch(tmp_path, "cat > given; env | grep MADEUP > variables; echo 812")
+    words = ["MY_TOKEN=MADEUP'$x\"", "true", "it's=MADEUP-hub", "", "--password", "MADEUP"]
+    call("--sbatch=--export=A=1,B_TOKEN=MADEUP-b", "--", *words)
+    script = (tmp_path / "given").read_text()
+    variables = dict(line.split("=") for line in (tmp_path / "variables").read_text().splitlines())
+
+    assert "MADEUP" not in script
+    assert "--export=A=1,B_TOKEN,MY_TOKEN,HF_TOKEN,ONWARD_SECRET_PASSWORD\n" in script
+    assert variables["B_TOKEN"] == "MADEUP-b"
+    with run_script(tmp_path, script, 'printf "%s\\n" "$@"', **variables) as job:
+        assert job.stdout.read().decode().splitlines()[-len(words) :] == words
+
+
+@pytest.mark.parametrize(("ending", "code"), [('echo 0 > "$ONWARD_EXIT_FILE"', 0), (":", 3)])
+def test_the_script_passes_a_warning_on_and_exits_as_the_run_does(tmp_path, ending, code):
+    srun = f"""
+        trap 'echo warned; {ending}; exit 3' USR1
+        echo ready
+        for _ in $(seq 3000); do sleep 0.02; done
+    """
+    with run_script(tmp_path, call("--dry-run", "train.py"), srun) as job:
+        assert job.stdout.readline() == b"ready\n"
+        job.send_signal(signal.SIGTERM)
+        job.send_signal(signal.SIGUSR1)
+        assert job.stdout.readline() == b"warned\n"
+        assert job.wait() == code
+
+
+def test_a_signal_that_srun_would_not_pass_on_is_sent_to_the_run_itself():
+    for asked, given in [("B:TERM@90", "TERM@90"), ("RB:15", "R:15"), ("B:USR1@9", "B:USR1@9")]:
+        assert f"--signal={given}" in directives(f"--sbatch=--signal={asked}", "train.py")

@@ -88,3 +88,14 @@ def test_what_does_not(stop, status, now, told):
     assert not decision.requeue
     assert told in decision.why
     assert bool(told) == bool(decision.why)
+
+
+def test_a_faulty_device_requeues_a_few_times_and_sigusr2_like_sigusr1():
+    def decision(status=RUNNING, **facts):
+        return decide_requeue(StopFacts(**facts), status, 0, 2000)
+
+    assert decision(cause=StopCause.DEVICE, faulty_turns=2).requeue
+    assert not decision(ended(1999), cause=StopCause.DEVICE).requeue
+    given_up = decision(cause=StopCause.DEVICE, faulty_turns=3)
+    assert not given_up.requeue and "--exclude" in given_up.why
+    assert decision(signals={signal.SIGUSR2}) == RequeueDecision(True, "SIGUSR2")

@@ -14,6 +14,7 @@ from onward.config.merging import SETTINGS_SECTION
 from onward.config.reading import missing_file
 from onward.config.settings import tidy
 from onward.config.tree import Config, dotted, leaves, value_at
+from onward.errors import printable
 from onward.protocol.target import split_target
 from onward.report.terminal import escape_unencodable
 
@@ -78,5 +79,5 @@ def _table(rows: dict[str, dict[str, Any]]) -> str:
     lines = []
     for value, row in zip(values, rows.values(), strict=True):
         reference = f", as {row['written']}" if "written" in row else ""
-        lines.append(f"{value:<{width}}  # {row['origin']}{reference}\n")
+        lines.append(printable(f"{value:<{width}}  # {row['origin']}{reference}") + "\n")
     return "".join(lines)

@@ -8,7 +8,7 @@ from click.shell_completion import CompletionItem
 
 from onward.cli.looking import LocalPath, complete_run, json_option, root_option
 from onward.config.units import format_size
-from onward.errors import UsageError
+from onward.errors import UsageError, printable
 from onward.store.select import Choice, is_checkpoint, locate, split_source
 
 
@@ -70,4 +70,5 @@ def command(
         click.echo(json.dumps({**facts, **counts, "bytes": size}, indent=2))
     else:
         where = origin(loaded.path, field)
-        click.echo(f"Wrote {target}: {len(weights)} tensors, {format_size(size)}, of {where}")
+        content = f"{len(weights)} tensors, {format_size(size)}, of {where}"
+        click.echo(printable(f"Wrote {target}: {content}"))

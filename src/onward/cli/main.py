@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from onward import compat_table
-from onward.errors import INTERRUPTED, OnwardError, suggestion
+from onward.errors import INTERRUPTED, OnwardError, printable_lines, suggestion
 from onward.runs.places import path_error
 
 # Each is a module of this package that defines `command`.
@@ -72,6 +72,8 @@ def main() -> None:
     try:
         sys.exit(onward(prog_name="onward", standalone_mode=False))
     except click.ClickException as error:
+        if type(error) is click.UsageError:  # It may quote an argument as it was typed.
+            error = click.UsageError(printable_lines(error.message), error.ctx)
         error.show()
         sys.exit(error.exit_code)
     except OnwardError as error:
@@ -85,5 +87,5 @@ def main() -> None:
 
 
 def _exit_with(error: OnwardError) -> NoReturn:
-    click.echo(f"onward: {error}", err=True)
+    click.echo(f"onward: {printable_lines(str(error))}", err=True)
     sys.exit(error.exit_code)

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from onward.cli.looking import LocalPath, complete_run, json_option, locate, root_option
-from onward.report.terminal import print_json, print_lines, printable
+from onward.errors import printable
+from onward.report.terminal import print_json, print_lines
 
 
 @click.command()

@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 
 from onward.cli.looking import complete_run, json_option, locate, root_option
-from onward.errors import FAILED, OnwardError, announce
+from onward.errors import FAILED, OnwardError, announce, printable
 from onward.format import RunState
 from onward.report.listing import listed
-from onward.report.terminal import print_json, print_lines, printable
+from onward.report.terminal import print_json, print_lines
 from onward.runs.status import DAMAGED, DEAD, RunStatus, read_status
 
 _POLL = 0.1  # seconds

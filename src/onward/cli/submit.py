@@ -11,12 +11,13 @@ from onward.cli import run
 from onward.cli.looking import json_option
 from onward.config.merging import SETTINGS_SECTION
 from onward.config.settings import Settings, flag, tidy
-from onward.errors import UsageError
+from onward.errors import UsageError, announce
+from onward.jobs.command import ShellCommand
 from onward.protocol.target import split_target
 from onward.report.terminal import print_json
 from onward.runs.launch import Launch
 from onward.slurm.commands import own_command, submit
-from onward.slurm.submit import batch_script, parse_option, slurm_time
+from onward.slurm.submit import batch_script, exported, parse_option, slurm_time
 
 # Options of sbatch, under its own names: the shape of the value, and the help.
 _SBATCH = {
@@ -60,7 +61,7 @@ def command(more: tuple[str, ...], dry_run: bool, as_json: bool, **given: Any) -
     launch = run.launch_of(**given)  # A mistake must not wait in the queue to be found.
     options = _sbatch_options(asked, launch) | dict(map(parse_option, more))
     _check(options, given)
-    script = batch_script(options, own_command(["run", *_run_arguments(given)]))
+    script = _script_without_secrets(options, launch, _run_arguments(given))
     job = None if dry_run else submit(script)
     if as_json:
         print_json({"job": job, "script": script})
@@ -78,12 +79,32 @@ command.params[:0] = [
 command.params += run.command.params
 
 
+def _script_without_secrets(
+    options: dict[str, str | None], launch: Launch, arguments: list[str]
+) -> str:
+    """Return the batch script, and put its secrets into the environment that sbatch passes on."""
+    references = launch.export_secrets()
+    arguments = references.in_words(arguments)
+    made = dict(references.made)
+    if value := options.get("--export"):
+        options["--export"], secrets = exported(value, references.used)
+        made |= secrets
+    if made:
+        os.environ.update(made)
+        announce(
+            f"secrets are not stored; the job gets {', '.join(made)} from the environment of "
+            "sbatch, and `onward resume` from its own"
+        )
+    return batch_script(options, own_command(["run", *arguments]))
+
+
 def _sbatch_options(asked: Mapping[str, Any], launch: Launch) -> dict[str, str | None]:
     # Not resolved, since the config may refer to variables that only the job has.
     section = launch.tree.get(SETTINGS_SECTION)
     chosen = section if isinstance(section, Mapping) else {}
     least, most = Settings.of(tidy({"nodes": chosen.get("nodes")})).nodes
-    name = chosen.get("name") or Path(split_target(launch.command.words[0])[0]).stem
+    program = ShellCommand.of(launch.command.words, "The command line").words[0]
+    name = chosen.get("name") or Path(split_target(program)[0]).stem
     options: dict[str, str | None] = {
         "--job-name": str(name or "onward"),
         "--chdir": os.getcwd(),

@@ -9,7 +9,7 @@ import click
 
 from onward.cli.looking import complete_run, json_option, root_option
 from onward.config.units import format_size
-from onward.errors import FAILED, FINISHED, UsageError
+from onward.errors import FAILED, FINISHED, UsageError, printable
 from onward.store.audit import Finding, audit, set_aside
 from onward.store.select import holds_other_files, locate
 
@@ -35,11 +35,11 @@ def command(run: str, root: Path | None, as_json: bool) -> int:
     else:
         width = max(map(len, [*aside, *(finding.name for finding in findings)]), default=0)
         for finding in findings:
-            click.echo(f"{finding.name:<{width}}  {_verdict(finding)}")
+            click.echo(printable(f"{finding.name:<{width}}  {_verdict(finding)}"))
         for name in aside:
-            click.echo(f"{name:<{width}}  set aside by a resume, and no longer used")
+            click.echo(printable(f"{name:<{width}}  set aside by a resume, and no longer used"))
         summary = f"{len(findings) - damaged} sound, {damaged} damaged"
-        click.echo(f"{place}: {summary if findings else 'no checkpoint yet'}")
+        click.echo(printable(f"{place}: {summary if findings else 'no checkpoint yet'}"))
     return FAILED if damaged else FINISHED
 
 

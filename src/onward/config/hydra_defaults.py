@@ -7,7 +7,6 @@ a resume needs neither Hydra nor the files.
 import contextlib
 import datetime
 import importlib.util
-import logging
 import os
 import re
 import warnings
@@ -18,9 +17,9 @@ from typing import Any
 from onward.config.merging import Layer, type_ambiguous_values
 from onward.config.reading import read_file, shown_as
 from onward.config.tree import KeyPath, Tree, dotted, plain, value_at, walk
-from onward.errors import UsageError
+from onward.errors import UsageError, logger
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 KEY = "defaults"
 _SUFFIX = ".yaml"  # Hydra reads no other

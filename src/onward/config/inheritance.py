@@ -4,7 +4,6 @@ Detectron2, OpenMMLab, Swin and others name a file's parents under a key such as
 has a `defaults` list. A key that only looks like one of these stays a value, with a warning.
 """
 
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -16,9 +15,9 @@ from onward.config.merging import Layer, merge
 from onward.config.reading import SUFFIXES, missing_file, read_file, shown_as
 from onward.config.tree import KeyPath, plain, value_at, walk
 from onward.config.values import Ambiguous, Size, check_depth, check_size, parse_tuple
-from onward.errors import UsageError
+from onward.errors import UsageError, logger
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 _PARENTS_KEY = re.compile(r"_+(?:base|base_config|include)_+", re.IGNORECASE)
 # Swin's key. Without underscores it may as well be a value, so it has to name config files.

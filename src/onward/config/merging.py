@@ -1,14 +1,14 @@
 """Merges layers of config, and types the values whose spelling leaves their type open."""
 
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 from onward.config.settings import Settings
 from onward.config.tree import KeyPath, Tree, dotted, plain, value_at, walk
 from onward.config.values import BOOLEANS, Ambiguous, is_text, typed_like
+from onward.errors import logger
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 SETTINGS_SECTION = "onward"
 RUNS_ROOT_KEY = "EXPS_PATH"

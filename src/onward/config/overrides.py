@@ -1,6 +1,5 @@
 """Applies `KEY=VALUE` and `+KEY=VALUE` from the command line, and warns of likely typos."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from typing import Any
 from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION, Layer
 from onward.config.tree import KeyPath, Tree, children, dotted, plain, value_at, walk
 from onward.config.values import check_depth, is_text, parse_key, parse_scalar, typed_like, unpack
-from onward.errors import UsageError, suggestion
+from onward.errors import UsageError, logger, suggestion
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 # These steer Onward and say nothing about which keys the script reads.
 OWN_KEYS = {SETTINGS_SECTION, RUNS_ROOT_KEY}

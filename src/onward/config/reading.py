@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -22,9 +21,9 @@ from onward.config.values import (
     too_deep,
     unpack,
 )
-from onward.errors import UsageError, suggestion
+from onward.errors import UsageError, logger, suggestion
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 

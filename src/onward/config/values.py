@@ -2,15 +2,14 @@
 
 import ast
 import json
-import logging
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from onward.config.tree import KeyPath
-from onward.errors import UsageError
+from onward.errors import UsageError, logger
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 # Real configs are a few kilobytes. One that passes these limits is a mistake.
 MAX_FILE_BYTES = 2**20

@@ -5,7 +5,6 @@ refuses an anchor that is defined again, which YAML allows, and recurses with no
 constructors lose the lines, and read `1e-4` as text and `010` as 8.
 """
 
-import logging
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -25,9 +24,9 @@ from onward.config.values import (
     put,
     too_deep,
 )
-from onward.errors import UsageError
+from onward.errors import UsageError, logger
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"

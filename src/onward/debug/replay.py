@@ -11,7 +11,7 @@ from onward.config.layers import load_saved
 from onward.debug.files import own_entries
 from onward.debug.orders import ReplayOrders
 from onward.debug.scratch_run import scratch_folder, scratch_run
-from onward.errors import FAILED, FINISHED, OnwardError, UsageError, announce
+from onward.errors import FAILED, FINISHED, OnwardError, UsageError, announce, printable_lines
 from onward.format import Event, Fixed, JobKind, RunState
 from onward.jobs.kinds import job_for
 from onward.runs.folder import RunFolder
@@ -21,6 +21,7 @@ from onward.runs.lines import Entry, read_entries
 from onward.runs.paths import RunPaths, step_of
 from onward.runs.record import Record, read_record
 from onward.runs.recovery import saved_config
+from onward.runs.secrets import check_variables, with_secrets
 from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.supervisor.output import Display
 from onward.supervisor.supervisor import RunOver
@@ -80,8 +81,10 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
             f"The run was launched from {record.command.cwd}, which cannot be entered. "
             "Replay it where its script and data are."
         )
-    script = job_for(record.command).script_of(record.command)
+    command = with_secrets(record.command)
+    script = job_for(command).script_of(command)
     tree = load_saved(saved_config(run), script=script).tree
+    check_variables(tree)
     raised = record.state == RunState.FAILED and raised_at(events, step)
     orders = ReplayOrders(step, debug_step=debug and not raised, debug_exception=debug)
     hash_seed = record.fixed.get(Fixed.HASH_SEED)
@@ -101,7 +104,7 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
         announce(f"replaying step {step} from {source}, in a copy of {run.root}")
         for change in changes_after(events, start or 0):
             announce(f"{change}; the replay has the newer one, and may differ from the run")
-        launch = Launch(record.command, script, tree).with_flags({**_SETTINGS, "dir": copy.root})
+        launch = Launch(command, script, tree).with_flags({**_SETTINGS, "dir": copy.root})
         environment = {"PYTHONHASHSEED": str(hash_seed)} if hash_seed else {}
         over = scratch_run(launch, orders, display, prepare, environment)
         return _conclude(over, run, copy, step, raised)
@@ -180,7 +183,7 @@ def _copy_checkpoint(source: Path, target: Path) -> bool:
 def _conclude(over: RunOver, run: RunPaths, copy: RunPaths, step: int, raised: bool) -> int:
     if failure := over.failure:
         if failure.report:
-            print(failure.report, file=sys.stderr)
+            print(printable_lines(failure.report), file=sys.stderr)
         announce(f"the replay has failed at step {failure.step}: {failure.cause}")
         return over.exit_code
     if over.exit_code != FINISHED:

@@ -14,6 +14,7 @@ from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
 from onward.runs.recovery import saved_config
+from onward.runs.secrets import check_variables, with_secrets
 
 
 def kind_of(word: str, after_dashes: bool) -> str:
@@ -68,7 +69,7 @@ def resumed_launch(paths: RunPaths, files: Sequence[Path], overrides: Sequence[s
 
     Relative paths in the command and the config, and the project's source, start from there.
     """
-    command = read_record(paths.record).command
+    command = with_secrets(read_record(paths.record).command)
     job = job_for(command)
     files = [file.expanduser().absolute() for file in files]
     try:
@@ -80,4 +81,5 @@ def resumed_launch(paths: RunPaths, files: Sequence[Path], overrides: Sequence[s
         ) from None
     script = job.script_of(command)
     config = load_saved(saved_config(paths), files, overrides, script=script)
+    check_variables(config.tree)
     return Launch(command, script, config.tree)

@@ -147,3 +147,4 @@ class Crash:
     by_killed_child: bool = False  # it has lost a loader worker to a SIGKILL
     is_out_of_memory: bool = False
     leak: Leak | None = None
+    by_device: bool = False  # the GPU is missing or cannot be used

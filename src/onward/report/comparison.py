@@ -9,8 +9,9 @@ import click
 
 from onward.config.tree import dotted, leaves
 from onward.config.units import format_duration
+from onward.errors import printable
 from onward.report.details import RunDetails, as_text
-from onward.report.terminal import Column, heading, number, printable, table
+from onward.report.terminal import Column, heading, number, table
 
 # For each key: its value in run "a" and in run "b". A run that lacks the key is left out.
 Differences = dict[str, dict[str, Any]]

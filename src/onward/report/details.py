@@ -5,6 +5,7 @@ torch, takes a lock or reads a weight.
 """
 
 import json
+import os
 import shlex
 import struct
 from collections.abc import Callable, Iterable
@@ -26,6 +27,7 @@ from onward.runs.lines import Entry
 from onward.runs.logs import attempts_logged
 from onward.runs.paths import STATE_FILE, RunPaths
 from onward.runs.provenance import LaunchPaths
+from onward.runs.secrets import References
 from onward.runs.status import RunStatus, read_status
 from onward.store.checkpoints import Checkpoints, Damaged, read_manifest
 from onward.store.layout import TREE, read_header
@@ -153,7 +155,7 @@ def read_details(folder: Path, name: str) -> RunDetails:
     run = listed(status, name)
     return RunDetails(
         run=run,
-        command=shlex.join(record.command.words),
+        command=shlex.join(References(os.environ).in_words(record.command.words)),
         config=part(lambda: _config(status), {}),
         curves=part(lambda: read_curves(paths.metrics), {}),
         checkpoints=part(lambda: _list_checkpoints(paths), []),
@@ -171,6 +173,7 @@ def _config(status: RunStatus) -> dict[str, Any]:
     """Read the config, with the settings that the script chose or the first launch fixed."""
     paths, record = status.paths, status.record
     tree = load_saved(paths.config).tree if paths.config.exists() else {}
+    tree = References(os.environ).in_config(tree)  # Earlier releases have stored secrets.
     config = {dotted(path): value for path, value in leaves(tree)}
     for key, value in (record.keywords | record.fixed).items():
         if key != Fixed.FORMAT:  # It is no setting.

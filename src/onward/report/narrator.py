@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
-from onward.report.terminal import can_draw, escape_unencodable, printable
+from onward.errors import printable
+from onward.report.terminal import can_draw, escape_unencodable
 from onward.supervisor.output import ProgressReport
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.units import format_duration, format_size
-from onward.errors import UsageError, announce
+from onward.errors import UsageError, announce, printable
 from onward.report.curves import Curve
 from onward.report.details import ACTIVITIES, Incident, RunDetails, as_text, read_details
 from onward.report.summary import decisions
-from onward.report.terminal import as_json, printable
+from onward.report.terminal import as_json
 from onward.runs import durable
-from onward.runs.provenance import without_secrets
+from onward.runs.secrets import Blanker
 from onward.runs.series import split_name
 
 # The plotting library takes 5 MB. These keep all the rest below as much again.
@@ -85,8 +85,8 @@ def _run(details: RunDetails, label: str, points: int, runs: int) -> dict[str, A
     return {
         "facts": as_json(asdict(details.run)),
         "label": label,
-        "command": _redact(details.command),
-        "config": [[key, _redact(as_text(value))] for key, value in details.config.items()],
+        "command": details.command,
+        "config": [[key, as_text(value)] for key, value in details.config.items()],
         "curves": [_curve(name, curve, points) for name, curve in details.curves.items()],
         "incidents": list(_incidents(incidents, _REPORT_TEXT // runs)),
         "incidentsLeftOut": len(details.incidents) - len(incidents),
@@ -96,11 +96,6 @@ def _run(details: RunDetails, label: str, points: int, runs: int) -> dict[str, A
         "duration": format_duration(sum(details.seconds.values())),
         "warnings": [*details.warnings, *([details.mismatch] if details.mismatch else [])],
     }
-
-
-def _redact(text: str) -> str:
-    """Blank out secrets: the page gets passed around, and a command may hold a token."""
-    return without_secrets(text.encode(errors="backslashreplace").decode()) if text else text
 
 
 def _curve(name: str, curve: Curve, points: int) -> dict[str, Any]:
@@ -130,13 +125,14 @@ def _most_serious(incidents: Sequence[Incident], most: int) -> list[Incident]:
 
 def _incidents(incidents: Sequence[Incident], room: int) -> Iterator[dict[str, Any]]:
     longest = room // max(sum(bool(incident.report) for incident in incidents), 1)
+    blanker = Blanker()  # The page gets passed around, and an older journal may hold a token.
     for incident in incidents:
-        report = _redact(incident.report)
+        report = blanker.text(incident.report)
         yield {
             "kind": incident.kind,
             "step": incident.step,
             "time": incident.time,
-            "cause": _redact(incident.description)[:500],
+            "cause": blanker.text(incident.description)[:500],
             "cost": incident.cost,
             "verdict": incident.verdict and [incident.verdict.result, incident.verdict.text[:500]],
             "report": report if len(report) <= longest else f"[...]\n{report[-longest:]}",

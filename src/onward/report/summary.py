@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import click
 
 from onward.config.units import counted, format_duration, format_size
+from onward.errors import printable
 from onward.format import Event, JobKind
 from onward.report import terminal
 from onward.report.curves import Curve
 from onward.report.details import ACTIVITIES, RunDetails, as_text
-from onward.report.terminal import Cell, Column, date, heading, number, printable, table
+from onward.report.terminal import Cell, Column, date, heading, number, table
 
 _INDENT = "  "
 _BLOCKS = "▁▂▃▄▅▆▇█"

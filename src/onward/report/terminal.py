@@ -14,6 +14,7 @@ from typing import NamedTuple
 import click
 from rich.cells import cell_len, set_cell_size
 
+from onward.errors import printable
 from onward.format import Event
 
 STATE_COLOURS = {
@@ -41,13 +42,6 @@ class Column(NamedTuple):
 class Cell(NamedTuple):
     text: str
     colour: str | None = None
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a user's text cannot steer the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text.expandtabs())
 
 
 def with_only_colours(text: str) -> str:

@@ -29,8 +29,8 @@ from onward.errors import OnwardError
 from onward.runs import durable
 from onward.runs.lines import Entry
 from onward.runs.paths import RunPaths
-from onward.runs.provenance import without_secrets
 from onward.runs.record import read_record
+from onward.runs.secrets import Blanker
 from onward.runs.series import numbers_in, split_name
 from onward.runs.vis import is_image
 
@@ -86,7 +86,7 @@ def launch_event(
         texts["description"] = str(description)
     event = Event(wall_time=wall_time, step=step)
     for tag, text in texts.items():
-        _set_text(event.summary.value.add(tag=tag), without_secrets(_utf8(text).decode()))
+        _set_text(event.summary.value.add(tag=tag), Blanker().text(text))
     return event
 
 

@@ -5,7 +5,6 @@ Numbered runs lie in `<root>/<family>/<model>/NNN[_name]`. The family is the scr
 """
 
 import ast
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -14,12 +13,12 @@ from typing import Any
 
 from onward.config.layers import load_config
 from onward.config.merging import RUNS_ROOT_KEY, SETTINGS_SECTION
-from onward.errors import UsageError, suggestion
+from onward.errors import UsageError, logger, suggestion
 from onward.runs import durable
 from onward.runs.paths import RunPaths
 from onward.runs.places import refuse_url
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 _FAMILIES_FOLDER = "models"
 _NAME_VARIABLE = "MODEL_NAME"

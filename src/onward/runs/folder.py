@@ -30,6 +30,7 @@ from onward.runs.paths import RECOVERED, RunPaths
 from onward.runs.places import unwritable
 from onward.runs.provenance import LaunchPaths, record_edits, record_launch, recorded_sources
 from onward.runs.record import Record, read_record
+from onward.runs.secrets import References
 from onward.runs.source_watch import SourceWatch, named_files
 
 _MOST_NAMED = 5
@@ -62,6 +63,10 @@ class RunFolder:
         self.launch = launch
         self.moves = 0  # how often `follow` has found the folder under another name
         self._known_as = root
+        self.references = launch.export_secrets()
+        self._arguments = self.references.in_words(sys.argv)
+        self._tree = self.references.in_config(launch.saved_tree)
+        self._stored_before: set[str] = set()  # secrets that an earlier release has stored
         self._following = threading.Lock()
         self._is_closed = False
         self._has_written_config = False
@@ -117,7 +122,8 @@ class RunFolder:
         self._resolve_settings({})
         if self.record.launches:
             self._compare_config()
-        self.journal.write(Event.LAUNCH, command=sys.argv, pid=os.getpid())
+        self._name_new_variables()
+        self.journal.write(Event.LAUNCH, command=self._arguments, pid=os.getpid())
         launches = self.record.launches + 1
         self.update(
             state=RunState.RUNNING, launches=launches, host=socket.gethostname(), pid=os.getpid()
@@ -130,7 +136,8 @@ class RunFolder:
         is_there = record is not None
         if record is None:
             launches = max(self.journal.launches, recovery.launches_recorded(self.pinned))
-            record = Record(self.launch.command, round(time.time(), 3), launches)
+            command = self.references.in_command(self.launch.command)
+            record = Record(command, round(time.time(), 3), launches)
         is_complete = record.saved_step is not None and record.fixed
         if saved := None if is_complete else recovery.newest_saved(self.pinned):
             record = replace(record, saved_step=saved.step, fixed=record.fixed or saved.fixed)
@@ -169,7 +176,7 @@ class RunFolder:
         elif before is None:
             before, self._config = load_saved(paths.config).tree, paths.config.read_bytes()
         if before is not None:
-            self._report_changes(changes(before, self.launch.saved_tree))
+            self._compare_with(before)
 
     def _report_loss(self, file: Path, damage: str, outcome: str) -> None:
         self.say(f"{file} is {damage}; {outcome}")
@@ -177,6 +184,22 @@ class RunFolder:
         if file == self.paths.journal:  # So that the next launch does not report it again.
             facts["launches"] = self.record.launches
         self.journal.write(Event.RECOVERED, **facts)
+
+    def _compare_with(self, stored: Mapping[Any, Any]) -> None:
+        """Report how the config differs from the stored one. A new secret is no change.
+
+        A secret that an earlier release has stored, and that no variable holds, stays where it is,
+        or the next resume would have to ask for it.
+        """
+        before = References({n: v for n, v in os.environ.items() if n not in self.references.made})
+        before.learn(self.record.command, stored)
+        self._stored_before = set(before.made.values())
+        self._report_changes(changes(before.in_config(stored), self._tree))
+
+    def _name_new_variables(self) -> None:
+        made = self.references.made
+        if names := [name for name, value in made.items() if value not in self._stored_before]:
+            self.say(f"secrets are not stored; `onward resume` will need {', '.join(names)}")
 
     def adopt(
         self, keywords: Mapping[str, Any], ranks: int, threads: int, hash_seed: str | None = None
@@ -209,9 +232,10 @@ class RunFolder:
         if hash_seed is not None:
             fixed[Fixed.HASH_SEED] = hash_seed
         keywords = {name: value for name, value in keywords.items() if name != "dir"}
+        stored = self.references.in_config(keywords)
         if self.record.fixed:
-            self._report_changes(changes({"start": self._keywords}, {"start": keywords}))
-        self._keywords = keywords
+            self._report_changes(changes({"start": self._keywords}, {"start": stored}))
+        self._keywords = stored
         self.update(fixed=fixed | self.record.fixed)
         self._resolve_settings(keywords)
         if self.record.saved_step is None:
@@ -248,12 +272,14 @@ class RunFolder:
             self.journal.write(Event.CHANGED, step=step, key=key, old=repr(old), new=repr(new))
         self._changes.clear()
         if not self._has_written_config:
-            self._config = dump(self.launch.saved_tree).encode()
+            tree = self.references.in_config(self.launch.saved_tree, but=self._stored_before)
+            self._config = dump(tree).encode()
             with contextlib.suppress(OSError):
                 self._write_config()
                 self._has_written_config = True
-        self.metrics.describe(step, sys.argv, self.launch.saved_tree)
-        self.update(command=self.launch.command, keywords=self._keywords)
+        self.metrics.describe(step, self._arguments, self._tree)
+        command = self.references.in_command(self.launch.command, but=self._stored_before)
+        self.update(command=command, keywords=self._keywords)
 
     def _write_config(self) -> None:
         for path in (self.pinned.config_copy, self.pinned.config):
@@ -331,9 +357,9 @@ class RunFolder:
 
     def _record_provenance(self) -> None:
         """Record the launch's source, and then each edit of it until `close`."""
-        config = dump(self.launch.saved_tree)
+        config = dump(self._tree)
         number = self.record.launches
-        if files := record_launch(self.pinned, number, self.launch.script, sys.argv, config):
+        if files := record_launch(self.pinned, number, self.launch.script, self._arguments, config):
             self.say(f"changed since the last launch: {', '.join(files)}")
             self.journal.write(Event.SOURCE_CHANGED, files=files)
         self._report_edits()

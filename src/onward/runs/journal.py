@@ -13,9 +13,12 @@ from pathlib import Path
 from onward.format import DECISION_FACTS, Event
 from onward.runs import durable
 from onward.runs.lines import Entry, LineWriter, read_entries, read_lines
+from onward.runs.secrets import Blanker
 
 DECISIONS = tuple(DECISION_FACTS)
 _CHANGES = (Event.CHANGED, Event.SOURCE_CHANGED, Event.DECISIONS_DROPPED)
+# The facts that quote the user's text, and that no replay reads.
+_TEXTS = ("cause", "report", "old", "new", "index")
 
 
 def read_journal(path: Path) -> Iterator[Entry]:
@@ -42,7 +45,8 @@ def append_event(path: Path, event: str, facts: Entry) -> None:
 
 
 def _entry(event: str, facts: Entry) -> Entry:
-    return {"time": round(time.time(), 3), "event": event, **facts}
+    texts = {name: Blanker().text(facts[name]) for name in _TEXTS if type(facts.get(name)) is str}
+    return {"time": round(time.time(), 3), "event": event, **facts, **texts}
 
 
 class Journal:

@@ -15,6 +15,7 @@ from onward.errors import UsageError
 from onward.runs.find import model_folder, new_run_folder, runs_root
 from onward.runs.places import refuse_url
 from onward.runs.record import Command
+from onward.runs.secrets import References
 
 # The folder may be moved, and a run may come back on other machines.
 _NOT_SAVED = ("dir", "nodes", "node_rank", "host", "port")
@@ -54,6 +55,16 @@ class Launch:
         given = tree.pop(SETTINGS_SECTION, None) or {}
         section = {k: v for k, v in given.items() if str(k).replace("-", "_") not in _NOT_SAVED}
         return {**tree, SETTINGS_SECTION: section} if section else tree
+
+    def export_secrets(self) -> References:
+        """Make each secret in the command and the config a variable of this process.
+
+        From then on it is blanked out of logs and journals, and stored references lead to it.
+        """
+        references = References(os.environ)
+        references.learn(self.command, self.tree)
+        os.environ.update(references.made)
+        return references
 
     def given(self, keywords: Mapping[str, object]) -> dict[str, Any]:
         """Return the settings that someone chose. Flags and files beat the script's keywords."""

@@ -17,6 +17,7 @@ import psutil
 from onward.errors import UsageError
 from onward.runs.handle import is_same_file
 from onward.runs.paths import RunPaths
+from onward.runs.secrets import References
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 # A holder that was just killed keeps the lock until the kernel has taken it apart.
@@ -50,10 +51,11 @@ class RunLock:
         except BaseException:
             self._close()
             raise
+        command = shlex.join(References(os.environ).in_words(sys.argv))
         with contextlib.suppress(OSError):  # It only tells others who is in their way.
             paths.holder.write_text(
                 f"process {os.getpid()} on {socket.gethostname()}, "
-                f"since {time.strftime('%Y-%m-%d %H:%M:%S')} ({shlex.join(sys.argv)})",
+                f"since {time.strftime('%Y-%m-%d %H:%M:%S')} ({command})",
                 errors="replace",
             )
 

@@ -1,7 +1,7 @@
 """Records each launch in `source/launch-NNN/`: enough to say what ran, and what changed since.
 
 The record has the project's source files, the config, the git checkout, the installed packages and
-the hardware. Files that hold secrets are left out, and the values of secret variables are blanked.
+the hardware. Files that hold secrets are left out, and secrets in the others are blanked.
 """
 
 import ast
@@ -9,7 +9,6 @@ import contextlib
 import fnmatch
 import itertools
 import json
-import logging
 import os
 import platform
 import re
@@ -27,17 +26,13 @@ from typing import Any
 import psutil
 import xxhash
 
+from onward.errors import logger
 from onward.format import GIT_CHECKOUT, GPU_COLUMNS, HARDWARE, LAUNCH_RECORD, SOURCES
 from onward.runs import durable
 from onward.runs.paths import RunPaths
+from onward.runs.secrets import Blanker
 
-_log = logging.getLogger(__name__)
-
-_SECRET_VARIABLE = re.compile(r"SECRET|PASSW|(TOKEN|KEY|KEY_ID|CREDENTIALS?)$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/@]+)@")
-# Shorter values, such as `1` or `true`, would be blanked out of every file.
-_SHORTEST_SECRET = 8
-_REDACTED = "<redacted>"
+_log = logger(__name__)
 
 MAX_FILE_BYTES = 2**20
 MAX_TOTAL_BYTES = 16 * 2**20
@@ -58,6 +53,7 @@ _SECRET_NAMES = [
 _CODE = {".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh"}
 # Not JSON, which in a project's folders is far more often data or a service's key than a config.
 _SETTINGS = ["*.yml", "*.yaml", "*.toml", "setup.cfg", "requirements*.txt"]
+_NAME_THEIR_VALUES = {".sh", ".yml", ".yaml", ".toml", ".cfg", ".diff"}
 _FOREIGN_FOLDERS = {"__pycache__", "site-packages", "node_modules", "build", "wandb", "mlruns"}
 _ENVIRONMENT_MARKS = ["pyvenv.cfg", "conda-meta"]
 _DATA_FOLDERS = {"data", "dataset", "datasets"}
@@ -175,7 +171,7 @@ def record_launch(
         )
         content = json.dumps(LAUNCH_RECORD.dump(record), indent=2).encode()
         # Written last, so that a launch that was cut short is never compared with.
-        durable.replace_file(target.record, _without(_secrets(), content))
+        durable.replace_file(target.record, Blanker().blank(content))
     except Exception as error:
         # Whatever it is, a missing record is a smaller loss than a job that does not start.
         _log.warning(
@@ -191,10 +187,9 @@ def _store_files(
     contents[target.config] = config_text.encode(errors="backslashreplace")
     if diff:
         contents[target.diff] = diff
-    secrets = _secrets()
+    blanker = Blanker()
     for path, content in contents.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_without(secrets, content))
+        _write_blanked(path, content, blanker)
 
 
 def _previous_sources(paths: RunPaths, launch: int) -> _Sources | None:
@@ -234,8 +229,7 @@ def record_edits(target: Path, project: Path, files: Sequence[Path]) -> None:
         if (content := read_source(file)) is not None:
             copy = target / file.relative_to(project)
             with contextlib.suppress(OSError):
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(_without(_secrets(), content))
+                _write_blanked(copy, content, Blanker())
 
 
 def changed_since(paths: RunPaths, launch: int) -> str | None:
@@ -258,27 +252,9 @@ def changed_since(paths: RunPaths, launch: int) -> str | None:
     return None
 
 
-# Blanking out secrets
-
-
-def without_secrets(text: str) -> str:
-    """Blank out the values of this process's secret variables."""
-    return os.fsdecode(_without(_secrets(), os.fsencode(text)))
-
-
-def _secrets() -> list[bytes]:
-    """List the values of secret variables, which a shell may have expanded into the command."""
-    values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-    values += _URL_PASSWORD.findall(" ".join(os.environ.values()))
-    values = [value for value in values if len(value) >= _SHORTEST_SECRET]
-    spellings = {spelling for value in values for spelling in (value, json.dumps(value)[1:-1])}
-    return sorted(map(os.fsencode, spellings), key=len, reverse=True)
-
-
-def _without(secrets: list[bytes], content: bytes) -> bytes:
-    for secret in secrets:
-        content = content.replace(secret, _REDACTED.encode())
-    return content
+def _write_blanked(path: Path, content: bytes, blanker: Blanker) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(blanker.blank(content, by_name=path.suffix in _NAME_THEIR_VALUES))
 
 
 # Collecting the project's source files

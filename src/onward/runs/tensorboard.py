@@ -7,7 +7,6 @@ command waits for TensorBoard's modules.
 
 import bisect
 import contextlib
-import logging
 import queue
 import threading
 import time
@@ -15,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from onward.errors import logger
 from onward.runs import durable
 from onward.runs.lines import Entry, lines_from_end, parse_line
 from onward.runs.paths import RunPaths
@@ -23,7 +23,7 @@ from onward.runs.vis import folder_name
 if TYPE_CHECKING:
     from onward.runs.event_files import EventFolder
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 _PAUSE = 5.0  # seconds
 _CHUNK = 1 << 16  # bytes of rows at a time

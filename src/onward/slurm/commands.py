@@ -1,4 +1,4 @@
-"""Talks to Slurm: reads a job's variables, and calls squeue, scontrol, sbatch and srun."""
+"""Talks to Slurm: reads a job's variables, and calls its commands."""
 
 import os
 import re
@@ -23,6 +23,8 @@ _NOT_THE_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT
 # One launch on each machine, with all that the job has there. The launches end together of their
 # own accord, and machine 0 must not be killed while it saves and requeues.
 SRUN_OPTIONS = ("--ntasks-per-node=1", "--whole", "--export=ALL", "--kill-on-bad-exit=0")
+# Names a file of the batch script's, for the run's exit code.
+EXIT_FILE_VARIABLE = "ONWARD_EXIT_FILE"
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,11 @@ def requeue(job: str, only_if_running: bool) -> None:
     """Put a job back in the queue. Without `only_if_running`, even one that was cancelled."""
     options = ["Incomplete"] if only_if_running else []
     _call(["scontrol", "requeue", *options, job], os.environ)
+
+
+def stop_step(job: str, step: int) -> None:
+    """Send SIGTERM to the launches of one call of srun, on all its machines."""
+    _call(["scancel", "--signal=TERM", f"{job}.{step}"], os.environ)
 
 
 def node_address(node: str) -> str:

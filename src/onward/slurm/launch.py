@@ -1,5 +1,6 @@
 """Carries out a launch in a Slurm job: finds its machines and folder, watches, and requeues."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -17,7 +18,9 @@ from onward.jobs.kinds import job_for
 from onward.protocol.target import calls_start
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
+from onward.runs.secrets import References, with_secrets
 from onward.slurm.commands import (
+    EXIT_FILE_VARIABLE,
     Allocation,
     JobStatus,
     SlurmError,
@@ -25,10 +28,13 @@ from onward.slurm.commands import (
     job_status,
     node_address,
     read_allocation,
+    stop_step,
 )
 from onward.slurm.notes import LaunchNote, LaunchNotes, environment_hashes, identity
 from onward.slurm.requeue import StopFacts, requeue_if_due
 from onward.slurm.watch import ReceivedSignals, SlurmWatcher, StopCause, recording_signals
+from onward.store.free_memory import kernel_kills
+from onward.supervisor.cluster.authentication import SecretUnreadable
 from onward.supervisor.output import Display
 from onward.supervisor.supervisor import Supervisor, supervise
 
@@ -47,13 +53,37 @@ def supervise_in_slurm(launch: Launch, display: Display, typed_in: str) -> int:
         become_srun(count, os.path.abspath(typed_in), sys.argv[1:])
     machines = machine_settings(allocation, launch)
     launch = launch.with_flags(machines)
+    exit_file, kills_before = os.environ.pop(EXIT_FILE_VARIABLE, None), kernel_kills()
     with recording_signals() as signals:
-        if not machines.get("node_rank"):
-            return _run_on_machine_zero(allocation, launch, display, signals)
-        code = supervise(launch, display, _job_of(launch))
-        if code == STOPPED and signal.SIGTERM not in signals.take():
-            signals.take(_LINGER)
+        if machines.get("node_rank"):
+            return _run_on_another_machine(allocation, launch, display, signals)
+        code = _run_on_machine_zero(allocation, launch, display, signals)
+        if exit_file:
+            # Never created: the batch script's machine may be another, and then srun's code holds.
+            with contextlib.suppress(OSError), open(exit_file, "r+") as file:
+                file.write(f"{code}\n")
+        elif code == FINISHED and allocation.step and kernel_kills() > kills_before:
+            announce(
+                "the run has finished, but the kernel has killed a process for memory, for which "
+                "srun may exit with 1. The script of `onward submit` exits as the run does."
+            )
         return code
+
+
+def _run_on_another_machine(
+    allocation: Allocation, launch: Launch, display: Display, signals: ReceivedSignals
+) -> int:
+    try:
+        code = supervise(launch, display, _job_of(launch))
+    except SecretUnreadable:
+        # Machine 0 would wait for this one until the job's end. It believes Slurm, though.
+        with contextlib.suppress(SlurmError):
+            if allocation.step:
+                stop_step(allocation.job, allocation.step.number)
+        raise
+    if code == STOPPED and signal.SIGTERM not in signals.take():
+        signals.take(_LINGER)
+    return code
 
 
 def _job_of(launch: Launch) -> Callable[[Supervisor], None]:
@@ -66,16 +96,19 @@ def _run_on_machine_zero(
     """Supervise the run in the folder of its last turn, and requeue the job if it is stopped."""
     status = _first_status(allocation)
     task = allocation.step.task if allocation.step else 0
-    command = identity(sys.argv[1:], os.getcwd(), task)
-    note = LaunchNote(
-        command, environment_hashes(os.environ), allocation.turn, launch.command.options
-    )
+    references = References(os.environ)
+    references.learn(launch.command, launch.tree)
+    command = identity(references.in_words(sys.argv[1:]), os.getcwd(), task)
+    options = references.in_command(launch.command).options
+    note = LaunchNote(command, environment_hashes(os.environ), allocation.turn, options)
     notes = LaunchNotes(allocation, note, status.began)
     if notes.own.is_finished and "node_rank" not in launch.given({}):
         announce(f"finished before job {allocation.job} was requeued: {notes.own.folder}")
         return FINISHED
     # As in the first turn, or flags such as --resume-prefix would set the run back each time.
-    launch = replace(launch, command=replace(launch.command, options=notes.own.options))
+    if notes.own.options != options:
+        first = with_secrets(replace(launch.command, options=notes.own.options), references.used)
+        launch = replace(launch, command=first)
     launch = _in_its_folder(launch, notes, allocation)
     watcher = SlurmWatcher(allocation.job, status, notes)
     early_signals, first_step = signals.take(), None
@@ -90,17 +123,21 @@ def _run_on_machine_zero(
 
     code = supervise(launch, display, watched)
     notes.update(is_finished=code == FINISHED)
-    if code == STOPPED and (open_run := watcher.open_run):
-        is_idle = watcher.cause == StopCause.TIME_LIMIT and _has_stood_still(
-            open_run.folder, first_step
+    if code == STOPPED and (supervisor := watcher.supervisor):
+        open_run = supervisor.open_run
+        cause = StopCause.DEVICE if supervisor.has_faulty_device else watcher.cause
+        in_vain = cause if _has_stood_still(open_run.folder, first_step) else None
+        notes.update(
+            idle_turns=notes.own.idle_turns + 1 if in_vain == StopCause.TIME_LIMIT else 0,
+            faulty_turns=notes.own.faulty_turns + 1 if in_vain == StopCause.DEVICE else 0,
         )
-        notes.update(idle_turns=notes.own.idle_turns + 1 if is_idle else 0)
         stop = StopFacts(
-            cause=watcher.cause,
+            cause=cause,
             signals=signals.take(),
             by_user=open_run.stop_requested,
             at_terminal=os.isatty(0),
             idle_turns=notes.own.idle_turns,
+            faulty_turns=notes.own.faulty_turns,
         )
         requeue_if_due(allocation, stop, open_run.folder, notes, signals)
     return code

@@ -33,10 +33,11 @@ class LaunchNote:
     command: list[str]
     marks: list[int]  # of its environment, which may be all that tells two launches apart
     turn: int  # the latest in which it was launched
-    options: dict[str, Any]  # of its `Command`, in its first turn
+    options: dict[str, Any]  # of its `Command` as it is stored, in its first turn
     folder: str | None = None
     is_finished: bool = False
     idle_turns: int = 0
+    faulty_turns: int = 0
 
 
 def identity(arguments: Sequence[str], cwd: str, task: int) -> list[str]:

@@ -22,17 +22,20 @@ _POLL = 1.0
 # Slurm does not tell what `--signal` a job has asked for. A SIGTERM this near the end is that.
 _WARNING = 900.0
 _MOST_IDLE_TURNS = 2
+_MOST_FAULTY_TURNS = 3
+_WARNINGS = {signal.SIGUSR1: StopCause.SIGUSR1, signal.SIGUSR2: StopCause.SIGUSR2}
 
 
 @dataclass(frozen=True)
 class StopFacts:
     """What is known of why a launch has saved and stopped."""
 
-    cause: StopCause | None = None  # if the watcher stopped it
+    cause: StopCause | None = None  # if the watcher or a faulty device stopped it
     signals: frozenset[int] = frozenset()  # those that it received
     by_user: bool = False  # `onward stop`
     at_terminal: bool = False
     idle_turns: int = 0  # how many in a row, this one included, used up their time in vain
+    faulty_turns: int = 0  # likewise, that ended for a faulty device with no step saved
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,12 @@ def decide_requeue(stop: StopFacts, status: JobStatus, turn: int, now: float) ->
             False,
             f"its time has run out {stop.idle_turns} times with no step saved; ask for more time",
         )
+    if cause == StopCause.DEVICE and stop.faulty_turns >= _MOST_FAULTY_TURNS:
+        return RequeueDecision(
+            False,
+            f"its device has failed in {stop.faulty_turns} turns with no step saved; "
+            "submit it again with --exclude for the machines at fault",
+        )
     return RequeueDecision(True, cause)
 
 
@@ -103,13 +112,15 @@ def _cause_to_requeue(stop: StopFacts, status: JobStatus, now: float) -> StopCau
         if status.preempted and status.ends and abs(status.ends - status.preempted) <= 1:
             return StopCause.PREEMPTION
         return StopCause.TIME_LIMIT if status.reason == "TimeLimit" else None
-    if not stop.cause and not stop.signals & {signal.SIGTERM, signal.SIGUSR1}:
+    if not stop.cause and not stop.signals & {signal.SIGTERM, *_WARNINGS}:
         return None  # the run's own --time-limit, or a program that chose to stop
     if status.is_preempted:
         return StopCause.PREEMPTION
+    if stop.cause == StopCause.DEVICE:
+        return StopCause.DEVICE
     if stop.cause == StopCause.TIME_LIMIT or now >= ahead_of_end(status, _WARNING):
         return StopCause.TIME_LIMIT
-    return StopCause.SIGUSR1 if signal.SIGUSR1 in stop.signals else None
+    return next((cause for number, cause in _WARNINGS.items() if number in stop.signals), None)
 
 
 def _status(job: str) -> JobStatus:

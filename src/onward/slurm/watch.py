@@ -9,15 +9,20 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
 
 from onward.slurm.commands import JobStatus, SlurmError, job_status
 from onward.slurm.notes import LaunchNotes
-from onward.supervisor.open_run import OpenRun
 from onward.supervisor.supervisor import Supervisor
 
 _SAVING = 90.0  # on top of --grace: for the step in hand, the checkpoint and the requeue
 # A time limit can be changed, and a batch script gets no signal when its grace time begins.
 _ASK_EVERY = 30.0
+# Where SIGTERM may not arrive, squeue has to tell of the job's end well within `KillWait`.
+_ASK_EVERY_UNDER_A_SHELL = 5.0
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 _TICK = 0.2
 
 
@@ -28,6 +33,8 @@ class StopCause(enum.StrEnum):
     PREEMPTION = "pre-emption"
     JOB_ENDED = "the end of the job"
     SIGUSR1 = "SIGUSR1"
+    SIGUSR2 = "SIGUSR2"
+    DEVICE = "a faulty device"
 
 
 def stop_time(status: JobStatus, grace: float) -> float:
@@ -73,7 +80,8 @@ def recording_signals() -> Iterator[ReceivedSignals]:
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     earlier_pipe = signal.set_wakeup_fd(writing)
-    earlier = {n: signal.signal(n, lambda *_: None) for n in (signal.SIGTERM, signal.SIGUSR1)}
+    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+    earlier = {n: signal.signal(n, lambda *_: None) for n in numbers}
     try:
         yield ReceivedSignals(reading)
     finally:
@@ -84,6 +92,17 @@ def recording_signals() -> Iterator[ReceivedSignals]:
         os.close(writing)
 
 
+def is_under_a_shell() -> bool:
+    """Tell whether a shell stands between Slurm and this process.
+
+    Slurm's default tracking, `proctrack/cgroup`, signals only the processes that it has started.
+    """
+    with contextlib.suppress(psutil.Error):
+        # Its name is that of the script, if it was started by a `#!` line.
+        return bool((parent := psutil.Process().parent()) and Path(parent.exe()).name in _SHELLS)
+    return False
+
+
 class SlurmWatcher:
     """Follows the job's status, and sends this process SIGTERM when it is time to save."""
 
@@ -91,14 +110,20 @@ class SlurmWatcher:
         self._job, self._notes = job, notes
         self.status = status
         self.cause: StopCause | None = None  # once it has stopped the run
-        self.open_run: OpenRun | None = None
+        self.supervisor: Supervisor | None = None
         self._ended = threading.Event()
+        self._may_miss_signals = status.is_batch and not os.isatty(0) and is_under_a_shell()
 
     @contextlib.contextmanager
     def watching(self, supervisor: Supervisor) -> Iterator[None]:
         """Watch for the length of a block, in which the supervisor runs its job."""
-        self.open_run = supervisor.open_run
+        self.supervisor = supervisor
         self._note_folder(supervisor)
+        if self._may_miss_signals:
+            supervisor.say(
+                "a shell stands between Slurm and this command, so on scancel or a pre-emption it "
+                "may be killed before it has saved. Put `exec` or `srun` right before `onward`."
+            )
         watcher = threading.Thread(target=self._watch, args=[supervisor], daemon=True)
         watcher.start()
         threading.Thread(target=self._ask, daemon=True).start()
@@ -111,7 +136,8 @@ class SlurmWatcher:
 
     def _ask(self) -> None:
         """Poll squeue. This has its own thread, so that a slow answer cannot delay the save."""
-        while not self._ended.wait(_ASK_EVERY):
+        pause = _ASK_EVERY_UNDER_A_SHELL if self._may_miss_signals else _ASK_EVERY
+        while not self._ended.wait(pause):
             with contextlib.suppress(SlurmError):
                 self.status = job_status(self._job)
 

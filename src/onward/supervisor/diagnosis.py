@@ -67,7 +67,7 @@ def _diagnose(worker: Worker, how: int | Hang, memory: MemoryEvidence) -> Failur
             crash.cause,
             step if crash.step is None else crash.step,
             (step, (crash.signature, crash.suspect_until)),
-            FailureKind.EXCEPTION,
+            FailureKind.DEVICE if crash.by_device and not worker.began else FailureKind.EXCEPTION,
             report=crash.report,
             exit_code=crash.exit_code,
             planned=crash.planned,

@@ -13,6 +13,7 @@ MOST_KILLS = 30
 # A fault comes soon after a restart if it is within the first few steps, or within the second
 # number and after just as many as the last time.
 _SOON, _SOON_IF_REGULAR = 3, 20
+_DEVICE_PAUSES = (5.0, 15.0, 45.0, 60.0)
 
 
 class FailureKind(enum.Enum):
@@ -23,6 +24,7 @@ class FailureKind(enum.Enum):
     HANG = FailedBy.HANG
     EXCEPTION = FailedBy.EXCEPTION  # that the worker reported in a `Crash`
     EXIT_CODE = FailedBy.EXIT_CODE  # that the task does not accept, with no word of why
+    DEVICE = FailedBy.DEVICE  # an exception before the loop, as the GPU cannot be set up
     MACHINE_LOST = FailedBy.MACHINE_LOST  # no fault of the run's, so it does not count as a try
     SUPERVISOR = FailedBy.SUPERVISOR  # found by a supervisor or a job, not by a worker's end
 
@@ -117,6 +119,13 @@ def should_restart(history: Sequence[Failure], max_restarts: int) -> bool:
 def is_last_try(history: Sequence[Failure], max_restarts: int) -> bool:
     """Tell whether the run fails for good if the last failure in `history` comes once more."""
     return bool(history) and not should_restart([*history, history[-1]], max_restarts)
+
+
+def pause_before_restart(history: Sequence[Failure]) -> float:
+    """Return the seconds to wait. A driver may need them to free or to reset a GPU."""
+    if not history or history[-1].kind is not FailureKind.DEVICE:
+        return 0.0
+    return _DEVICE_PAUSES[min(repeats_without_progress(history), len(_DEVICE_PAUSES)) - 1]
 
 
 def must_restart_cold(failure: Failure | None, history: Sequence[Failure]) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from onward.config.settings import Settings
 from onward.config.units import format_duration
-from onward.errors import INTERRUPTED, STOPPED
+from onward.errors import INTERRUPTED, STOPPED, printable_lines
 from onward.protocol.messages import REGROUP, ConfigRequest, Join, StartRequest
 from onward.protocol.status import Phase, shared_file
 from onward.protocol.store_api import Began
@@ -128,7 +128,7 @@ class WorkerGroup:
         """Show text on standard error, after all that the workers have written, and log it."""
         for worker in self.workers:
             worker.relay.flush()
-        data = f"{text}\n".encode(errors="replace")
+        data = f"{printable_lines(text)}\n".encode(errors="replace")
         self.workers[0].relay.record(data)
         self._display.write(2, data)
 

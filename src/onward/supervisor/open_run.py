@@ -141,7 +141,13 @@ class OpenRun:
     def environment(self) -> dict[str, str]:
         # Asking whether there is a GPU would otherwise start CUDA, and so rule out warm restarts.
         check = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        return {"PYTHONHASHSEED": self._hash_seed, "PYTORCH_NVML_BASED_CUDA_CHECK": check}
+        # A spawned loader worker reads the stored config, on any machine.
+        secrets = self.folder.references.used
+        return {
+            **secrets,
+            "PYTHONHASHSEED": self._hash_seed,
+            "PYTORCH_NVML_BASED_CUDA_CHECK": check,
+        }
 
     def begin_attempt(self, warm: bool) -> None:
         self.folder.journal.write(Event.ATTEMPT, warm=warm)

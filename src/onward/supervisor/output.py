@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from onward.runs.secrets import Blanker
+
 # Seconds for which a worker's output is held up for a slow reader, after each read. It then goes
 # on, so that a reader that has stalled holds up neither the training nor a stop.
 _BACK_PRESSURE = 0.1
@@ -56,6 +58,7 @@ class Relay:
         self._display = display
         self._lock = threading.RLock()
         self._log: int | None = None
+        self._blanker = Blanker()
         self._targets: dict[int, int] = {}  # by our end: the descriptor that it goes on to
         self.heard_at = time.monotonic()
         self.stdout = self._channel(1)
@@ -79,17 +82,22 @@ class Relay:
     def log_to(self, path: Path) -> None:
         """Append to this file from now on."""
         with self._lock:
-            if self._log is not None:
-                os.close(self._log)
-            self._log = None
+            self._close_log()
+            self._blanker = Blanker()
             with contextlib.suppress(OSError):  # Training goes on without its log.
                 self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
-    def record(self, data: bytes) -> None:
-        """Write to the log alone."""
+    def _close_log(self) -> None:
+        self.record(b"", is_last=True)
+        if self._log is not None:
+            os.close(self._log)
+        self._log = None
+
+    def record(self, data: bytes, is_last: bool = False) -> None:
+        """Write to the log alone, without secrets."""
         with self._lock, contextlib.suppress(OSError):
             if self._log is not None:
-                os.write(self._log, data)
+                os.write(self._log, self._blanker.feed(data, is_last))
 
     def flush(self) -> None:
         """Pass on what has been written so far, so that our own next line comes after it."""
@@ -114,9 +122,8 @@ class Relay:
         os.close(self._close)
         self._thread.join()
         self.flush()
-        logs = [] if self._log is None else [self._log]
-        self._log = None
-        for descriptor in {*self._targets, self.stdout, self.stderr, self._closing, *logs}:
+        self._close_log()
+        for descriptor in {*self._targets, self.stdout, self.stderr, self._closing}:
             os.close(descriptor)
         self._targets.clear()
 

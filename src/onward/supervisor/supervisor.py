@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
-from onward.errors import FAILED, FINISHED, OnwardError
+from onward.errors import FAILED, FINISHED, STOPPED, OnwardError
 from onward.format import Event, RunState
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
@@ -23,6 +23,7 @@ from onward.supervisor.failures import (
     following,
     is_last_try,
     must_restart_cold,
+    pause_before_restart,
     repeats_without_progress,
     should_restart,
     still_relevant,
@@ -34,6 +35,8 @@ from onward.supervisor.output import Display
 from onward.supervisor.ranks import coordinator_address
 from onward.supervisor.restart_lines import RestartReporter
 from onward.supervisor.task import Task
+
+_TICK = 0.1  # seconds between looks for a stop, during a pause
 
 
 class RunOver(Exception):
@@ -90,6 +93,8 @@ class Supervisor:
         self._machines = coordinator or self._single_machine
         self._began_at = time.monotonic()
         self._restarts = 0
+        self._has_trained = False  # in an attempt that has failed since
+        self.has_faulty_device = False  # The run has stopped for that, and could go on elsewhere.
         self._reporter = RestartReporter(worker_group, open_run)
 
     # For jobs
@@ -131,10 +136,10 @@ class Supervisor:
                 if failure.kind is not FailureKind.MACHINE_LOST:
                     history.append(failure)
                     if not should_restart(history, self.folder.settings.max_restarts):
-                        tries = repeats_without_progress(history)
-                        raise RunOver(failure.exit_code or FAILED, failure, tries)
+                        raise self._give_up(failure, repeats_without_progress(history))
 
                 saved = self._prepare_restart(failure, history)
+                self._pause(pause_before_restart(history))
                 if saved and failure.training:
                     history = still_relevant(history, saved.step)
         except OnwardError:
@@ -166,6 +171,9 @@ class Supervisor:
     def _record_failure(self, failure: Failure, task: Task, history: Sequence[Failure]) -> Failure:
         """Complete a failure with what only the supervisor knows, journal it, and return it."""
         journal = self.folder.journal
+        self._has_trained |= failure.training
+        if failure.kind is FailureKind.DEVICE and self._has_trained:  # So it is no wrong --device.
+            failure = replace(failure, exit_code=None)
         if failure.signature:  # After a new decision or new progress, it is no repeat.
             progress = len(journal.decisions), task.progress()
             failure = replace(failure, signature=(*failure.signature, progress))
@@ -195,6 +203,25 @@ class Supervisor:
         self._restarts += 1
         self._reporter.restarting(failure, self._cause(failure), saved)
         return saved
+
+    def _pause(self, seconds: float) -> None:
+        """Wait before a restart, but not beyond a request to stop."""
+        if seconds:
+            self.say(f"giving the device {format_duration(seconds)} to recover")
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._worker_group.stopper.poll(self.open_run):
+            self._worker_group.handle_ctrl_z()
+            time.sleep(_TICK)
+
+    def _give_up(self, failure: Failure, tries: int) -> RunOver:
+        """Return the end for a failure that restarts do not cure. A faulty device is a stop."""
+        if failure.kind is not FailureKind.DEVICE or failure.exit_code:
+            return RunOver(failure.exit_code or FAILED, failure, tries)
+        self.has_faulty_device = True
+        self._worker_group.log_report(failure)
+        tried = counted(tries, "try", "tries")
+        self.say(f"the device cannot be set up, in {tried}: {self._cause(failure)}")
+        return RunOver(STOPPED)
 
     def _cause(self, failure: Failure) -> str:
         """Return a failure's cause, with its rank if one of several workers is at fault."""
@@ -243,7 +270,8 @@ class Supervisor:
         saved = f" and saved at step {saved_step}" if saved_step is not None else ""
         summary = f"stopped{saved}; go on with: onward resume {self._folder_argument()}"
         self.say(summary)
-        cause = stop.reason if stop else "a signal, or its own exit code"
+        unasked = "a faulty device" if self.has_faulty_device else "a signal, or its own exit code"
+        cause = stop.reason if stop else unasked
         self.open_run.close(RunState.STOPPED, cause=cause)
         return summary
 

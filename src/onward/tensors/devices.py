@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from onward.errors import UsageError
+from onward.errors import NoDevice, UsageError
 
 
 def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
@@ -23,7 +23,7 @@ def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
     index, count = device.index or local_rank, torch.cuda.device_count()
     if index >= count:
         found = f"only cuda:0 to cuda:{count - 1}" if count else "no CUDA device"
-        raise UsageError(
+        raise NoDevice(
             f"This process needs cuda:{index}, but torch {torch.__version__} finds {found}. "
             "Choose another device or fewer processes, or use --device cpu."
         )

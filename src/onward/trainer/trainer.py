@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from onward.errors import OnwardError, UsageError, announce, describe
+from onward.errors import OnwardError, UsageError, announce, describe, printable
 from onward.format import Event
 from onward.loop.loader import Loader
 from onward.runs.paths import BEST
@@ -244,7 +244,8 @@ class Trainer:
             shown = [f"{n}: {v:.5f}" for n, v in means.items() if wanted is None or n in wanted]
             speed = f"{terms / (time.perf_counter() - began):.1f}"
             speed += " terms/s" if self._count else " samples/s"
-            print(f"[{loader.name}: epoch {self.epoch}{place}]", ", ".join([speed, *shown]))
+            figures = ", ".join([speed, *shown])
+            print(printable(f"[{loader.name}: epoch {self.epoch}{place}] {figures}"))
 
     def _end_epoch(self) -> None:
         self._progress["epoch"] += 1

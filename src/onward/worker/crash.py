@@ -1,11 +1,25 @@
 """Puts an exception that ends a worker into words for the user."""
 
 import traceback
+from dataclasses import replace
 
-from onward.errors import FAILED, OnwardError, describe, script_frames
+from onward.errors import FAILED, NoDevice, OnwardError, describe, printable_lines, script_frames
 from onward.loop.errors import Diverged, Interrupted, Restart, was_in_update
 from onward.protocol.messages import Crash
 from onward.store.snapshots import Poisoned
+
+# What CUDA says of a GPU that needs a reset, has left the bus, or is still held by a dead process.
+_DEVICE_FAULTS = (
+    "uncorrectable ECC error",
+    "uncorrectable NVLink error",
+    "busy or unavailable",
+    "CUDA unknown error",
+    "CUDA error: unknown error",
+    "CUDA driver initialization failed",
+    "system not yet initialized",
+    "GPU is lost",
+    "GPU requires reset",
+)
 
 _HAND_WRITTEN = """\
 Onward can split a batch that does not fit, if it runs the backward pass itself. Change
@@ -31,6 +45,11 @@ what Onward has not saved stays unset. Keep what the code after a pass needs in 
 
 def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
     """Describe an exception for the supervisor: its cause, its report, and what may cure it."""
+    crash = _crash_of(error, training, resuming)
+    return replace(crash, report=printable_lines(crash.report), by_device=_is_device_fault(error))
+
+
+def _crash_of(error: BaseException, training: bool, resuming: bool) -> Crash:
     if isinstance(error, Poisoned):
         advice = "They were not saved. Under `onward run`, the step that did it is left out."
         report = f"onward: {error}. {advice}"
@@ -77,6 +96,14 @@ def _is_out_of_memory(error: BaseException) -> bool:
     from onward.tensors.memory import is_out_of_memory
 
     return is_out_of_memory(error)
+
+
+def _is_device_fault(error: BaseException) -> bool:
+    """Tell whether an exception says that the GPU cannot be used, whatever the script does."""
+    is_cudas = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in _DEVICE_FAULTS
+    )
+    return is_cudas or isinstance(error, NoDevice)
 
 
 def _is_kill(error: BaseException) -> bool:

@@ -1,7 +1,6 @@
 """Merges the config of `onward pipeline`, three sections, from Open3D-ML's files and flags."""
 
 import difflib
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +14,9 @@ from onward.config.merging import SETTINGS_SECTION, Layer
 from onward.config.overrides import parse_override
 from onward.config.reading import missing_file
 from onward.config.tree import Tree, dotted, plain, walk
-from onward.errors import UsageError, suggestion
+from onward.errors import UsageError, logger, suggestion
 
-_log = logging.getLogger(__name__)
+_log = logger(__name__)
 
 SECTIONS = ("dataset", "model", "pipeline")
 DEFAULT_PIPELINE = "SemanticSegmentation"

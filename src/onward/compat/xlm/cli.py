@@ -14,7 +14,7 @@ from onward.compat.launching import continue_run, program_options
 from onward.compat.xlm.job import SplitsOptions, SplitsPlan, Turn, finished
 from onward.config.settings import Settings
 from onward.config.units import counted
-from onward.errors import FINISHED, UsageError
+from onward.errors import FINISHED, UsageError, printable
 from onward.format import SPLITS_OPTIONS, JobKind, JobOption
 from onward.jobs.launches import program_launch
 from onward.runs.record import Command
@@ -111,4 +111,4 @@ def _text(plan: SplitsPlan, rows: list[dict[str, Any]]) -> str:
     for row in rows:
         title = f"run{row['run']}: {row['shard']}"
         lines += [f"{title}, finished"] if row["finished"] else [title, f"  {row['command']}"]
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

@@ -14,6 +14,7 @@ from onward.format import RunState
 from onward.runs.folder import RunFolder
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record, read_record
+from onward.runs.secrets import References
 from onward.supervisor.cluster.authentication import derive, not_shared
 from onward.supervisor.cluster.messages import JoinRequirements, NodeInfo, NodePaths
 from onward.supervisor.ranks import RankLayout, interface_towards
@@ -49,9 +50,11 @@ def relocate(program: Program, source: NodePaths, target: NodePaths) -> Program:
 
 def check_command(requirements: JoinRequirements, command: Command, settings: Settings) -> None:
     """Raise unless this machine was given the same command and `--nodes` as machine 0."""
+    references = References(os.environ)  # The message may end up in a scheduler's log.
+    ours, theirs = (references.in_words(each.words) for each in (command, requirements.command))
     for name, here, there in [
         ("--nodes", _spelled(settings.nodes), _spelled(requirements.nodes)),
-        ("The command", shlex.join(command.words), shlex.join(requirements.command.words)),
+        ("The command", shlex.join(ours), shlex.join(theirs)),
     ]:
         if here != there:
             raise UsageError(

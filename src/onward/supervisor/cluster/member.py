@@ -65,6 +65,7 @@ class Member(Peers):
 
     def __init__(self, worker_group: WorkerGroup, launch: Launch, host: str, port: int) -> None:
         self._worker_group, self._launch = worker_group, launch
+        launch.export_secrets()
         self._settings = Settings.of(launch.given({}))
         self._number = self._settings.node_rank or 0
         self._address = resolve(host)[1]
