@@ -371,6 +371,7 @@ SKIPS = Fields(
     split_batches="split_batches",
     split_findings="split_findings",
     steps_left_out="steps_left_out",
+    failed_updates="failed_updates",
     _nonfinite_count="nonfinite_count",
     _nonfinite_steps="nonfinite_steps",
     _samples="samples",

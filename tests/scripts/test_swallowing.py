@@ -104,3 +104,12 @@ def test_a_failure_for_good_cannot_be_swallowed_inside_the_step(scripts):
 
     assert diverged.launch() == 1
     assert "is non-finite in 3 steps" in diverged.output
+
+
+def test_updates_whose_exceptions_the_script_catches_are_counted(scripts):
+    body = """
+        for number in run.steps(6):
+            try: step(data[:4], 1 if number % 2 else None)
+            except TypeError: pass
+    """
+    assert "3 updates not made, for an exception" in scripts.run(body, kills=[3]).output

@@ -25,6 +25,7 @@ class Skips:
         # By memory limit, once its loss has been tested: what a split does to it, or "" if nothing.
         self.split_findings: dict[str, str] = {}
         self.steps_left_out = 0  # since an optimizer last made a sound step
+        self.failed_updates = 0  # that raised. If the run goes on, the script has caught that.
         self._last_reason = ""
         self._nonfinite_count = 0
         self._nonfinite_steps: list[int] = []  # the recent ones
@@ -122,6 +123,8 @@ class Skips:
             )
         if self._nonfinite_count:
             found.append(f"{counted(self._nonfinite_count, 'non-finite update')} skipped")
+        if self.failed_updates:
+            found.append(f"{counted(self.failed_updates, 'update')} not made, for an exception")
         for loader, skipped in self._samples.items():
             keys = ", ".join([*skipped][:_MOST_LISTED])
             if len(skipped) > _MOST_LISTED:

@@ -95,7 +95,7 @@ class AdditivityTest:
         specimens = [specimen for specimen, _ in by_rank if specimen]
         try:
             if not specimens:
-                raise _Untestable("not even two samples fit in memory")
+                raise _Untestable("not even two samples fit in memory for the test")
             verdict, evidence = self._test(loss, max(specimens, key=lambda s: s.has_fitted))
         except _Untestable as why:
             symptoms = [found for _, found in by_rank if found]

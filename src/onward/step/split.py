@@ -222,8 +222,11 @@ class Splitter:
         return Specimen(samples, left, right, has_fitted)
 
     def _read_for_specimen(self) -> dict[int, tuple[Any, float]]:
-        """Read the largest piece once more, if the batch was read in pieces."""
-        if self._sampled:
+        """Read the largest piece once more, if the batch was read in pieces.
+
+        Not with several ranks: each would be sent a copy, for which there is no room.
+        """
+        if self._sampled and self._attempt.group.size == 1:
             source, part = self._sampled
             try:
                 with self._attempt.generators.preserved():

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from onward import format
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError
 from onward.format import Label, Part, Tally
 from onward.loop.core import Core, Scope
 from onward.loop.errors import Restart, mark_in_update
@@ -79,6 +79,8 @@ class Updater:
             result = self._update(request, optimizers)
         except Exception as error:
             mark_in_update(error)
+            if not isinstance(error, OnwardError):
+                core.skips.failed_updates += 1
             raise
         prefix = optimizers.prefix(core.step_name)
         rates, fingerprint = optimizers.rates(prefix), result.loss
