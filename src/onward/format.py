@@ -320,7 +320,37 @@ class Part:
     LOSS_SCALES: Final = "loss_scales"
     EVALUATIONS: Final = "evaluations"
     OWN_SEED: Final = "own_seed"
+    FIT: Final = "fit"
     TENSORFLOW: Final = "tensorflow"
+
+
+class FitKey:
+    """The keys under `Part.FIT`: the state of another library's training loop.
+
+    What lies under `PROGRESS` and `TRAINER` goes by the names of that library's own attributes.
+    """
+
+    LOOP: Final = "loop"
+    NOW: Final = "now"  # a moment, which has GENERATORS, PASSES and PROGRESS
+    TOP_OF_EPOCH: Final = "top"  # another
+    GENERATORS: Final = "generators"
+    PASSES: Final = "passes"
+    PROGRESS: Final = "progress"
+    TRAINER: Final = "trainer"
+    LOADERS: Final = "loaders"
+    BATCHES: Final = "batches"
+    OWN_CHECKPOINT: Final = "own_checkpoint"
+    GRADIENT_ORDER: Final = "gradient_order"
+    RESULT: Final = "result"
+
+
+LOADER_READS = Fields(
+    passes="passes",
+    fetched="fetched",
+    at_start="at_start",
+    at_first_draw="at_first_draw",
+    at_workers_start="at_workers_start",
+)
 
 
 class OwnSeedState:
@@ -494,6 +524,7 @@ class NodeKind:
     NAME: Final = "name"  # of a module, a class or a function
     METHOD: Final = "method"
     WEAK_REFERENCE: Final = "weak"
+    PARTIAL: Final = "partial"
     ITERATOR: Final = "iterator"
     NOT_STORED: Final = "not_stored"
     BYTES: Final = "bytes"

@@ -225,6 +225,12 @@ class Settings:
     resume_at: str = _setting(
         "step", _one_of("step", "epoch"), "step|epoch", "Where a run may go on. Default: step."
     )
+    adapter: str = _setting(
+        AUTO,
+        _auto_or_off,
+        "auto|off",
+        "Take part in Transformers', Lightning's and Keras's loops. Default: auto.",
+    )
     keep: int | None = _setting(3, _keep, "N", "How many checkpoints stay, or all. Default: 3.")
     best: Goal | None = _setting(  # noqa: RUF009
         None, _goal, "METRIC:min|max", "Keep the weights with the best value of a metric."

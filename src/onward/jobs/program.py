@@ -47,7 +47,8 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
     """Supervise a program to its end, and watch its checkpoints if the command names them."""
     if not program.uses_onward:  # One that does may still choose its folder.
         announce_folder(supervisor)
-        _name_idle_settings(supervisor)
+        if not program.may_fit:
+            _name_idle_settings(supervisor)
     if not (pattern := command.options.get(JobOption.CHECKPOINTS)):
         supervisor.run(_PlainTask(program, supervisor))
         return
@@ -71,7 +72,7 @@ def _name_idle_settings(supervisor: Supervisor) -> None:
 
 def announce_folder(supervisor: Supervisor) -> None:
     """Print the run's folder. For a script with Onward's loop, `onward.start` brings that about."""
-    supervisor.say(f"run folder {supervisor.folder.paths.root}")
+    supervisor.open_run.announce_folder()
 
 
 def resume_words(options: Mapping[str, Any]) -> list[str]:

@@ -1,11 +1,17 @@
 """Runs a Python script, or one function of it, to its end: the job of `onward run SCRIPT`."""
 
 import ast
+import os
+from dataclasses import replace
 from pathlib import Path
 
+from onward.config.settings import AUTO
 from onward.errors import UsageError, suggestion
+from onward.format import Event, Header, JobOption
 from onward.jobs.program import resume_words, run_program
-from onward.protocol.target import split_target
+from onward.protocol.messages import ADAPTER_VARIABLE
+from onward.protocol.target import calls_fit, split_target
+from onward.runs.journal import read_journal
 from onward.runs.record import Command
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program
@@ -24,7 +30,21 @@ def script_of(command: Command) -> Path:
 
 def run(command: Command, supervisor: Supervisor) -> None:
     """Supervise the script under this interpreter. `worker/boot.py` is what runs it."""
-    run_program(Program.for_script(command.words, command.cwd), command, supervisor)
+    program = Program.for_script(command.words, command.cwd)
+    settings = supervisor.open_run.settings_with({})
+    keeps_own_checkpoints = JobOption.CHECKPOINTS in command.options
+    if settings.adapter == AUTO and not keeps_own_checkpoints and _knows_adapters(supervisor):
+        variables = {ADAPTER_VARIABLE: str(supervisor.folder.settings.seed)}
+        if settings.deterministic and "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS may start before the fit.
+        program = replace(program, environment=variables, may_fit=calls_fit(find_script(command)))
+    run_program(program, command, supervisor)
+
+
+def _knows_adapters(supervisor: Supervisor) -> bool:
+    """Tell whether the run was begun by a release with adapters. Others go on as they began."""
+    entries = read_journal(supervisor.folder.pinned.journal)
+    return Header.FORMAT in next((e for e in entries if e["event"] == Event.LAUNCH), {})
 
 
 def find_script(command: Command) -> Path:

@@ -153,6 +153,7 @@ class Core:
         self._loop_ends = LoopEnds(attempt)
         self._revision_at_entry = 0  # of the position, when the last loop was entered
         self._rewound_from: int | None = None  # the step
+        self._has_rewound = False  # for the loop that is about to be entered
         self._stop_signals = StopSignals(attempt)
         self._hand_written = self.tracked.hand_written
         self._skipped_steps = attempt.decisions(Event.SKIPPED_STEP)
@@ -168,12 +169,9 @@ class Core:
 
     # Loops
 
-    def begin_loop(self, max_steps: int | None = None, site: object = None) -> OpenLoop | None:
-        """Enter a loop, restoring saved state if there is any. None if it is over for good.
-
-        Entering an interrupted loop again, at the same `site`, goes back to the newest snapshot.
-        """
-        attempt, position = self.attempt, self.position
+    def approach_loop(self, site: object) -> None:
+        """Settle what the next loop goes on from, for a trainer that has to know beforehand."""
+        attempt = self.attempt
         self.abandon_loop()
         earlier = self.interrupted
         is_rewinding = bool(earlier and (self.snapshots.stopped_with or earlier.site == site))
@@ -184,6 +182,23 @@ class Core:
         attempt.ended_by = self._pass_error = None
         if is_rewinding:
             self._rewind()
+            self._has_rewound = True
+
+    def state_for_next_loop(self) -> SnapshotFiles | None:
+        """Return the files that `begin_loop` is going to restore, if any."""
+        target, number = self.attempt.resume_target, self.loops_entered
+        if target and self.state.position_in(target).loop > number:
+            return self._loop_ends.find(number) or target
+        return target
+
+    def begin_loop(self, max_steps: int | None = None, site: object = None) -> OpenLoop | None:
+        """Enter a loop, restoring saved state if there is any. None if it is over for good.
+
+        Entering an interrupted loop again, at the same `site`, goes back to the newest snapshot.
+        """
+        attempt, position = self.attempt, self.position
+        self.approach_loop(site)
+        is_rewinding, self._has_rewound = self._has_rewound, False
         self.save_early_exit(even_if_interrupted=True)
         number = self.loops_entered
         self.loops_entered += 1
@@ -483,6 +498,10 @@ class Core:
         position.revision += 1
         position.tally.clear()
         self._status.steps_here += 1
+        self.step_owner = None
+
+    def cancel_step(self) -> None:
+        """Close the open step without counting it, as there has turned out to be no batch."""
         self.step_owner = None
 
     def count(self, what: str) -> int:

@@ -30,6 +30,7 @@ from onward.state.identity import (
     stored_names,
     unchanged,
 )
+from onward.state.members import outline, size_of
 from onward.state.optimizers import Change
 from onward.state.tracked import Tracked
 from onward.store.snapshots import SnapshotFiles
@@ -41,6 +42,7 @@ from onward.tensors.writing import write_into
 
 # Of a container, a pass's start notes only so many members: it comes often, and must be quick.
 _WIDEST_AT_PASS = 1000
+_SMALL_WEIGHT = 1 << 20  # bytes, up to which a copy is as quick as an outline
 
 
 class Stateful(Protocol):
@@ -66,6 +68,9 @@ class State:
         self.script = ScriptState(attempt, self.tracked, self.values)
         # Set when a forward pass outside any lane may have left the ranks' buffers different.
         self.buffers_differ = False
+        # Set by a trainer that leaves frozen weights alone. They are then copied into a slot only
+        # if their outline has changed, and not checked for non-finite values.
+        self.trusts_frozen = False
         self._parts: dict[str, Stateful] = {}
         self._per_rank: set[str] = set()
         self.buffers: BufferSlots | None = None
@@ -150,8 +155,18 @@ class State:
         if to_resume_from:  # It comes last, so that no other section depends on it.
             sections[Tree.SCRIPT] = self.script.encode(encoder)
         tree = encoder.tree(**sections)
-        self._last = StateFile(tree, encoder.tensors, weights, self._last)
+        stamps = self._frozen_stamps(encoder) if self.trusts_frozen else {}
+        weights = [name for name in weights if name not in stamps]
+        self._last = StateFile(tree, encoder.tensors, weights, self._last, stamps)
         return {rank_file(group.rank): self._last}
+
+    def _frozen_stamps(self, encoder: Encoder) -> dict[str, object]:
+        return {
+            name: (weight.data_ptr(), outline(weight))
+            for weight in self.tracked.parameters()
+            if not weight.requires_grad and size_of(weight) > _SMALL_WEIGHT
+            if (name := encoder.name_of(weight))
+        }
 
     @without_garbage_collection()
     def restore(self, saved: SnapshotFiles, point: str, is_final: bool = False) -> None:
@@ -198,9 +213,11 @@ class State:
         for name, state in parts.items():
             self._parts[name].load_state_dict(state)
 
-    def saved_part(self, saved: SnapshotFiles, key: str) -> Any:
+    def saved_part(self, saved: SnapshotFiles, key: str, of_this_rank: bool = False) -> Any:
         """Return one part's saved state ahead of the restore, or None if it was not saved."""
-        file = self._open(saved)
+        file, rank = self._open(saved), self._attempt.group.rank
+        if of_this_rank and 0 < rank < file.tree[Tree.RANKS]:
+            file = self._open(saved, rank_file(rank))
         parts = dict(file.tree[Tree.PARTS][NodeKey.VALUE])
         return Decoder(file.tree, file.tensor, self._attempt.device).decode(parts.get(key))
 

@@ -25,8 +25,8 @@ _SAMPLED_VALUES, _SAMPLED_WEIGHTS = 64, 8
 _UNSEEN = (
     "this training is not saved: {optimizer} steps in a loop that Onward does not see, so nothing "
     "is being saved of it, and a restart repeats it. To save it, write "
-    "`for epoch in run.epochs(n)` or `for step in run.steps(n)`; a library's fit has to resume "
-    "from its own checkpoints."
+    "`for epoch in run.epochs(n)` or `for step in run.steps(n)`; for a library's trainer, "
+    "`run.attach(trainer)`."
 )
 _SIDE_FIT = (
     "{optimizer} fits untracked weights outside the run's loops. Nothing is being saved of that "

@@ -9,6 +9,11 @@ A launched script has one control connection for its whole life. Over it:
     supervisor -> the socket of a new attempt, for which the script forks if it can
     script -> the exit status of that fork, and then it waits for the next socket
 
+A script that leaves its loop to a library becomes a template before it is known to have a run:
+
+    script -> ForkOffer, once its imports are done
+    supervisor -> the socket of a new attempt, over which the `StartRequest` may come later
+
 Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, and then sends the
 requests of `store_api.py`. A `Crash` may come over either. The messages are pickled, as both ends
 belong to the same launch.
@@ -30,6 +35,8 @@ from onward.store.snapshots import SnapshotFiles
 VARIABLE = "ONWARD_SUPERVISOR"
 # The variable that holds the orders for a probe of `check` or `replay`. An ordinary run has none.
 PROBE_VARIABLE = "ONWARD_PROBE"
+# The variable that holds `--seed`, if the adapters are to take part in the script's trainers.
+ADAPTER_VARIABLE = "ONWARD_ADAPTER_SEED"
 
 # The exit code that follows each signal that asks for a stop.
 STOP_SIGNALS = {signal.SIGTERM: STOPPED, signal.SIGUSR1: STOPPED, signal.SIGINT: INTERRUPTED}
@@ -65,6 +72,11 @@ def exit_code_after(stop_signal: int) -> int:
 @dataclass(frozen=True)
 class ConfigRequest:
     """Asks for the folder, settings and config, without joining."""
+
+
+@dataclass(frozen=True)
+class ForkOffer:
+    """Says that the script waits to be forked. Until a fork starts a run, it is any program."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,14 @@ from pathlib import Path
 
 _IMPORT = re.compile(rb"(^|[;:])\s*(from\s+onward\b|import\s[\w., ]*\bonward\b)", re.MULTILINE)
 _START = re.compile(rb"\bstart\s*\(|\bTrainer\b")
+_FIT = re.compile(rb"\.fit\(|(?i:trainer)[\s\S]*\.(train|hyperparameter_search)\(|LightningCLI")
+
+
+def calls_fit(script: Path) -> bool:
+    """Guess from its text whether a script leaves its training loop to a library."""
+    with contextlib.suppress(OSError):
+        return bool(_FIT.search(script.read_bytes()))
+    return False
 
 
 def calls_start(script: Path) -> bool:

@@ -19,7 +19,7 @@ from onward.config.settings import Settings, flag
 from onward.config.tree import changes
 from onward.config.units import counted
 from onward.errors import UsageError
-from onward.format import Event, Fixed, RunState
+from onward.format import FORMAT, Event, Fixed, RunState
 from onward.runs import durable, recovery
 from onward.runs.handle import FolderHandle
 from onward.runs.journal import Journal
@@ -123,7 +123,7 @@ class RunFolder:
         if self.record.launches:
             self._compare_config()
         self._name_new_variables()
-        self.journal.write(Event.LAUNCH, command=self._arguments, pid=os.getpid())
+        self.journal.write(Event.LAUNCH, format=FORMAT, command=self._arguments, pid=os.getpid())
         launches = self.record.launches + 1
         self.update(
             state=RunState.RUNNING, launches=launches, host=socket.gethostname(), pid=os.getpid()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import sys
 import weakref
@@ -206,6 +207,13 @@ class ChangeDecoder(Decoder):
         owner, name = node[NodeKey.VALUE]
         return getattr(self.decode(owner), name, ABSENT)
 
+    def _partial(self, node: Node) -> Any:
+        absences = self._absences
+        function, arguments, keywords = self._items(node[NodeKey.VALUE])
+        if self._absences != absences:
+            return ABSENT
+        return functools.partial(function, *arguments, **keywords)
+
     def _weak_reference(self, node: Node) -> Any:
         target = self.decode(node[NodeKey.VALUE])
         return ABSENT if target is ABSENT else weakref.ref(target)
@@ -248,6 +256,7 @@ _BUILDERS = {
     NodeKind.NOT_STORED: ChangeDecoder._not_stored,
     NodeKind.NAME: ChangeDecoder._named,
     NodeKind.WEAK_REFERENCE: ChangeDecoder._weak_reference,
+    NodeKind.PARTIAL: ChangeDecoder._partial,
     NodeKind.METHOD: ChangeDecoder._method,
     NodeKind.ITERATOR: ChangeDecoder._items_left,
     NodeKind.VIEW: ChangeDecoder._view,

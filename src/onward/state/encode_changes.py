@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import sys
 import types
 import weakref
@@ -141,6 +142,9 @@ class ChangeEncoder(Encoder):
         if isinstance(value, types.MethodType):
             owner = self.encode(value.__self__, f"{path}.__self__")
             return {NodeKey.KIND: NodeKind.METHOD, NodeKey.VALUE: [owner, value.__name__]}
+        if type(value) is functools.partial:
+            parts = (value.func, value.args, value.keywords)
+            return {NodeKey.KIND: NodeKind.PARTIAL, NodeKey.VALUE: self._items(parts, path)}
         if kind is Kind.OBJECT and type(value) not in _CONTAINERS:
             return self._object(value, path)
         return self._describe_data(value, path)

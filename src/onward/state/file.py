@@ -75,7 +75,10 @@ class StateFile:
         tensors: Mapping[str, torch.Tensor],
         weights: Sequence[str],
         last: "StateFile | None" = None,
+        stamps: Mapping[str, object] | None = None,
     ) -> None:
+        """`stamps` has, for tensors that hardly ever change, a value that changes when they do."""
+        self.stamps = stamps or {}
         text = json.dumps(tree, separators=(",", ":"), check_circular=False).encode()
         # Spare room keeps the layout, and so all that is cached for it, while the text grows.
         self.text = text.ljust(1 << (len(text) + 1024).bit_length())
@@ -155,6 +158,7 @@ class Buffer:
         self._pinned = False
         self._layout: Layout | None = None
         self._views: list[torch.Tensor] = []
+        self._stamps: Mapping[str, object] = {}  # of the tensors that it holds
         self._warming: threading.Thread | None = None
         if len(self._mapping) > _CHUNK:
             self._warming = threading.Thread(target=self._warm, name="onward-warm", daemon=True)
@@ -185,7 +189,7 @@ class Buffer:
             self._warming.join()
         layout = state_file.layout
         if self._layout is not layout:
-            self._layout = layout
+            self._layout, self._stamps = layout, {}
             with torch.inference_mode(False):
                 self._views = [
                     _view(self._mapping, layout.offsets[name], tensor.dtype, tensor.shape)
@@ -197,8 +201,11 @@ class Buffer:
         )
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # The script may compute on streams of its own.
-        for view, tensor in zip(self._views, state_file.tensors.values(), strict=True):
-            view.copy_(tensor, non_blocking=self._pinned)
+        held, self._stamps = self._stamps, {}
+        for view, (name, tensor) in zip(self._views, state_file.tensors.items(), strict=True):
+            if name not in held or held[name] != state_file.stamps.get(name):
+                view.copy_(tensor, non_blocking=self._pinned)
+        self._stamps = state_file.stamps
         if self._pinned:
             torch.cuda.synchronize(self._device)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from onward.config.settings import Settings
 from onward.config.units import format_duration
 from onward.errors import INTERRUPTED, STOPPED, printable_lines
-from onward.protocol.messages import REGROUP, ConfigRequest, Join, StartRequest
+from onward.protocol.messages import REGROUP, ConfigRequest, ForkOffer, Join, StartRequest
 from onward.protocol.status import Phase, shared_file
 from onward.protocol.store_api import Began
 from onward.protocol.target import split_target
@@ -262,6 +262,8 @@ class WorkerGroup:
         """Return the ending that a worker's exit makes, or None if the others are to go on."""
         if len(self.workers) == 1:
             return Ending(worker, code)
+        if worker in self._done:  # This is the end of its template.
+            return None
         self._end_attempts([worker], open_run)
         if code in (STOPPED, INTERRUPTED) and not self.stopper.poll(open_run):
             self.stopper.begin(open_run, StopRequest(code, f"rank {worker.rank}"))
@@ -298,6 +300,8 @@ class WorkerGroup:
                 self._script_settings = settings
                 raise _WrongLayout
             self._start_requests[worker] = message
+        elif isinstance(message, ForkOffer):
+            worker.accept_offer(open_run.store)
         elif isinstance(message, ConfigRequest):
             worker.answer_control(open_run.preview())
         elif isinstance(message, Join):
@@ -314,9 +318,7 @@ class WorkerGroup:
             if start_request.cold and not self._has_warned_of_cold:
                 self._has_warned_of_cold = True
                 self.say(f"restarts will be cold, and so slower: {start_request.cold}")
-            worker.can_fork = not start_request.cold
-            worker.answer_control(run_info)
-            worker.open_attempt(open_run.store)
+            worker.answer_start(start_request, run_info, open_run.store)
 
     def _tick(self, open_run: RunView) -> Ending | None:
         """Look out for what sends no message: a stop, a failure elsewhere, or a hang."""

@@ -103,6 +103,7 @@ class OpenRun:
         self.leak: Leak | None = None  # as in `ResumePoint`
         self.full_size = 0  # the ranks of all machines, with those that are away
         self.settled_run_info: RunInfo | None = None  # once the script has called `start`
+        self._announced: Path | None = None
         self._open(launch.make_folder({}))
 
     def _open(self, root: Path) -> None:
@@ -198,7 +199,7 @@ class OpenRun:
             self._is_settled = True
             self._move_if_asked(start_request)
             self.store.try_saving()
-            self._say(f"run folder {self.folder.paths.root}")
+            self.announce_folder()
         folder, ranks = self.folder, max(ranks, self.full_size)
         folder.adopt(
             start_request.keywords, ranks, start_request.threads, hash_seed=self._hash_seed
@@ -207,6 +208,12 @@ class OpenRun:
             self.current_run_info(), threads=folder.record.fixed[Fixed.THREADS]
         )
         return self.settled_run_info
+
+    def announce_folder(self) -> None:
+        """Print the run's folder, unless that has been done."""
+        if self._announced != self.folder.paths.root:
+            self._announced = self.folder.paths.root
+            self._say(f"run folder {self._announced}")
 
     def _move_if_asked(self, start_request: StartRequest) -> None:
         """Give up the folder that was numbered before the script could say `start(dir=...)`."""

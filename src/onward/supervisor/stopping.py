@@ -124,7 +124,7 @@ class Stopper:
             return True
         if any(w.status.in_loop or w.status.phase == Phase.SAVE for w in self._workers):
             return False
-        has_joined = all(worker.pid or worker.can_fork for worker in self._workers)
+        has_joined = all(worker.has_started for worker in self._workers)
         return time.monotonic() - self._stopped_at > (_EXIT_PATIENCE if has_joined else grace)
 
 

@@ -23,6 +23,7 @@ class Program:
     environment: Mapping[str, str] = field(default_factory=dict)  # on top of the supervisor's
     # Whether it is expected to call `onward.start`, so that silence until then is no hang.
     uses_onward: bool = False
+    may_fit: bool = False  # whether an adapter is expected to start a run for its trainer
 
     @classmethod
     def for_script(cls, words: Sequence[str], cwd: str) -> "Program":

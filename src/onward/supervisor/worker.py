@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from onward.errors import UsageError
-from onward.protocol.messages import VARIABLE, Crash, Join, ResumePoint
+from onward.protocol.messages import VARIABLE, Crash, Join, ResumePoint, RunInfo, StartRequest
 from onward.protocol.status import WorkerStatus, shared_file
 from onward.protocol.store_api import Began, OneWayRequest, Store, StoreRequest, dispatch
 from onward.runs.paths import SCRATCH_VARIABLE
@@ -37,8 +37,8 @@ class Exit(NamedTuple):
     code: int  # negative for a signal
 
 
-# A worker and its message: a `ConfigRequest`, `StartRequest`, `Join`, `Began` or `Exit`.
-# None only wakes the reader.
+# A worker and its message: a `ConfigRequest`, `ForkOffer`, `StartRequest`, `Join`, `Began` or
+# `Exit`. None only wakes the reader.
 Events = queue.SimpleQueue[tuple["Worker", object] | None]
 
 
@@ -55,6 +55,9 @@ class Worker:
       of the store.
     - Warm: `end_attempt` has killed the fork, and the template waits for the next `open_attempt`.
       Without a template, `end_attempt` leads to idle, as `end_program` always does.
+
+    A script that has sent a `ForkOffer` *starts late*: each fork sends its own `StartRequest`, if
+    it comes to a trainer. One that has not is ended with its template, like any other program.
 
     No call waits without a bound. A process that is stuck in a driver outlives SIGKILL, and is left
     behind; it will never run code of its own again.
@@ -74,7 +77,7 @@ class Worker:
         self._channel: _Channel | None = None  # the current attempt's
         self._fork_ended = threading.Event()
         self._program_switch, self._fork_switch = DeadMansSwitch(), DeadMansSwitch()
-        self.can_fork = self._uses_onward = False
+        self.can_fork = self.starts_late = self._uses_onward = False
         self._forget_attempt()
 
     def _forget_attempt(self) -> None:
@@ -86,7 +89,13 @@ class Worker:
     @property
     def is_warm(self) -> bool:
         """Whether a template is alive that can fork the next attempt."""
-        return self.can_fork and self._process is not None and self._process.poll() is None
+        has_template = self.can_fork and self.has_started
+        return has_template and self._process is not None and self._process.poll() is None
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the attempt has come to `onward.start`, or is a fork that is about to."""
+        return self.pid is not None or (self.can_fork and not self.starts_late)
 
     @property
     def began(self) -> bool:
@@ -102,7 +111,7 @@ class Worker:
         """Start the program anew, in place of any that runs."""
         self.end_program()
         self._forget_attempt()
-        self._uses_onward = program.uses_onward
+        self._uses_onward, self.starts_late = program.uses_onward, False
         ours, theirs = Pipe()
         descriptors = (theirs.fileno(), self._status_file, self._stack_file)
         switches = (self._program_switch.descriptor, self._fork_switch.descriptor)
@@ -149,9 +158,24 @@ class Worker:
             self._events.put((self, message))
 
     def answer_control(self, answer: object) -> None:
-        """Answer a `ConfigRequest` or a `StartRequest`."""
+        """Answer a `ConfigRequest`."""
         assert self._control
         self._control.send(answer)
+
+    def accept_offer(self, store: Store) -> None:
+        """Answer a `ForkOffer`."""
+        self.can_fork = self.starts_late = True
+        self.open_attempt(store)
+
+    def answer_start(self, request: StartRequest, run_info: RunInfo, store: Store) -> None:
+        """Let the script go on from `onward.start`, in a new attempt unless it is in one."""
+        if self.starts_late:
+            assert self._channel
+            self._channel.send(run_info)
+        else:
+            self.can_fork = not request.cold
+            self.answer_control(run_info)
+            self.open_attempt(store)
 
     def open_attempt(self, store: Store) -> None:
         """Hand the script the socket of a new attempt. A warm one forks on receiving it."""
@@ -171,6 +195,8 @@ class Worker:
             self.crash = message
         elif isinstance(message, Join):
             self.pid = message.pid
+            self._events.put((self, message))
+        elif isinstance(message, StartRequest):
             self._events.put((self, message))
         elif isinstance(message, StoreRequest):
             answer: object

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy
 import torch
@@ -49,20 +50,35 @@ class Generators:
         elif device_type == "mps":
             torch.mps.manual_seed(seed)
 
+    def get_state(self) -> list[Any]:
+        """Return a copy of their states."""
+        states = [torch.get_rng_state(), numpy.random.get_state(), random.getstate()]
+        if self.device.type != "cpu":
+            states.append(torch.get_device_module(self.device).get_rng_state(self.device))
+        return states
+
+    def set_state(self, states: Sequence[Any]) -> None:
+        torch.set_rng_state(states[0])
+        numpy.random.set_state(states[1])
+        random.setstate(states[2])
+        for state in states[3:] if self.device.type != "cpu" else ():
+            torch.get_device_module(self.device).set_rng_state(state, self.device)
+
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Put the generators back afterwards, so that draws inside leave no trace."""
-        backend = None if self.device.type == "cpu" else torch.get_device_module(self.device)
-        states = torch.get_rng_state(), numpy.random.get_state(), random.getstate()
-        device_state = backend.get_rng_state(self.device) if backend else None
+        states = self.get_state()
         try:
             yield
         finally:
-            torch.set_rng_state(states[0])
-            numpy.random.set_state(states[1])
-            random.setstate(states[2])
-            if backend:
-                backend.set_rng_state(device_state, self.device)
+            self.set_state(states)
+
+
+class UnseededGenerators(Generators):
+    """The same generators in another library's loop, whose draws Onward saves and never alters."""
+
+    def seed(self, seed: int) -> None:
+        pass
 
 
 HOST = Generators()

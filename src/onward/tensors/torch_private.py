@@ -8,6 +8,7 @@ Onward also patches torch, in these ways only:
 - `replace_worker_info` changes what `get_worker_info` returns, in a worker that reads a stream.
 - `patch_worker_info` writes `dataset` and `seed` into a loader worker's frozen `WorkerInfo`.
 - `mark_stepped` and `set_last_rates` write an optimizer's and a scheduler's own bookkeeping.
+- `ITERATOR_FACTORY` is replaced on the loaders of another library's trainer, for one fit.
 - `Replica`, a subclass of DDP, replaces its `MODULE_CONTENTS` with those of the module inside.
 """
 
@@ -112,6 +113,19 @@ rebuild_buckets: Callable[[Any], bool] = methodcaller("_rebuild_buckets")
 # Raises a `RuntimeError` while a backward pass has given only some of the gradients.
 check_reducer_finalized: Callable[[Any], None] = methodcaller("_check_reducer_finalized")
 
+
+def gradient_order(wrapper: Any) -> list[int]:
+    """Regroup the buckets if that is due, and return the weights' numbers in their new order."""
+    wrapper._has_rebuilt_buckets |= rebuild_buckets(wrapper.reducer)
+    listed = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+    return [int(number) for number in listed.replace(",", " ").split()]
+
+
+def reduced_parameters(wrapper: Any) -> list[Tensor]:
+    """Return the weights that those numbers stand for."""
+    return list(wrapper._build_parameters_for_reducer()[0])
+
+
 # Optimizers and schedulers.
 
 STEPPED_FLAG = "_opt_called"  # on an optimizer, for its scheduler
@@ -160,6 +174,18 @@ requested_samples: Callable[[Any], int | None] = attrgetter("_num_samples")
 persistent_iterator: Callable[[DataLoader[Any]], object] = attrgetter("_iterator")
 # Installs, once, the SIGCHLD handler that raises for a dead worker, as a `DataLoader` would.
 watch_for_dead_workers: Callable[[], None] = signal_handling._set_SIGCHLD_handler
+KEPT_ITERATOR = "_iterator"
+ITERATOR_FACTORY = "_get_iterator"  # the method with which a `DataLoader` makes an iterator
+
+
+class LoaderIterator:
+    """The base of what that method returns. With persistent workers it serves every pass."""
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def _reset(self, loader: object) -> None:
+        self.restart()
 
 
 def worker_processes(iterator: object) -> Sequence[BaseProcess]:

@@ -1,12 +1,16 @@
 """Runs a script as `python script.py` would, and tells the supervisor how it ended."""
 
+import ast
 import builtins
+import importlib
 import os
 import sys
 import types
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 
 from onward import compat_table
+from onward.protocol.messages import ADAPTER_VARIABLE
 from onward.protocol.target import split_target
 from onward.worker.connection import supervisor_connection
 from onward.worker.function import call_function
@@ -22,14 +26,18 @@ def main() -> None:
     supervisor.booted = True
     del sys.argv[0]
     sys.argv[0], function = split_target(sys.argv[0])
+    adapt = None
+    if seed := os.environ.pop(ADAPTER_VARIABLE, None):
+        adapt = importlib.import_module("onward.adapters.launch").take_part(int(seed))
     if function:
         call = compat_table.load(compat_table.FUNCTION_CALL) or call_function
         supervisor.run(lambda: call(sys.argv[0], function, supervisor))
     else:
-        supervisor.run(_run_script)
+        supervisor.run(lambda: _run_script(adapt))
 
 
-def _run_script() -> None:
+def _run_script(adapt: Callable[[ast.Module], None] | None = None) -> None:
+    """Run the script as `__main__`, once `adapt` has added to its syntax tree."""
     path = os.path.abspath(sys.argv[0])
     if not sys.flags.safe_path:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -37,4 +45,8 @@ def _run_script() -> None:
     loader = SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
     sys.modules["__main__"] = module
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
+    tree = compile(loader.get_data(path), path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
+    if adapt:
+        adapt(tree)
+    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))

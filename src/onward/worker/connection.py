@@ -41,6 +41,7 @@ class SupervisorConnection:
         self.status = WorkerStatus.open(status)
         self.booted = False  # whether `boot` runs the script, and so sees how it ends
         self.config: Config | None = None  # what `boot` gave to the script's function
+        self.is_fork = False  # whether a template has forked this attempt before `start`
         self.core: Core | None = None
         self._pid = os.getpid()
         for stream in (sys.stdout, sys.stderr):  # Whole lines, so that ranks do not mix theirs.
@@ -49,6 +50,11 @@ class SupervisorConnection:
         faulthandler.enable(stacks)
         faulthandler.register(STACKS_SIGNAL, stacks)
         faulthandler.register(LAST_STACKS_SIGNAL, stacks, chain=True)
+
+    @property
+    def is_this_process(self) -> bool:
+        """Whether this is the worker itself, and no process that the script has forked."""
+        return os.getpid() == self._pid
 
     def move_to(self, connection: Connection) -> None:
         self.connection, self._pid = connection, os.getpid()
@@ -60,12 +66,13 @@ class SupervisorConnection:
             raise answer
         return answer
 
-    def handle_stop_signals(self) -> None:
+    def handle_stop_signals(self) -> dict[int, Any]:
+        """Turn the stop signals into a request to stop, and return their earlier handlers."""
+
         def ask_to_stop(number: int, frame: object) -> None:
             self.status.stop = self.status.stop or exit_code_after(number)
 
-        for number in stop_signals_with(WARNING_SIGNALS):
-            signal.signal(number, ask_to_stop)
+        return {n: signal.signal(n, ask_to_stop) for n in stop_signals_with(WARNING_SIGNALS)}
 
     def run(self, script: Callable[[], object]) -> None:
         """Call the script, then make the last save or report why not."""
@@ -79,14 +86,14 @@ class SupervisorConnection:
         except SystemExit:
             raise
         except BaseException as error:
-            if os.getpid() != self._pid:  # a process that the script forked itself
+            if not self.is_this_process:
                 raise
             self.crash(error)
 
     def finish(self, exit: SystemExit | None) -> None:
         """Make the last save, unless the script has exited with an error code."""
         core = self.core
-        if core and os.getpid() == self._pid:
+        if core and self.is_this_process:
             if not (exit and exit.code) or core.snapshots.stopped_with:
                 _finish_run(core, exit)
             core.end_if_signalled()
@@ -100,7 +107,7 @@ class SupervisorConnection:
     def finish_at_exit(self) -> None:
         """Make the last save for a script that `run` did not call, whose exit code is unknown."""
         try:
-            if self.core and os.getpid() == self._pid:
+            if self.core and self.is_this_process:
                 _finish_run(self.core, None)
                 if not self.core.snapshots.stopped_with:
                     self.core.attempt.refuse_if_over()

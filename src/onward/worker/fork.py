@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import gc
 import os
+import random
 import select
 import signal
 import stat
@@ -29,14 +30,15 @@ _PRELOADED = (
 _PROBE_SECONDS = 5
 
 
-def obstacle() -> str | None:
-    """Say why a fork of this process would not work, in words for the user."""
-    early = "before onward.start(); call that first"
+def obstacle(early: str) -> str | None:
+    """Say why a fork of this process would not work. `early` says before what, and the remedy."""
     if sys.platform != "linux":
         return "forking is only safe on Linux"
     for framework in frameworks():
         if used := framework.fork_obstacle():
             return f"the script uses {used} {early}"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return f"the script makes a process group {early}"
     if names := [t.name for t in threading.enumerate() if t is not threading.current_thread()]:
         return f"the script starts the thread {names[0]!r} {early}"
     openmp.end_threads()
@@ -69,7 +71,7 @@ def fork_attempts(supervisor: Connection, framework: Framework) -> Connection:
         import_quickly(name)
     with contextlib.suppress(ImportError):  # The attempt will be the one to say so.
         import_quickly(framework.slow_import)
-    offsets = _read_offsets()
+    offsets, draws = _read_offsets(), random.getstate()
     sys.stdout.flush()
     sys.stderr.flush()
     gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
@@ -80,6 +82,7 @@ def fork_attempts(supervisor: Connection, framework: Framework) -> Connection:
                 os.lseek(number, offset, os.SEEK_SET)
             if not (pid := os.fork()):
                 supervisor.close()
+                random.setstate(draws)  # Python has seeded it anew.
                 return Connection(descriptor)
             os.close(descriptor)
             supervisor.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))

@@ -24,6 +24,8 @@ class Framework:
 
     name = TORCH  # the value of `--framework`
     slow_import = torch_private.COMPILER_MODULE  # done once, before the attempts are forked
+    seeds_script = True  # whether the global generators are seeded from the run's seed
+    early = "before onward.start(); call that first"  # completes the reason for a cold restart
 
     def is_used_by_script(self) -> bool:
         """Tell whether `--framework auto` should choose this over torch."""

@@ -1,5 +1,6 @@
 """`Run`: the interface that a training script uses."""
 
+import importlib
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ from onward.store.checkpoints import check_name
 from onward.tensors.gradients import Precision
 from onward.tensors.modules import unwrap
 
+T = TypeVar("T")
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
@@ -108,6 +110,14 @@ class Run:
                     self._core.starting_weights.offer(value, name)
                 self._core.unseen_training.note_weights(value)
         self._core.state.forget_buffers()
+
+    def attach(self, trainer: T) -> T:
+        """Take part in another library's training loop, and return the object.
+
+        It is a Transformers or Lightning trainer, an `Accelerator` or a Keras model.
+        """
+        importlib.import_module("onward.adapters.libraries").attach(self, trainer)
+        return trainer
 
     def loader(
         self,

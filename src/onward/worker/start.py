@@ -4,6 +4,7 @@ import atexit
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -20,7 +21,14 @@ from onward.format import Fixed, Seed
 from onward.introspect.variables import analyse_ahead
 from onward.loop.attempt import Attempt
 from onward.loop.core import Core
-from onward.protocol.messages import PROBE_VARIABLE, Join, RankInfo, ResumePoint, StartRequest
+from onward.protocol.messages import (
+    PROBE_VARIABLE,
+    ForkOffer,
+    Join,
+    RankInfo,
+    ResumePoint,
+    StartRequest,
+)
 from onward.protocol.status import WorkerStatus
 from onward.protocol.store_api import NonZeroRankStore, Store, StoreClient
 from onward.runs.handle import FolderHandle
@@ -76,13 +84,33 @@ def start(**settings: Any) -> Run:
                 "one run. Give the settings to the first call, or as options."
             )
         return _Process.run
-    # Now, as a fork seeds `random` anew. A seed at the top of a script holds for all its runs.
+    # A seed at the top of a script holds for all its runs.
     seeds = (_Process.seeds or {}) | WATCH.look()
     run = _join(supervisor, keywords, seeds) if supervisor else _stand_alone(keywords, seeds)
     _Process.run, _Process.keywords, _Process.seeds = run, keywords, seeds
     os.environ[_FOLDER_VARIABLE] = str(core_of(run).attempt.folder.link)
     os.environ[_SEED_VARIABLE] = str(core_of(run).attempt.seeds(Seed.START))
     return run
+
+
+def fork_early(supervisor: SupervisorConnection, framework: Framework) -> None:
+    """Become the template now, if that is safe, in a script that may start a run much later."""
+    if fork.obstacle(framework.early):
+        return
+    analyse_ahead()
+    handlers = supervisor.handle_stop_signals()
+    supervisor.connection.send(ForkOffer())
+    supervisor.move_to(fork.fork_attempts(supervisor.connection, framework))
+    supervisor.is_fork = True
+    for number, handler in handlers.items():
+        signal.signal(number, handler or signal.SIG_DFL)
+
+
+def start_for(supervisor: SupervisorConnection, framework: Framework, **keywords: Any) -> Run:
+    """Begin or continue the run of a script that does not call `start` itself."""
+    _Process.run = _join(supervisor, keywords, {}, framework)
+    _Process.keywords = keywords
+    return _Process.run
 
 
 def current_run() -> Run | None:
@@ -106,15 +134,22 @@ def end_current_run() -> None:
         standalone.close()
 
 
-def _join(supervisor: SupervisorConnection, keywords: dict[str, Any], seeds: Seeds) -> Run:
-    """Become the template that attempts are forked from, and return in each attempt."""
-    cold = fork.obstacle() if supervisor.booted else "the script is run by another command"
+def _join(
+    supervisor: SupervisorConnection,
+    keywords: dict[str, Any],
+    seeds: Seeds,
+    framework: Framework | None = None,
+) -> Run:
+    """Become the template, unless there is one already, and return in each attempt."""
+    cold = None if supervisor.booted else "the script is run by another command"
+    if supervisor.booted and not supervisor.is_fork:
+        cold = fork.obstacle((framework or Framework).early)
     run_info = supervisor.ask(StartRequest(keywords, torch.get_num_threads(), cold))
-    settings, framework = run_info.settings, framework_for(run_info.settings)
+    settings, framework = run_info.settings, framework or framework_for(run_info.settings)
     supervisor.handle_stop_signals()
     if cold:
         supervisor.move_to(Connection(recv_handle(supervisor.connection)))
-    else:
+    elif not supervisor.is_fork:
         if settings.variables == "auto":
             analyse_ahead()
         supervisor.move_to(fork.fork_attempts(supervisor.connection, framework))
@@ -174,9 +209,11 @@ def _stand_alone(keywords: dict[str, Any], seeds: Seeds) -> Run:
 
 def _make_core(attempt: Attempt, framework: Framework, threads: int, seeds: Seeds) -> Core:
     core = Core(attempt)
-    core.own_seed.begin_run(seeds)
+    if framework.seeds_script:
+        core.own_seed.begin_run(seeds)
     framework.prepare(core, threads)
-    attempt.generators.seed(attempt.seeds(Seed.START))
+    if framework.seeds_script:
+        attempt.generators.seed(attempt.seeds(Seed.START))
     core.own_seed.watch()
     core.unseen_training.watch(outside_loops=True)
     # The variable is removed, since processes that the script starts are not to be probed.

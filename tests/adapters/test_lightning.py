@@ -1,0 +1,93 @@
+"""Lightning's real trainer, killed at every point. `test_unchanged.py` has the supervised runs."""
+
+import shutil
+
+import pytest
+
+from tests.adapters.trials import Trials
+
+pytestmark = pytest.mark.slow
+
+SOME = ["batch 2", "batch 6", "batch 8", "epoch 1"]
+
+
+@pytest.fixture(scope="module")
+def trials(tmp_path_factory):
+    modules = ["lightning.pytorch", "pytorch_lightning"]
+    trials = Trials(tmp_path_factory.mktemp("trials"), "with_lightning.py", modules)
+    yield trials
+    trials.close()
+
+
+def test_a_kill_at_every_point_ends_as_plain_python_does(trials):
+    arguments = {"accumulate_grad_batches": 2, "val_check_interval": 2}
+    calm, killed = trials.assert_exact("all", arguments=arguments)
+    assert killed.launches == 10 + 5 + 2 + 1 + 1  # batches, validations, epochs, the end, the last
+    assert len(calm.report["table"]) == 1
+
+
+def test_no_used_sample_is_read_again(trials):
+    calm, killed = trials.assert_exact(["batch 8"])
+    reads, again = calm.lines("reads"), killed.lines("reads")
+    assert again[again.index("-") + 1 :] == reads[10 + 4 :]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"package": "pytorch_lightning", "generator": True},
+        {"manual": True},
+        {"two_loaders": True},
+        {"stream": True},
+        {"loader": {"num_workers": 1}},
+        {"tunes": True},
+        {"arguments": {"max_steps": 10, "max_epochs": -1, "enable_progress_bar": True}},
+        {
+            "loader": {"num_workers": 1, "persistent_workers": True},
+            "arguments": {"num_sanity_val_steps": 0},
+        },
+    ],
+    ids=str,
+)
+def test_other_ways_to_train(trials, options):
+    trials.assert_exact(SOME, **options)
+
+
+def test_loaders_that_are_made_anew_and_early_stopping(trials):
+    arguments = {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 9}
+    kills = ["batch 8", "batch 12", "batch 16", "batch 18"]
+    calm, _ = trials.assert_exact(kills, arguments=arguments, patience=3)
+    assert calm.report["step"] == 20
+
+
+def test_augmentation_is_that_of_an_undisturbed_run_with_any_workers(trials):
+    options = {"as_plain": False, "augments": True, "arguments": {"limit_val_batches": 1}}
+    here, _ = trials.assert_exact(SOME, **options)
+    there, _ = trials.assert_exact(SOME, loader={"num_workers": 2}, **options)
+    assert here.report["means"][0] == there.report["means"][0]
+
+
+def test_the_scripts_own_checkpoint_gives_the_starting_state(trials):
+    first = trials.plain(arguments={"max_epochs": 1}).folder
+    options = {"resume": "last.ckpt", "arguments": {"max_epochs": 3}}
+    calm, killed = (
+        trials.prepare(options),
+        trials.attached(["batch 2", "batch 4", "batch 8"], **options),
+    )
+    for trial in (calm, killed):
+        shutil.copy(next(first.rglob("last.ckpt")), trial.folder)
+        trial.finish()
+    assert killed.report == calm.report, killed.output
+    assert calm.report["step"] == 15
+
+
+def test_a_stop_saves_and_the_same_script_goes_on(trials):
+    trial = trials.attached(actions={"batch 7": "stop"}, settings={"save_every": "100steps"})
+    assert trial.launch() == 75
+    assert trial.events("checkpoint")[-1]["step"] == 7
+    assert trial.finish().report == trials.plain().report
+
+
+def test_a_fit_that_is_called_again_goes_on_where_it_stopped(trials):
+    trial = trials.attached(actions={"batch 7": "interrupt"}, tries_again=True).finish()
+    assert trial.report == trials.plain().report, trial.output
