@@ -184,6 +184,15 @@ def test_each_task_of_an_array_is_requeued_alone_and_scancel_is_final(user):
     assert sorted(map(causes, user.runs())) == [[], ["SIGUSR1"]]
 
 
+def test_a_warning_to_the_batch_shell_alone_reaches_the_run(user):
+    job = user.submit("program.py")
+    user.wait_for(job, "working")
+    user.call("scancel", "--batch", "--signal=USR1", job)
+    user.expect(job, "COMPLETED", requeues=1)
+    assert list(map(causes, user.runs())) == [["SIGUSR1"]]
+    assert "a shell stands between" not in user.output(job)
+
+
 def test_a_failure_onward_stop_and_the_runs_own_time_limit_do_not_requeue(user):
     stopped = user.submit("--dir", "stopped", "program.py")
     failed = user.submit("--", "false")

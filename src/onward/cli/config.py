@@ -14,7 +14,7 @@ from onward.config.merging import SETTINGS_SECTION
 from onward.config.reading import missing_file
 from onward.config.settings import tidy
 from onward.config.tree import Config, dotted, leaves, value_at
-from onward.errors import printable
+from onward.errors import printable_lines
 from onward.protocol.target import split_target
 from onward.report.terminal import escape_unencodable
 
@@ -46,7 +46,7 @@ def command(
     else:
         text = _table(_explanation(merged, config)) if explain else dump(config)
         escape_unencodable()
-        click.echo(text, sys.stdout, nl=False)
+        click.echo(printable_lines(text), sys.stdout, nl=False)
 
 
 def _load(target: str | None, files: tuple[Path, ...], overrides: tuple[str, ...]) -> Layer:
@@ -79,5 +79,5 @@ def _table(rows: dict[str, dict[str, Any]]) -> str:
     lines = []
     for value, row in zip(values, rows.values(), strict=True):
         reference = f", as {row['written']}" if "written" in row else ""
-        lines.append(printable(f"{value:<{width}}  # {row['origin']}{reference}") + "\n")
+        lines.append(f"{value:<{width}}  # {row['origin']}{reference}\n")
     return "".join(lines)
