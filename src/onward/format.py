@@ -621,6 +621,32 @@ RECORD = Fields(
 )
 COMMAND = Fields(kind="kind", words="words", cwd="cwd", options="options")
 
+# `sweep.json`.
+SWEEP = Fields(
+    trial="trial",
+    number="number",
+    parameters="parameters",
+    clock="clock",
+    first="first",
+    others="others",
+)
+
+
+class TrialKey:
+    """The keys of a line of `trials.jsonl`, which holds one fact about a trial of Optuna's."""
+
+    TRIAL: Final = "trial"  # how many the script had asked for before it
+    STUDY: Final = "study"
+    NUMBER: Final = "number"  # in that study
+    ASKED_FOR: Final = "n_trials"  # of the call of `optimize` that it belongs to
+    PARAMETER: Final = "parameter"
+    DISTRIBUTION: Final = "distribution"
+    GENERATORS: Final = "generators"  # the sampler's, after that suggestion
+    STEP: Final = "step"  # of a report
+    ATTRIBUTE: Final = "attribute"
+    VALUE: Final = "value"  # of the parameter, the report or the attribute
+    PRUNED: Final = "pruned"
+
 
 class RunState:
     """`state` in `run.json`."""

@@ -24,7 +24,7 @@ from onward.tensors.seeds import Generators, UnseededGenerators
 from onward.worker.connection import supervisor_connection
 from onward.worker.frameworks import Framework
 from onward.worker.run import Run, core_of
-from onward.worker.start import current_run, start_for
+from onward.worker.start import current_run, is_in_new_trial, start_for
 
 # The trainer has settings of its own for these.
 _NO_EFFECT = ("device", "precision", "strategy", "backend")
@@ -201,7 +201,7 @@ class Fit:
             return None
         if untested := cls._untested(is_far=False):
             cls._say_once(f"Onward is taking part in {untested}; `onward check` tries it out")
-        if run:
+        if run and (attached or not is_in_new_trial()):
             return run
         assert supervisor
         return start_for(supervisor, cls.framework(trainer), **cls.settings(trainer))

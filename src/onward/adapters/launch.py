@@ -19,6 +19,7 @@ from typing import Any
 
 from onward.adapters.libraries import LIBRARIES, Routing, patch
 from onward.protocol.target import calls_fit, calls_start
+from onward.worker import trials
 from onward.worker.connection import supervisor_connection
 
 _BY_MODULE = {library.module: library for library in LIBRARIES}
@@ -45,7 +46,7 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not (library := _BY_MODULE.get(name)):
+        if name not in _BY_MODULE and name not in trials.ADAPTERS:
             return None
         others = [finder for finder in sys.meta_path if finder is not self]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
@@ -55,8 +56,12 @@ class _Finder(importlib.abc.MetaPathFinder):
 
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name:  # A zip file has one loader for all its modules.
-                    patch(library)
+                if module.__name__ != name:  # A zip file has one loader for all its modules.
+                    return
+                if name in trials.ADAPTERS:
+                    importlib.import_module(trials.ADAPTERS[name]).patch()
+                else:
+                    patch(_BY_MODULE[name])
                     _seed_if_it_fits()
 
             loader.exec_module = execute_and_patch

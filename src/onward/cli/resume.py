@@ -10,6 +10,7 @@ from onward.cli.looking import complete_run
 from onward.jobs.launches import resumed_launch
 from onward.runs.find import find_run
 from onward.runs.paths import RunPaths
+from onward.runs.sweep import first_run
 
 
 @click.command()
@@ -21,9 +22,10 @@ def command(
 ) -> int:
     """Go on with a run, with its saved command and config.
 
-    RUN is a path, a number, a prefix, a name or `latest`, which is the default.
+    RUN is a path, a number, a prefix, a name or `latest`, which is the default. If its script
+    makes several runs, all of them go on.
     """
-    paths = RunPaths(find_run(run, Path(root) if root else None))
+    paths = RunPaths(first_run(find_run(run, Path(root) if root else None)))
     if os.path.exists(weights := str(flags["weights"] or "")):
         flags["weights"] = os.path.abspath(weights)
     typed_in = os.getcwd()

@@ -15,6 +15,7 @@ import onward
 from onward.introspect.bytecode import EVERYTHING, flow_of, read_by_closures
 
 OUR_FOLDER = os.path.join(onward.__path__[0], "")
+_CELL = "<ipython-input-"  # in a terminal; a kernel names its cells like files
 _NOT_THE_SCRIPT = tuple(
     os.path.join(folder, "")
     for folder in (
@@ -28,7 +29,7 @@ _NOT_THE_SCRIPT = tuple(
 
 @functools.lru_cache(maxsize=4096)
 def is_own_file(file: str) -> bool:
-    return not file.startswith(("<", *_NOT_THE_SCRIPT))
+    return file.startswith(_CELL) or not file.startswith(("<", *_NOT_THE_SCRIPT))
 
 
 def is_own(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ import traceback
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
+from onward.introspect.cells import site_of
 from onward.introspect.stack import can_read_stacks
 
 _DROPPING = ("POP_TOP", "POP_ITER", "RETURN_VALUE", "RETURN_CONST")  # None of these can raise.
@@ -49,7 +50,8 @@ class Caller:
     def __init__(self) -> None:
         _, frame = _driving_frames()
         self._frame = frame and (id(frame), frame.f_code)
-        self.site = frame and (frame.f_code.co_filename, frame.f_lineno)
+        self.site = frame and site_of(frame)
+        self._line = frame.f_lineno if frame else 0
         # False for a call of `next`, which leaves the generator to whoever holds it.
         self.is_for_statement = bool(frame and _instruction(frame) == "FOR_ITER")
         self.left: Lines | None = None  # once `cause_of_closing` has found an exception
@@ -67,8 +69,7 @@ class Caller:
             return Cause.BREAK
         running = [frame, *(each for each in wrappers if _instruction(each) not in _SUSPENDED)]
         if _instruction(frame) in _RAISING_AGAIN or _has_raised(running):
-            first = self.site[1] if self.site else 0
-            self.left = Lines(frame.f_code, first, frame.f_lineno or sys.maxsize)
+            self.left = Lines(frame.f_code, self._line, frame.f_lineno or sys.maxsize)
             return Cause.EXCEPTION
         return Cause.UNKNOWN  # A wrapper such as `zip` has ended, or a variable has let go.
 

@@ -14,6 +14,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from onward.data.batch import Batch
 from onward.errors import OnwardError, UsageError
 from onward.format import Event, Label, Moment, Part, RestorePoint, Seed, Tally
+from onward.introspect.cells import running_cell
 from onward.introspect.unwinding import Lines
 from onward.loop.attempt import Attempt
 from onward.loop.errors import Interrupted
@@ -639,7 +640,7 @@ class Core:
             self._rewound_from == self.position.step,
             self.position.step,
         )
-        self._script.only_tracked = is_repeated or self.snapshot_on_entry
+        self._script.only_tracked = (is_repeated and not running_cell()) or self.snapshot_on_entry
         self.interrupted = self._unsaved_exit = None
         self.loops_entered -= 1
         self._status.stop = 0
@@ -689,10 +690,9 @@ class Core:
         self._status.last_step = position.step + min(left) if left else 0
 
     def close(self) -> None:
-        """Give back the loaders' workers, the snapshot memory, the signals and the group."""
+        """Give back the loaders' workers, the snapshot memory and the signals."""
         self.resources.close()
         self.snapshots.close()
         self.leaks.close()
         self._stop_signals.close()
         self.unseen_training.watch(False)
-        self.attempt.group.close()

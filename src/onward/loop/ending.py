@@ -9,6 +9,24 @@ _INTERRUPTED = (
 )
 
 
+def leave_run(core: Core, is_cut_short: bool) -> bool:
+    """Save a run that the script has moved on from, and tell whether it has come to its end.
+
+    One that an exception has ended, or that `is_cut_short` by one, keeps its newest snapshot.
+    """
+    attempt = core.attempt
+    core.abandon_loop()
+    if not (is_cut_short or core.interrupted or attempt.ended_by):
+        finish_run(core)
+        return not attempt.ended_by
+    if not attempt.is_resuming:
+        core.metrics.finish_row()
+        core.metrics.flush()
+        core.snapshots.publish_reserve()
+        core.skips.report()
+    return False
+
+
 def finish_run(core: Core, exit: SystemExit | None = None) -> None:
     """Make the last save after a script that has ended without an error, or raise.
 

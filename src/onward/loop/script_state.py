@@ -299,6 +299,23 @@ class ScriptState:
         remade = node[ScriptKey.REMADE] if is_changed else ()
         fresh = [name for name in remade if name in present and _is_setting(present[name])]
         self._assign(mark, changes, present, fresh)
+        if self._is_rewinding and not self._attempt.host and self._variables:
+            self._variables.write(self._set_up_again(node, present))
+
+    def _set_up_again(self, node: Node, present: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the objects that the loop has changed, and whose names a cell has since reused.
+
+        A cell that begins with `losses = []` is to go on with the list that it had filled.
+        """
+        paths = [edit[EditKey.PATH] for edit in node[ScriptKey.EDITS]]
+        tracked = {id(each) for each in (*self._tracked.objects.values(), *self._tracked.prepared)}
+        return {
+            name: first
+            for name, first in self._initial.items()
+            if name not in node[ScriptKey.MARKS][Moment.NOW][ScriptKey.VALUES]
+            and id(present.get(name)) not in tracked
+            and any(_is_within(path, name) for path in paths)
+        }
 
     def recall(self, moment: str) -> None:
         """Give a resumed script its variables and objects as they were earlier in the epoch."""

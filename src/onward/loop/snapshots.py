@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from onward.config.units import format_duration
-from onward.errors import CheckpointError
+from onward.errors import INTERRUPTED, CheckpointError
 from onward.loop.attempt import Attempt
 from onward.loop.drift import DriftGuard
 from onward.loop.metrics import MetricLog
@@ -245,7 +245,12 @@ class Snapshots:
     def _stop(self, code: int, retake: bool = True) -> None:
         self.retry_final_save(retake)
         self.stopped_with = code
-        raise self._attempt.end_with(SystemExit(code))
+        exit = self._attempt.end_with(SystemExit(code))
+        if code == INTERRUPTED and not self._attempt.host:
+            step = self._position.step
+            self._attempt.say(f"stopped and saved at step {step}; run the loop again to go on")
+            raise KeyboardInterrupt  # as in any other cell
+        raise exit
 
 
 class Capture:

@@ -14,6 +14,9 @@ A script that leaves its loop to a library becomes a template before it is known
     script -> ForkOffer, once its imports are done
     supervisor -> the socket of a new attempt, over which the `StartRequest` may come later
 
+A script that makes several runs sends each later `StartRequest` over the attempt's socket, and
+joins again. So does a fork for its first run, if the supervisor has moved on to a later one.
+
 Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, and then sends the
 requests of `store_api.py`. A `Crash` may come over either. The messages are pickled, as both ends
 belong to the same launch.
@@ -29,6 +32,7 @@ from onward.config.settings import Settings
 from onward.config.tree import Config
 from onward.errors import INTERRUPTED, STOPPED
 from onward.runs.lines import Entry
+from onward.runs.sweep import Place
 from onward.store.snapshots import SnapshotFiles
 
 # The variable that holds the descriptors of the connection, the status page and the stack file.
@@ -37,6 +41,8 @@ VARIABLE = "ONWARD_SUPERVISOR"
 PROBE_VARIABLE = "ONWARD_PROBE"
 # The variable that holds `--seed`, if the adapters are to take part in the script's trainers.
 ADAPTER_VARIABLE = "ONWARD_ADAPTER_SEED"
+# The variable that holds the folder of the launch's first run, as far as the supervisor knows it.
+FIRST_RUN_VARIABLE = "ONWARD_FIRST_RUN"
 
 # The exit code that follows each signal that asks for a stop.
 STOP_SIGNALS = {signal.SIGTERM: STOPPED, signal.SIGUSR1: STOPPED, signal.SIGINT: INTERRUPTED}
@@ -86,6 +92,15 @@ class StartRequest:
     keywords: dict[str, Any]
     threads: int
     cold: str | None  # why this process cannot be forked
+    place: Place = field(default_factory=Place)
+    previous: str | None = None  # the `RunState` in which the script has left the run before
+
+
+@dataclass(frozen=True)
+class RunEnded:
+    """Says how the script's last run has ended, where the script's own end would not tell."""
+
+    state: str  # a `RunState`
 
 
 @dataclass(frozen=True)
@@ -98,6 +113,8 @@ class RunInfo:
     threads: int
     first_format: int  # under which the run was begun
     link: Path | None = None  # as in `FolderHandle`; None on another machine than the folder's
+    # Set for a run that this launch has finished. The script passes through it, and saves nothing.
+    finished: "ResumePoint | None" = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +158,7 @@ class ResumePoint:
     # The step at which this attempt, the last, will likely fail. It saves all that it can first.
     save_at: int | None = None
     leak: Leak | None = None  # the latest of this launch
+    has_moved_on: bool = False  # whether this is of another run than the template has started
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ class WorkerStatus(ctypes.Structure):
     The fields have five uses:
 
     - `stop` is a request to the worker, and the only field that it acts on.
-    - `heartbeat` to `in_loop` are for monitoring only: the watchdog, the progress line, `run.json`,
-      the wait after a stop, and telling how and where an attempt has ended.
+    - `heartbeat` to `is_passing` are for monitoring only: the watchdog, the progress line,
+      `run.json`, the wait after a stop, and telling how and where an attempt has ended.
     - `knows_dir` decides whether the attempt can go on after the run folder has been moved.
     - `work_step` to `size` describe the piece in flight. If the kernel kills the worker for
       memory, the supervisor journals them as a decision to split it.
@@ -57,6 +57,7 @@ class WorkerStatus(ctypes.Structure):
         ("steps_here", ctypes.c_int64),  # steps that this attempt has made
         ("validated_here", ctypes.c_int64),
         ("in_loop", ctypes.c_int64),  # whether a safe point will come, or has led to a stop
+        ("is_passing", ctypes.c_int64),  # through a finished run, on its way to the open one
         ("knows_dir", ctypes.c_int64),  # whether the script has read `run.dir`, and may keep it
         # The piece of a batch that is being computed, in case the kernel kills the worker for it.
         ("work_step", ctypes.c_int64),

@@ -75,7 +75,7 @@ class StatusWriter:
     def _activity(self) -> str:
         """Return the key under `seconds` in `run.json` that the present moment counts for."""
         status = self._status
-        if status.phase == Phase.STARTUP:
+        if status.phase == Phase.STARTUP or status.is_passing:
             return Activity.RESTARTING if self._has_begun else Activity.STARTING
         self._has_begun = True
         if status.step < self._furthest and status.in_loop:
@@ -95,7 +95,8 @@ class StatusWriter:
             "last_step": status.last_step or None,
         }
         has_position = status.phase != Phase.STARTUP and (status.step or status.in_loop)
-        self._folder.update(seconds=seconds, **(position if has_position else {}))
+        is_own = has_position and not status.is_passing
+        self._folder.update(seconds=seconds, **(position if is_own else {}))
 
     def close(self) -> None:
         self._ended.set()

@@ -194,7 +194,7 @@ class RunFolder:
         before = References({n: v for n, v in os.environ.items() if n not in self.references.made})
         before.learn(self.record.command, stored)
         self._stored_before = set(before.made.values())
-        self._report_changes(changes(before.in_config(stored), self._tree))
+        self.report_changes(changes(before.in_config(stored), self._tree))
 
     def _name_new_variables(self) -> None:
         made = self.references.made
@@ -234,7 +234,7 @@ class RunFolder:
         keywords = {name: value for name, value in keywords.items() if name != "dir"}
         stored = self.references.in_config(keywords)
         if self.record.fixed:
-            self._report_changes(changes({"start": self._keywords}, {"start": stored}))
+            self.report_changes(changes({"start": self._keywords}, {"start": stored}))
         self._keywords = stored
         self.update(fixed=fixed | self.record.fixed)
         self._resolve_settings(keywords)
@@ -256,7 +256,7 @@ class RunFolder:
         self.settings = replace(asked, **fixed)
         self.metrics.feeds_tensorboard = self.settings.tensorboard
 
-    def _report_changes(self, found: list[tuple[str, Any, Any]]) -> None:
+    def report_changes(self, found: list[tuple[str, Any, Any]]) -> None:
         """Print what differs from the launch before, and keep it for `accept` to journal."""
         for key, old, new in found:
             self.say(f"changed since the last launch: {key}: {old!r} -> {new!r}")

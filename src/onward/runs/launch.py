@@ -70,12 +70,17 @@ class Launch:
         """Return the settings that someone chose. Flags and files beat the script's keywords."""
         return tidy(keywords) | tidy(self._resolved.get(SETTINGS_SECTION) or {})
 
+    def make_numbered_folder(self, keywords: Mapping[str, object]) -> Path:
+        """Make the script's next numbered folder, whether or not another was asked for."""
+        given = {name: str(value) for name, value in self.given(keywords).items()}
+        root = runs_root(self.config, given.get("root"))
+        return new_run_folder(model_folder(self.script, root), given.get("name"))
+
     def make_folder(self, keywords: Mapping[str, object]) -> Path:
         """Make the folder that was asked for, or else a new numbered one."""
         given = {name: str(value) for name, value in self.given(keywords).items()}
         if "dir" not in given:
-            root = runs_root(self.config, given.get("root"))
-            return new_run_folder(model_folder(self.script, root), given.get("name"))
+            return self.make_numbered_folder(keywords)
         refuse_url(given["dir"], flag("dir"))
         folder = Path(os.path.abspath(os.path.expanduser(given["dir"])))
         try:

@@ -65,6 +65,16 @@ class RunPaths:
         return self.root / "metrics.jsonl"
 
     @property
+    def sweep(self) -> Path:
+        """Holds the run's place among those of its command, if that makes several."""
+        return self.root / "sweep.json"
+
+    @property
+    def trials(self) -> Path:
+        """Holds what Optuna has given each trial. Only the first run of a sweep has it."""
+        return self.root / "trials.jsonl"
+
+    @property
     def loops(self) -> Path:
         return self.root / "loops"
 

@@ -55,7 +55,8 @@ _CODE = {".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu",
 _SETTINGS = ["*.yml", "*.yaml", "*.toml", "setup.cfg", "requirements*.txt"]
 _NAME_THEIR_VALUES = {".sh", ".yml", ".yaml", ".toml", ".cfg", ".diff"}
 _FOREIGN_FOLDERS = {"__pycache__", "site-packages", "node_modules", "build", "wandb", "mlruns"}
-_ENVIRONMENT_MARKS = ["pyvenv.cfg", "conda-meta"]
+# Of an environment, and of Hydra's output.
+_FOREIGN_MARKS = ["pyvenv.cfg", "conda-meta", ".hydra", "multirun.yaml"]
 _DATA_FOLDERS = {"data", "dataset", "datasets"}
 
 MAX_OUTPUT_BYTES = 4 * 2**20
@@ -374,7 +375,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _is_foreign(folder: Path) -> bool:
-    marks = [RunPaths(folder).record, *(folder / name for name in _ENVIRONMENT_MARKS)]
+    marks = [RunPaths(folder).record, *(folder / name for name in _FOREIGN_MARKS)]
     return folder.name in _FOREIGN_FOLDERS or any(map(os.path.exists, marks))
 
 

@@ -126,7 +126,8 @@ def _run_on_machine_zero(
     if code == STOPPED and (supervisor := watcher.supervisor):
         open_run = supervisor.open_run
         cause = StopCause.DEVICE if supervisor.has_faulty_device else watcher.cause
-        in_vain = cause if _has_stood_still(open_run.folder, first_step) else None
+        is_still = not open_run.has_moved_on and _has_stood_still(open_run.folder, first_step)
+        in_vain = cause if is_still else None
         notes.update(
             idle_turns=notes.own.idle_turns + 1 if in_vain == StopCause.TIME_LIMIT else 0,
             faulty_turns=notes.own.faulty_turns + 1 if in_vain == StopCause.DEVICE else 0,

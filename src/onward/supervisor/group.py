@@ -217,6 +217,7 @@ class WorkerGroup:
                         observer.began()
                     else:
                         self._answer(worker, message, open_run)
+                self._answer_start_requests(open_run, observer)
                 observer.tick()
                 if ending := self._tick(open_run):
                     return ending
@@ -308,12 +309,23 @@ class WorkerGroup:
             rank_info = self.rank_layout.rank_info(self.workers.index(worker))
             worker.answer_join(replace(open_run.resume_point(), rank_info=rank_info))
 
-    def _answer_start_requests(self, open_run: RunView) -> None:
-        """Let the scripts that wait in `onward.start` go on, once the run's settings are known."""
-        for worker, start_request in list(self._start_requests.items()):
+    def _answer_start_requests(self, open_run: RunView, observer: Observer) -> None:
+        """Let the scripts that wait in `onward.start` go on, once the run's settings are known.
+
+        It waits for all ranks, so that none is still in the run before. Rank 0 says which is next.
+        """
+        if len(self._start_requests) < len(self._running()):
+            return
+        first = next(iter(self._start_requests.values()))
+        first = self._start_requests.get(self.workers[0], first)
+        for worker in self._running():
+            start_request = replace(
+                self._start_requests[worker], place=first.place, previous=first.previous
+            )
             if not (run_info := open_run.run_info(start_request, self.rank_layout.size)):
                 return
             del self._start_requests[worker]
+            observer.tick()  # before the status page is cleared for another run
             self._open_logs(open_run)
             if start_request.cold and not self._has_warned_of_cold:
                 self._has_warned_of_cold = True
@@ -322,7 +334,6 @@ class WorkerGroup:
 
     def _tick(self, open_run: RunView) -> Ending | None:
         """Look out for what sends no message: a stop, a failure elsewhere, or a hang."""
-        self._answer_start_requests(open_run)
         self.handle_ctrl_z()
         if self._must_restart_for_move(open_run):
             return Ending(self.workers[0], None)

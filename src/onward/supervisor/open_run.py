@@ -10,15 +10,21 @@ from pathlib import Path
 from typing import Protocol
 
 from onward.config.settings import Settings
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError
 from onward.format import Event, Fixed, RunState
-from onward.protocol.messages import Leak, ResumePoint, RunInfo, StartRequest
+from onward.protocol.messages import FIRST_RUN_VARIABLE, Leak, ResumePoint, RunInfo, StartRequest
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
 from onward.protocol.store_api import Store
 from onward.runs.folder import RunFolder
+from onward.runs.journal import read_journal
 from onward.runs.launch import Launch
-from onward.store.snapshots import SnapshotStore
+from onward.runs.lines import Entry
+from onward.runs.paths import RunPaths
+from onward.runs.record import STORED_STATES, read_record
+from onward.runs.sweep import Place, Sweep, first_run
+from onward.store.checkpoints import Checkpoints, Damaged, verify
+from onward.store.snapshots import Poisoned, SnapshotFiles, SnapshotStore
 from onward.store.writer import WriterProcess
 
 
@@ -87,7 +93,13 @@ class OpenRun:
     It is the `RunView` of the machine that holds the folder. It opens before the script runs, so
     its settings are provisional at first: the script may give more to `onward.start`. The first
     `run_info` settles them, and moves to another folder if the script has named one. So read
-    `folder` and `store` anew each time. `close` records how the launch has ended and frees the
+    `folder` and `store` anew each time.
+
+    A script may make several runs. One is open at a time, and a `run_info` for another closes it.
+    After a restart the script starts its earlier runs again. It gets the finished ones only to
+    read, so that the open one stays open, with its snapshots in memory.
+
+    `close` records how the launch has ended and frees the
     lock.
     """
 
@@ -104,7 +116,13 @@ class OpenRun:
         self.full_size = 0  # the ranks of all machines, with those that are away
         self.settled_run_info: RunInfo | None = None  # once the script has called `start`
         self._announced: Path | None = None
-        self._open(launch.make_folder({}))
+        self._sweep = Sweep(say)
+        self.place = Place()  # of the open run
+        self.has_moved_on = False  # from the script's first run
+        self.states: dict[Place, str] = {}  # in which this launch has left the other runs
+        self._finished: dict[Place, tuple[RunInfo, list[Entry]]] = {}  # with their decisions
+        self._is_scripts = False  # whether this attempt's script has started the open run
+        self._open(first_run(launch.make_folder({})))
 
     def _open(self, root: Path) -> None:
         self.folder = RunFolder(root, self._launch, self._say)
@@ -148,9 +166,11 @@ class OpenRun:
             **secrets,
             "PYTHONHASHSEED": self._hash_seed,
             "PYTORCH_NVML_BASED_CUDA_CHECK": check,
+            FIRST_RUN_VARIABLE: str(self._sweep.first or self.folder.paths.root),
         }
 
     def begin_attempt(self, warm: bool) -> None:
+        self._is_scripts = not self.has_moved_on and warm
         self.folder.journal.write(Event.ATTEMPT, warm=warm)
         self.folder.sources.look()
 
@@ -164,6 +184,7 @@ class OpenRun:
                 self.suspect_until,
                 save_at=self.save_at,
                 leak=self.leak,
+                has_moved_on=self.has_moved_on,
             )
         return self._resume_point
 
@@ -195,11 +216,19 @@ class OpenRun:
                 "onward.start was given nodes, but machines meet before their script starts. "
                 "Give --nodes, --node-rank, --host and --port as options, or in a config file."
             )
+        place = start_request.place
         if not self._is_settled:
             self._is_settled = True
             self._move_if_asked(start_request)
-            self.store.try_saving()
-            self.announce_folder()
+            self._enter_first(start_request)
+        elif place != self.place:
+            if start_request.previous and self._is_scripts:
+                self.states[self.place] = start_request.previous
+            self._is_scripts = False
+            if finished := self._finished_run(place):
+                return finished
+            self._move_on(start_request)
+        self._is_scripts = True
         folder, ranks = self.folder, max(ranks, self.full_size)
         folder.adopt(
             start_request.keywords, ranks, start_request.threads, hash_seed=self._hash_seed
@@ -208,6 +237,55 @@ class OpenRun:
             self.current_run_info(), threads=folder.record.fixed[Fixed.THREADS]
         )
         return self.settled_run_info
+
+    def _enter_first(self, start_request: StartRequest) -> None:
+        """Settle on the open folder for the script's first run, unless it is another trial's."""
+        is_flag = "dir" in self._launch.given({})
+        if not self._sweep.is_free(self.folder.paths.root, start_request.place, is_flag):
+            events = (entry["event"] for entry in read_journal(self.folder.pinned.journal))
+            ends = [event for event in events if event in STORED_STATES]
+            self.close(ends[-1] if ends else RunState.STOPPED)
+            self._open(self._launch.make_numbered_folder(start_request.keywords))
+            self.begin_attempt(warm=False)
+        self._enter(start_request)
+
+    def _enter(self, start_request: StartRequest) -> None:
+        self.place = start_request.place
+        self.store.try_saving()
+        self.announce_folder()
+        self._sweep.enter(self.place, self.folder, start_request.keywords)
+
+    def _move_on(self, start_request: StartRequest) -> None:
+        """Put the open run on disk and close it, and open the one that the script starts."""
+        root = self._sweep.folder_for(start_request.place, self._launch, start_request.keywords)
+        state, left = self.states.setdefault(self.place, RunState.STOPPED), self.settled_run_info
+        with contextlib.suppress(Poisoned):
+            self.store.flush()
+        if state == RunState.FINISHED and left:
+            left = replace(left, dir=self.folder.paths.root, link=None)
+            self._finished[self.place] = left, list(self.folder.journal.decisions)
+        self.close(state)
+        self.states.pop(start_request.place, None)
+        self.has_moved_on, self.suspect_until, self.save_at, self.leak = True, 0, None, None
+        self._open(root)
+        self.begin_attempt(warm=False)
+        self._enter(start_request)
+
+    def _finished_run(self, place: Place) -> RunInfo | None:
+        """Return a run that this launch has finished, with its last checkpoint, if sound."""
+        if place not in self._finished:
+            return None
+        run_info, decisions = self._finished[place]
+        paths, saved = RunPaths(run_info.dir), None
+        try:
+            if read_record(paths.record).saved_step is not None:
+                newest = Checkpoints(paths.checkpoints).by_step()[0]
+                manifest = verify(newest)
+                files = {name: newest / name for name in manifest.files}
+                saved = SnapshotFiles(files, False, manifest.step, manifest.time)
+        except (OnwardError, Damaged, IndexError):
+            return None  # Opening it will tell what is wrong.
+        return replace(run_info, finished=ResumePoint(saved, decisions))
 
     def announce_folder(self) -> None:
         """Print the run's folder, unless that has been done."""

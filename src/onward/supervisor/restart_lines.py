@@ -37,6 +37,7 @@ class RestartReporter(Observer):
     def __init__(self, worker_group: WorkerGroup, open_run: OpenRun) -> None:
         self._worker_group, self._open_run = worker_group, open_run
         self._check: SelfCheck | None = None  # made late, as the script may name another folder
+        self._folder = open_run.folder  # that the check and a pending restart are for
         self._pending: _PendingRestart | None = None
         self._held: str | None = None
         self._held_until = self._failed_at = 0.0
@@ -70,6 +71,10 @@ class RestartReporter(Observer):
                 self._print(verdict)
 
     def tick(self) -> None:
+        if self._folder is not self._open_run.folder:  # The script has gone on to another run.
+            self.attempt_ended(None)
+            self.close(is_stopped=False)
+            self._folder, self._check = self._open_run.folder, None
         verdict = self._check.poll() if self._check else None
         if verdict or time.monotonic() > self._held_until:
             self._print(verdict)
@@ -102,7 +107,7 @@ class RestartReporter(Observer):
         restart, self._pending = self._pending, None
         if not restart:
             return
-        failure, folder = restart.failure, self._open_run.folder
+        failure, folder = restart.failure, self._folder
         seconds, steps = time.time() - restart.lost_since, max(failure.step - restart.resumed_at, 0)
         self._working_since = time.time()
         folder.update(restarts=folder.record.restarts + 1)

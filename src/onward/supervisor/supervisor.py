@@ -175,7 +175,7 @@ class Supervisor:
         if failure.kind is FailureKind.DEVICE and self._has_trained:  # So it is no wrong --device.
             failure = replace(failure, exit_code=None)
         if failure.signature:  # After a new decision or new progress, it is no repeat.
-            progress = len(journal.decisions), task.progress()
+            progress = len(journal.decisions), task.progress(), self.open_run.place
             failure = replace(failure, signature=(*failure.signature, progress))
         failure = blame_memory(failure, history, journal)
         self.log_event(
@@ -261,9 +261,21 @@ class Supervisor:
         restarts = f", with {counted(self._restarts, 'restart')}" if self._restarts else ""
         took = format_duration(time.monotonic() - self._began_at)
         summary = f"finished{steps} in {took}{restarts}: {self._folder_argument()}"
+        state = self._own_state() or RunState.FINISHED
+        states = list((self.open_run.states | {self.open_run.place: state}).values())
+        if states != [RunState.FINISHED]:
+            failed = len(states) - states.count(RunState.FINISHED)
+            but = f"; {failed} more failed, and the script went on" if failed else ""
+            summary = f"finished {counted(len(states) - failed, 'run')} in {took}{restarts}{but}"
         self.say(summary)
-        self.open_run.close(RunState.FINISHED)
+        self.open_run.close(state)
         return summary
+
+    def _own_state(self) -> str | None:
+        """Return how the open run has ended, if that is apart from how the script has."""
+        worker = self._worker_group.workers[0]
+        said = None if worker.status.is_passing else worker.run_state
+        return said or self.open_run.states.get(self.open_run.place)
 
     def _close_stopped(self) -> str:
         saved_step, stop = self.folder.record.saved_step, self._worker_group.stopper.stop
@@ -284,11 +296,12 @@ class Supervisor:
             where = f" at step {failure.step}" if failure.training else ""
             after = f" after {tries} tries" if tries > 1 else ""
             self.say(f"failed{where}{after}: {cause}" if failure.signature else failure.cause)
-        if failure.training:
+        state = self._own_state() or RunState.FAILED  # It may have failed for an earlier job.
+        if failure.training and state == RunState.FAILED and not self.open_run.has_moved_on:
             saved_step, folder = self.folder.record.saved_step, self._folder_argument()
             saved = f"step {saved_step} is saved. " if saved_step is not None else ""
             self.say(f"{saved}To debug: onward replay {folder} --step {failure.step} --pdb")
-        self.open_run.close(RunState.FAILED, cause=failure.cause)
+        self.open_run.close(state, cause=failure.cause)
         return f"failed: {cause}"
 
     def _folder_argument(self) -> str:

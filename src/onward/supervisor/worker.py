@@ -18,7 +18,15 @@ from typing import Any, NamedTuple
 import psutil
 
 from onward.errors import UsageError
-from onward.protocol.messages import VARIABLE, Crash, Join, ResumePoint, RunInfo, StartRequest
+from onward.protocol.messages import (
+    VARIABLE,
+    Crash,
+    Join,
+    ResumePoint,
+    RunEnded,
+    RunInfo,
+    StartRequest,
+)
 from onward.protocol.status import WorkerStatus, shared_file
 from onward.protocol.store_api import Began, OneWayRequest, Store, StoreRequest, dispatch
 from onward.runs.paths import SCRATCH_VARIABLE
@@ -83,6 +91,8 @@ class Worker:
     def _forget_attempt(self) -> None:
         self.pid: int | None = None  # of the process that has joined
         self.crash: Crash | None = None
+        self.run_state: str | None = None  # as in `RunEnded`
+        self._asks_in_attempt = False  # whether its `StartRequest` came over the attempt's socket
         self.status.clear()
         self.clear_stacks()
 
@@ -100,7 +110,7 @@ class Worker:
     @property
     def began(self) -> bool:
         """Whether this attempt has loaded its state and come to its training."""
-        return bool(self.status.began)
+        return bool(self.status.began and not self.status.is_passing)
 
     @property
     def will_join(self) -> bool:
@@ -169,8 +179,11 @@ class Worker:
 
     def answer_start(self, request: StartRequest, run_info: RunInfo, store: Store) -> None:
         """Let the script go on from `onward.start`, in a new attempt unless it is in one."""
-        if self.starts_late:
+        if self._asks_in_attempt:
             assert self._channel
+            self._asks_in_attempt, self._store = False, store
+            self.status.clear()
+            self.status.is_passing = run_info.finished is not None
             self._channel.send(run_info)
         else:
             self.can_fork = not request.cold
@@ -185,23 +198,27 @@ class Worker:
         self._forget_attempt()
         self._fork_ended.clear()
         ours, theirs = Pipe()
-        self._channel = _Channel(ours, lambda message: self._on_attempt(message, ours, store))
+        self._store = store
+        self._channel = _Channel(ours, lambda message: self._on_attempt(message, ours))
         with theirs, contextlib.suppress(OSError):  # If it has died, its exit is on the way.
             send_handle(self._control.connection, theirs.fileno(), self._process.pid)
 
-    def _on_attempt(self, message: object, connection: Connection, store: Store) -> None:
+    def _on_attempt(self, message: object, connection: Connection) -> None:
         """Take a message of the attempt. This runs on the channel's thread, so it may block."""
         if isinstance(message, Crash):
             self.crash = message
         elif isinstance(message, Join):
             self.pid = message.pid
             self._events.put((self, message))
+        elif isinstance(message, RunEnded):
+            self.run_state = message.state
         elif isinstance(message, StartRequest):
+            self._asks_in_attempt = True
             self._events.put((self, message))
         elif isinstance(message, StoreRequest):
             answer: object
             try:
-                answer = dispatch(message, store)
+                answer = dispatch(message, self._store)
             except Exception as error:
                 answer = error
             if isinstance(message, Began):

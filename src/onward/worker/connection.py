@@ -13,16 +13,20 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from onward.config.tree import Config
 from onward.errors import FAILED, INTERRUPTED
+from onward.format import RunState
+from onward.loop.errors import Diverged
 from onward.protocol.messages import (
     LAST_STACKS_SIGNAL,
     STACKS_SIGNAL,
     VARIABLE,
     WARNING_SIGNALS,
+    RunEnded,
     exit_code_after,
     stop_signals_with,
 )
-from onward.protocol.status import WorkerStatus
+from onward.protocol.status import Phase, WorkerStatus
 from onward.worker.crash import explain
+from onward.worker.trials import Outcome, Trial, outcome_of
 
 if TYPE_CHECKING:
     from onward.loop.core import Core
@@ -43,6 +47,8 @@ class SupervisorConnection:
         self.config: Config | None = None  # what `boot` gave to the script's function
         self.is_fork = False  # whether a template has forked this attempt before `start`
         self.core: Core | None = None
+        self.trials: list[Trial] = []  # that the run lies in
+        self.is_later_run = False  # whether the script has made another before it
         self._pid = os.getpid()
         for stream in (sys.stdout, sys.stderr):  # Whole lines, so that ranks do not mix theirs.
             if isinstance(stream, io.TextIOWrapper):
@@ -94,6 +100,8 @@ class SupervisorConnection:
         """Make the last save, unless the script has exited with an error code."""
         core = self.core
         if core and self.is_this_process:
+            if not (exit and exit.code) and self._leave_if_cut_short(core, exit):
+                return
             if not (exit and exit.code) or core.snapshots.stopped_with:
                 _finish_run(core, exit)
             core.end_if_signalled()
@@ -101,13 +109,44 @@ class SupervisorConnection:
             if ended_by and not isinstance(ended_by, SystemExit):
                 self.crash(ended_by)
             core.close()
+            core.attempt.group.close()
             if ended_by:  # even if the script has caught the exit
                 raise ended_by
+
+    def _leave_if_cut_short(self, core: "Core", exit: SystemExit | None) -> bool:
+        """Close the last of several runs if an exception has ended it, but not the script."""
+        if core.snapshots.stopped_with:
+            return False
+        core.abandon_loop()
+        is_cut_short = self.is_later_run and core.interrupted and not exit
+        if not is_cut_short and outcome_of(self.trials) not in (Outcome.PRUNED, Outcome.FAILED):
+            return False
+        self.connection.send(RunEnded(self.leave_run()))
+        self.status.alive(Phase.DONE)
+        core.attempt.group.close()
+        return True
+
+    def leave_run(self) -> str:
+        """Close the run, as the script goes on without it, and return its `RunState`.
+
+        Only a run that has diverged may be left after an error of Onward's. Any other ends here.
+        """
+        from onward.loop.ending import leave_run  # Only now, as it imports torch.
+
+        core, outcome = self.core, outcome_of(self.trials)
+        assert core
+        core.end_if_signalled()
+        if not isinstance(core.attempt.ended_by, Diverged):
+            core.attempt.refuse_if_over()
+        is_whole = leave_run(core, outcome in (Outcome.PRUNED, Outcome.FAILED))
+        core.close()
+        self.core, self.status.in_loop = None, False
+        return RunState.FINISHED if is_whole or outcome == Outcome.PRUNED else RunState.FAILED
 
     def finish_at_exit(self) -> None:
         """Make the last save for a script that `run` did not call, whose exit code is unknown."""
         try:
-            if self.core and self.is_this_process:
+            if self.core and self.is_this_process and not self._leave_if_cut_short(self.core, None):
                 _finish_run(self.core, None)
                 if not self.core.snapshots.stopped_with:
                     self.core.attempt.refuse_if_over()
@@ -140,11 +179,13 @@ class SupervisorConnection:
             sys.stdout.flush()
             sys.stderr.flush()
         with contextlib.suppress(OSError):
+            if core and not core.attempt.ended_by and outcome_of(self.trials) == Outcome.COMPLETE:
+                self.connection.send(RunEnded(RunState.FINISHED))
             if not isinstance(error, KeyboardInterrupt):
                 self.connection.send(crash)
         code = INTERRUPTED if isinstance(error, KeyboardInterrupt) else crash.exit_code or FAILED
         # A script that has not joined shares nothing, and its exit handlers may have work to do.
-        (os._exit if core else sys.exit)(code)
+        (os._exit if core or self.is_later_run else sys.exit)(code)
 
 
 def _finish_run(core: "Core", exit: SystemExit | None) -> None:

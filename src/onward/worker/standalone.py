@@ -19,7 +19,8 @@ from onward.config.settings import Settings
 from onward.errors import FAILED, STOPPED, OnwardError, announce
 from onward.format import Event, Fixed, JobKind, RunState
 from onward.loop.core import Core
-from onward.loop.ending import finish_run
+from onward.loop.ending import finish_run, leave_run
+from onward.loop.errors import Diverged
 from onward.protocol.messages import RankInfo, ResumePoint, RunInfo
 from onward.protocol.self_check import SelfCheck
 from onward.protocol.status import WorkerStatus
@@ -30,9 +31,11 @@ from onward.runs.handle import FolderHandle
 from onward.runs.journal import append_event
 from onward.runs.launch import Launch
 from onward.runs.record import Command
+from onward.runs.sweep import Place, Sweep
 from onward.store.snapshots import Poisoned, SnapshotStore
 from onward.tensors.distributed.group import Group
 from onward.worker.crash import explain
+from onward.worker.trials import Outcome, Trial, outcome_of
 
 _CHECK_EVERY = 0.1  # seconds
 
@@ -105,8 +108,12 @@ class Standalone:
 
     _runs = 0  # that this process has started
 
-    def __init__(self, launch: Launch, keywords: Mapping[str, Any], group: Group) -> None:
+    def __init__(
+        self, launch: Launch, keywords: Mapping[str, Any], group: Group, sweep: Sweep, place: Place
+    ) -> None:
         Standalone._runs += 1
+        self._sweep, self._place = sweep, place
+        self.trials: list[Trial] = []  # that the run lies in
         self.is_script = launch.command.kind == JobKind.SCRIPT and not sys.flags.inspect
         self.status = WorkerStatus()
         self._core: Core | None = None
@@ -134,10 +141,11 @@ class Standalone:
     def _open(
         self, launch: Launch, keywords: Mapping[str, Any], ranks: int
     ) -> tuple[RunInfo, ResumePoint]:
-        folder = RunFolder(launch.make_folder(keywords), launch, announce)
+        folder = RunFolder(self._sweep.folder_for(self._place, launch, keywords), launch, announce)
         self.store = store = SnapshotStore(folder)
         self._held = folder, store, StatusWriter(folder, store, self.status, supervised=False)
         store.try_saving()
+        self._sweep.enter(self._place, folder, keywords)
         folder.adopt(keywords, ranks, torch.get_num_threads())
         folder.journal.write(Event.ATTEMPT, pid=self._pid)
         threads, first_format = folder.record.fixed[Fixed.THREADS], folder.record.first_format
@@ -170,7 +178,16 @@ class Standalone:
         core, self._core = self._core, None
         state = RunState.FAILED
         try:
-            if core and not self._crashed:
+            outcome = outcome_of(self.trials)
+            if core and outcome in (Outcome.PRUNED, Outcome.FAILED):
+                leave_run(core, is_cut_short=True)
+                with contextlib.suppress(Poisoned):
+                    self.store.flush()
+                if core.snapshots.stopped_with:
+                    state = RunState.STOPPED
+                elif outcome == Outcome.PRUNED:
+                    state = RunState.FINISHED
+            elif core and (outcome or not self._crashed):
                 finish_run(core)
                 if isinstance(core.attempt.ended_by, SystemExit):
                     state = RunState.STOPPED
@@ -183,6 +200,7 @@ class Standalone:
         finally:
             if core:
                 core.close()
+                core.attempt.group.close()
             self._release(state)
 
     def _release(self, state: str) -> None:
@@ -223,7 +241,9 @@ class Standalone:
         if (ended_by := core.attempt.ended_by) and not isinstance(ended_by, SystemExit):
             print(explain(ended_by, True, False).report, file=sys.stderr)
         # A search ends some of its trials by an exception, and the last may be one of those.
-        if ended_by or (core.interrupted and Standalone._runs == 1):
+        is_one_of_several = Standalone._runs > 1 or outcome_of(self.trials)
+        is_survived = is_one_of_several and (not ended_by or isinstance(ended_by, Diverged))
+        if (ended_by or core.interrupted) and not is_survived:
             _exit_later(_exit_code(ended_by))
 
 

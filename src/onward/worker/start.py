@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections import Counter
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -16,8 +17,9 @@ import torch
 
 from onward.config.layers import load_saved
 from onward.config.settings import Settings, tidy
-from onward.errors import UsageError
-from onward.format import Fixed, Seed
+from onward.errors import UsageError, announce
+from onward.format import Fixed, JobKind, Seed
+from onward.introspect.cells import Cell, running_cell
 from onward.introspect.variables import analyse_ahead
 from onward.loop.attempt import Attempt
 from onward.loop.core import Core
@@ -27,6 +29,7 @@ from onward.protocol.messages import (
     Join,
     RankInfo,
     ResumePoint,
+    RunInfo,
     StartRequest,
 )
 from onward.protocol.status import WorkerStatus
@@ -35,6 +38,7 @@ from onward.runs.handle import FolderHandle
 from onward.runs.launch import Launch
 from onward.runs.places import working_folder
 from onward.runs.record import read_record
+from onward.runs.sweep import Sweep
 from onward.tensors.seed_watch import WATCH, Seeds
 from onward.worker import fork
 from onward.worker.connection import SupervisorConnection, supervisor_connection
@@ -46,6 +50,14 @@ from onward.worker.standalone import (
     this_launch,
     torchrun_rank_info,
     warn_of_launch_settings,
+)
+from onward.worker.trials import (
+    SweepFolder,
+    Trial,
+    current_trials,
+    in_launch_folder,
+    next_place,
+    outcome_of,
 )
 
 # Tells spawned loader workers, which run the script's top level again, about the run.
@@ -60,12 +72,17 @@ class _Process:
     standalone: Standalone | None = None
     keywords: dict[str, Any] | None = None
     seeds: Seeds | None = None  # what the script had seeded before it started that run
+    trials: list[Trial] = []  # noqa: RUF012  # that the run lies in
+    started: Counter[str] = Counter()  # noqa: RUF012  # runs so far, by trial
+    sweep = Sweep(announce)  # with no supervisor
+    cell: Cell | None = None  # of a notebook, which has started the run
 
 
 def start(**settings: Any) -> Run:
     """Begin or continue a run. The keywords are the options of `onward run`, which beat them.
 
-    Call it early: under the supervisor, each restart goes on from this call.
+    Call it early: under the supervisor, each restart goes on from this call. While the run is
+    unfinished, another call returns it. After that, each call starts a run of its own.
     """
     if (
         getattr(multiprocessing.current_process(), "_inheriting", False)
@@ -77,19 +94,52 @@ def start(**settings: Any) -> Run:
         explain_errors(lambda: _Process.standalone)
         _Process.keywords = {}
     keywords = tidy(settings)
-    if supervisor and _Process.run:
-        if keywords and keywords != _Process.keywords:
+    run = _Process.run
+    is_same_cell = _Process.cell is not None and _Process.cell == running_cell()
+    if run and (core_of(run).attempt.host or is_same_cell) and not _has_left_run():
+        if not keywords or keywords == _Process.keywords:
+            return run
+        if supervisor:
             raise UsageError(
-                "onward.start was called again with other settings, but `onward run` supervises "
-                "one run. Give the settings to the first call, or as options."
+                "onward.start was called again with other settings, but its run is not finished. "
+                "Give the settings to the first call, or as options."
             )
-        return _Process.run
     # A seed at the top of a script holds for all its runs.
     seeds = (_Process.seeds or {}) | WATCH.look()
-    run = _join(supervisor, keywords, seeds) if supervisor else _stand_alone(keywords, seeds)
-    _Process.run, _Process.keywords, _Process.seeds = run, keywords, seeds
+    trials = current_trials()
+    if supervisor:
+        run = _join(supervisor, keywords, seeds, trials)
+    else:
+        run = _stand_alone(keywords, seeds, trials)
+    _Process.seeds = seeds
     os.environ[_FOLDER_VARIABLE] = str(core_of(run).attempt.folder.link)
     os.environ[_SEED_VARIABLE] = str(core_of(run).attempt.seeds(Seed.START))
+    return _hand_over(run, keywords, trials)
+
+
+def is_in_new_trial() -> bool:
+    """Tell whether a job of Hydra's or a trial of Optuna's has begun or ended since `start`."""
+    if _Process.trials:
+        return outcome_of(_Process.trials) is not None
+    return _has_left_run() and bool(current_trials())
+
+
+def _has_left_run() -> bool:
+    """Tell whether the script is done with its run: the trial is over, or else its loops are."""
+    if not _Process.run or outcome_of(_Process.trials):
+        return True
+    core = core_of(_Process.run)
+    return core.loops_entered > 0 and not core.loop
+
+
+def _hand_over(run: Run, keywords: dict[str, Any], trials: list[Trial]) -> Run:
+    """Make a run the process's own, and tell the trials that it lies in."""
+    _Process.run, _Process.keywords, _Process.trials = run, keywords, trials
+    attempt = core_of(run).attempt
+    if not SweepFolder.path:
+        SweepFolder.path, SweepFolder.is_ours = attempt.folder.path, attempt.group.is_rank_zero
+    for trial in trials:
+        trial.begin_run()
     return run
 
 
@@ -108,9 +158,8 @@ def fork_early(supervisor: SupervisorConnection, framework: Framework) -> None:
 
 def start_for(supervisor: SupervisorConnection, framework: Framework, **keywords: Any) -> Run:
     """Begin or continue the run of a script that does not call `start` itself."""
-    _Process.run = _join(supervisor, keywords, {}, framework)
-    _Process.keywords = keywords
-    return _Process.run
+    trials = current_trials()
+    return _hand_over(_join(supervisor, keywords, {}, trials, framework), keywords, trials)
 
 
 def current_run() -> Run | None:
@@ -138,20 +187,55 @@ def _join(
     supervisor: SupervisorConnection,
     keywords: dict[str, Any],
     seeds: Seeds,
+    trials: list[Trial],
     framework: Framework | None = None,
 ) -> Run:
     """Become the template, unless there is one already, and return in each attempt."""
+    earlier, place = supervisor.core, next_place(trials, _Process.started)
+    request = StartRequest(keywords, torch.get_num_threads(), None, place)
+    if earlier:
+        request = replace(request, previous=_leave(supervisor, earlier))
+        run_info = supervisor.ask(request)
+        point = supervisor.ask(Join(os.getpid()))
+    else:
+        run_info, point = _join_first(supervisor, request, framework)
+    settings, framework = run_info.settings, framework or framework_for(run_info.settings)
+    store: Store = StoreClient(supervisor.connection)
+    if run_info.finished:
+        point = replace(run_info.finished, rank_info=point.rank_info)
+        store = NonZeroRankStore(lambda event, facts: None)
+    elif point.rank_info.rank:
+        store = NonZeroRankStore(store.log_event)
+    device, group = framework.set_up(settings, point.rank_info, supervised=True)
+    if earlier and earlier.attempt.group.size > 1:
+        group = earlier.attempt.group  # It is the one to end the process group.
+    supervisor.trials = trials
+    status, first_format = supervisor.status, run_info.first_format
+    folder = FolderHandle(run_info.dir, run_info.link)
+    attempt = Attempt(
+        folder, settings, device, store, status, point, True, group, first_format, supervisor
+    )
+    with in_launch_folder(trials):  # `--weights` may be a relative path.
+        supervisor.core = _make_core(attempt, framework, run_info.threads, seeds)
+    config = run_info.config if supervisor.config is None else supervisor.config
+    return framework.make_run(supervisor.core, config)
+
+
+def _join_first(
+    supervisor: SupervisorConnection, request: StartRequest, framework: Framework | None
+) -> tuple[RunInfo, ResumePoint]:
+    """Ask for the script's first run. Unless this is a fork already, attempts begin in here."""
     cold = None if supervisor.booted else "the script is run by another command"
     if supervisor.booted and not supervisor.is_fork:
         cold = fork.obstacle((framework or Framework).early)
-    run_info = supervisor.ask(StartRequest(keywords, torch.get_num_threads(), cold))
-    settings, framework = run_info.settings, framework or framework_for(run_info.settings)
+    run_info = supervisor.ask(replace(request, cold=cold))
     supervisor.handle_stop_signals()
     if cold:
         supervisor.move_to(Connection(recv_handle(supervisor.connection)))
     elif not supervisor.is_fork:
-        if settings.variables == "auto":
+        if run_info.settings.variables == "auto":
             analyse_ahead()
+        framework = framework or framework_for(run_info.settings)
         supervisor.move_to(fork.fork_attempts(supervisor.connection, framework))
 
     point = supervisor.ask(Join(os.getpid()))
@@ -160,30 +244,65 @@ def _join(
     if not supervisor.booted:
         sys.excepthook = lambda kind, error, trace: supervisor.crash(error)
         atexit.register(supervisor.finish_at_exit)
-    store: Store = StoreClient(supervisor.connection)
-    if point.rank_info.rank:
-        store = NonZeroRankStore(store.log_event)
-    device, group = framework.set_up(settings, point.rank_info, supervised=True)
-    status, first_format = supervisor.status, run_info.first_format
-    folder = FolderHandle(run_info.dir, run_info.link)
-    attempt = Attempt(
-        folder, settings, device, store, status, point, True, group, first_format, supervisor
-    )
-    supervisor.core = _make_core(attempt, framework, run_info.threads, seeds)
-    config = run_info.config if supervisor.config is None else supervisor.config
-    return framework.make_run(supervisor.core, config)
+    if point.has_moved_on:
+        run_info, point = supervisor.ask(request), supervisor.ask(Join(os.getpid()))
+    return run_info, point
 
 
-def _stand_alone(keywords: dict[str, Any], seeds: Seeds) -> Run:
-    """Open the run's folder in this process."""
+def _leave(supervisor: SupervisorConnection, core: Core) -> str:
+    """End the supervised run before the next one starts, and return its `RunState`."""
+    attempt = core.attempt
+    if attempt.resume_point.rank_info.machines > 1:
+        raise UsageError(
+            "The script starts a second run, but several machines make one run together. "
+            "Launch each run by a command of its own."
+        )
+    if core.probe:
+        attempt.say("ending the script here, as only its first run is looked at")
+        supervisor.finish(None)
+        supervisor.end_now(SystemExit(0))
+    supervisor.is_later_run = True
+    return supervisor.leave_run()
+
+
+def _stand_alone(keywords: dict[str, Any], seeds: Seeds, trials: list[Trial]) -> Run:
+    """Open the run's folder in this process, from where the script was launched."""
+    earlier = core_of(_Process.run) if _Process.run else None
+    if earlier and earlier.attempt.host and isinstance(earlier.attempt.ended_by, SystemExit):
+        earlier.attempt.refuse_if_over()
+    was_cut_short = bool(earlier and earlier.interrupted)
     end_current_run()
-    working_folder()
-    launch, rank_info = this_launch(), torchrun_rank_info()
+    with in_launch_folder(trials):
+        working_folder()
+        launch = this_launch()
+        if launch.command.kind == JobKind.INTERACTIVE or sys.flags.inspect:
+            keywords = keywords | _follow_cell(was_cut_short, bool(trials))
+        return _open_here(launch, keywords, seeds, trials)
+
+
+def _follow_cell(was_cut_short: bool, is_in_trial: bool) -> dict[str, Any]:
+    """Take each execution of a notebook's cell for a launch, and return keywords for its run.
+
+    If the cell that was interrupted runs again, it resumes. Where there are no cells, each run
+    stands for itself.
+    """
+    before, cell, first = _Process.cell, running_cell(), _Process.sweep.first
+    if cell and cell == before:
+        return {}
+    _Process.cell, _Process.sweep, _Process.started = cell, Sweep(announce), Counter()
+    SweepFolder.path = None
+    is_again = cell and before and cell.source == before.source and not is_in_trial
+    return {"dir": str(first)} if is_again and was_cut_short and first else {}
+
+
+def _open_here(launch: Launch, keywords: dict[str, Any], seeds: Seeds, trials: list[Trial]) -> Run:
+    rank_info, place = torchrun_rank_info(), next_place(trials, _Process.started)
     asked = Settings.of(launch.given(keywords))
     framework = framework_for(asked)
     device, group = framework.set_up(asked, rank_info, supervised=False)
     warn_of_launch_settings(asked, rank_info)
-    standalone = _Process.standalone = Standalone(launch, keywords, group)
+    standalone = _Process.standalone = Standalone(launch, keywords, group, _Process.sweep, place)
+    standalone.trials = trials
     run_info, point = standalone.run_info, replace(standalone.resume_point, rank_info=rank_info)
     store, status = standalone.store, standalone.status
     attempt = Attempt(
