@@ -13,7 +13,7 @@ test: install
 test-slow: install
 	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not system"
 
-test-system: install
+test-system: install $(VENV)/open3d
 	$(BIN)/pytest -n 2 --dist loadfile -q -m system
 
 # What depends on CPython's internals needs only pytest: make test-pythons PYTHONS="python3.13 ..."
@@ -43,3 +43,9 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
 	touch $@
+
+# Apart from the other packages, so that it changes none of their versions.
+$(VENV)/open3d: requirements-open3d.txt | $(VENV)/installed
+	rm -rf $@ $@.part
+	$(BIN)/pip install -q --no-deps --target $@.part -r $<
+	mv $@.part $@

@@ -5,7 +5,7 @@ from collections.abc import Container, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-from onward.errors import announce
+from onward.errors import UsageError, announce
 from onward.tensors.torch_private import pin_batch
 
 # The cause given for a sample that is left out unread, because the journal says so.
@@ -40,6 +40,10 @@ class PassSpec:
         """Warn of something that matters only to a resume in the middle of a pass."""
         if self.resumes_within:
             self.warn(text)
+
+
+class DataSetError(UsageError):
+    """Says that no sample of a data set can be read. Unlike its other errors, this ends the run."""
 
 
 class TooLarge:

@@ -14,7 +14,15 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import get_worker_info
 
-from onward.data.batch import KNOWN_UNREADABLE, Batch, Lane, PassSpec, Unread, cut_into_lanes
+from onward.data.batch import (
+    KNOWN_UNREADABLE,
+    Batch,
+    DataSetError,
+    Lane,
+    PassSpec,
+    Unread,
+    cut_into_lanes,
+)
 from onward.data.collate import Collation, can_gather, gather
 from onward.data.generators import HeldGenerators
 from onward.data.kept import digest_of
@@ -315,6 +323,8 @@ class Fetcher:
                     raise MemoryError("The samples of a batch do not fit in memory together.")
         except Exception as error:
             if is_death_of_worker(error) or is_out_of_memory(error):
+                raise
+            if isinstance(error, DataSetError):
                 raise
             raise _Unreadable(len(samples), describe(error)) from error
         return samples

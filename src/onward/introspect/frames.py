@@ -1,7 +1,9 @@
 """The script's own frames, as against Onward's and libraries', and their variables."""
 
+import contextlib
 import ctypes
 import functools
+import glob
 import inspect
 import os
 import site
@@ -29,7 +31,28 @@ _NOT_THE_SCRIPT = tuple(
 
 @functools.lru_cache(maxsize=4096)
 def is_own_file(file: str) -> bool:
-    return file.startswith(_CELL) or not file.startswith(("<", *_NOT_THE_SCRIPT))
+    """Tell whether a file is the user's code, as against Python's, Onward's or a library's."""
+    if file.startswith(_CELL):
+        return True
+    if file.startswith(("<", *_NOT_THE_SCRIPT)):
+        return False
+    # A library may also lie anywhere on the path, as after `pip install --target`.
+    folders = (os.path.join(os.path.abspath(folder), "") for folder in sys.path)
+    return not any(
+        file.removeprefix(folder).partition(os.sep)[0] in _installed_in(folder)
+        for folder in folders
+        if file.startswith(folder)
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Name the packages and modules that an installer has put into a folder."""
+    names: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with contextlib.suppress(OSError), open(record, errors="replace") as lines:
+            names.update(line.partition(",")[0].partition("/")[0] for line in lines)
+    return names
 
 
 def is_own(frame: FrameType) -> bool:

@@ -692,6 +692,7 @@ class Core:
     def close(self) -> None:
         """Give back the loaders' workers, the snapshot memory and the signals."""
         self.resources.close()
+        self._script.release()
         self.snapshots.close()
         self.leaks.close()
         self._stop_signals.close()

@@ -387,6 +387,7 @@ class Loaders:
     def _close(self) -> None:
         for loader in self._loaders.values():
             loader.source.close()
+            loader.issued = None  # A library may count a batch that is alive at exit as its leak.
 
 
 class IssuedBatch:

@@ -5,7 +5,8 @@ Whatever runs in every step is a direct alias or an `attrgetter`, which adds no 
 
 Onward also patches torch, in these ways only:
 
-- `replace_worker_info` changes what `get_worker_info` returns, in a worker that reads a stream.
+- `replace_worker_info` changes what `get_worker_info` returns, in a worker that reads a stream
+  or runs the hooks of an Open3D-ML model.
 - `patch_worker_info` writes `dataset` and `seed` into a loader worker's frozen `WorkerInfo`.
 - `mark_stepped` and `set_last_rates` write an optimizer's and a scheduler's own bookkeeping.
 - `ITERATOR_FACTORY` is replaced on the loaders of another library's trainer, for one fit.

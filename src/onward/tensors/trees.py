@@ -77,7 +77,9 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
         items: Any = value
     elif isinstance(value, Mapping):
         items = value.values()
-    elif callable(getattr(value, "to_dict", None)):  # graphs, whose attributes refer back to them
+    # Graphs have this, and attributes that refer back to them. It is looked for on the class, as
+    # some objects' `__getattr__` never returns once they have been pickled.
+    elif callable(getattr(type(value), "to_dict", None)):
         items = value.to_dict().values()
     elif hasattr(value, "__dict__") and not callable(value):
         items = vars(value).values()

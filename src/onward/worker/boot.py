@@ -1,7 +1,9 @@
 """Runs a script as `python script.py` would, and tells the supervisor how it ended."""
 
 import ast
+import atexit
 import builtins
+import gc
 import importlib
 import os
 import sys
@@ -12,7 +14,7 @@ from importlib.machinery import SourceFileLoader
 from onward import compat_table
 from onward.protocol.messages import ADAPTER_VARIABLE
 from onward.protocol.target import split_target
-from onward.worker.connection import supervisor_connection
+from onward.worker.connection import SupervisorConnection, supervisor_connection
 from onward.worker.function import call_function
 
 
@@ -24,6 +26,7 @@ def main() -> None:
     supervisor = supervisor_connection()
     assert supervisor
     supervisor.booted = True
+    atexit.register(_free_for_leak_check, supervisor)  # First, so that it runs after the script's.
     del sys.argv[0]
     sys.argv[0], function = split_target(sys.argv[0])
     adapt = None
@@ -34,6 +37,25 @@ def main() -> None:
         supervisor.run(lambda: call(sys.argv[0], function, supervisor))
     else:
         supervisor.run(lambda: _run_script(adapt))
+
+
+def _free_for_leak_check(supervisor: SupervisorConnection) -> None:
+    """Free the script's objects, if a library will look for leaks as the process exits.
+
+    Open3D turns the exit code into 1 if any of its memory is still held. Without Onward the
+    interpreter frees it in time, but the run and the template's frozen objects hold on to the
+    script's. Other scripts are spared the collection, which takes a second.
+    """
+    if "open3d" not in sys.modules or not supervisor.core:
+        return
+    from onward.worker.start import forget_current_run  # Only now, as it imports torch.
+
+    forget_current_run()
+    supervisor.core = None
+    if vars(script := sys.modules["__main__"]) is not globals():
+        vars(script).clear()
+    gc.unfreeze()
+    gc.collect()
 
 
 def _run_script(adapt: Callable[[ast.Module], None] | None = None) -> None:

@@ -183,6 +183,11 @@ def end_current_run() -> None:
         standalone.close()
 
 
+def forget_current_run() -> None:
+    """Let go of a supervised run that has ended, and so of all that it holds."""
+    _Process.run = None
+
+
 def _join(
     supervisor: SupervisorConnection,
     keywords: dict[str, Any],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn import metrics
+from sklearn.neighbors import KDTree
 from torch import nn
 
 import onward
@@ -129,6 +130,49 @@ def test_a_model_s_hooks_and_the_keys_that_steer_the_loop(start, capsys):
     assert onward.load(run.dir, name="best").epoch == 2
 
 
+def test_the_cache_keeps_a_search_tree_and_crops_may_come_as_lists(start):
+    class Searching(Pointwise):
+        def preprocess(self, data, attributes):
+            prepared.append(attributes["name"])
+            return {**data, "feat": None, "search_tree": KDTree(data["point"])}
+
+        def transform(self, data, attributes):
+            assert data["feat"] is None
+            crops = data["search_tree"].query(data["point"][:2], k=5)[1]
+            return {"p_list": [*data["point"][crops]], "l_list": [*data["label"][crops]], "cfg": 1}
+
+        def forward(self, inputs):
+            assert set(inputs["lengths"].tolist()) == {10}
+            return super().forward(inputs)
+
+    run, prepared = start(), []
+    pipeline(Searching(), Blobs(validation=[]), use_cache=True).run_train()
+    assert run.step == 4 and len(prepared) == 7
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_in_every_sample_is_the_config_s_and_in_one_is_that_sample_s(
+    start, capfd, workers
+):
+    class Picky(Pointwise):
+        def transform(self, data, attributes):
+            if attributes["idx"] in self.refused:
+                raise RuntimeError("Wrong feature dimension")
+            return data
+
+    def train(folder, refused):
+        start(dir=folder)
+        model = Picky()
+        model.refused = refused
+        pipeline(model, Blobs(validation=[]), num_workers=workers, max_epoch=1).run_train()
+
+    with pytest.raises(onward.UsageError, match=r"No train sample .* Wrong feature dimension"):
+        train("all", range(7))
+    assert "skipped" not in capfd.readouterr().err
+    train("most", range(1, 7, 2))
+    assert "skipped: sample 3 of train" in capfd.readouterr().err
+
+
 def test_a_batch_with_no_labelled_point_makes_no_update(start):
     run, model = start(), Pointwise()
     blank = {**cloud(5), "label": np.zeros(5)}
@@ -241,12 +285,15 @@ def test_a_pipeline_of_one_s_own(start, tmp_path):
             seen.update(keys, model=type(model), shares=seed is dataset.seed)
 
         def run_train(self):
-            seen["trained"] = True
+            seen.update(trained=True, texts=self.cfg_tb)
 
     seen = {}
     built(start, tmp_path / "own", name="Own", model={"grad_clip_norm": 2})
     assert seen.items() >= {"model": Pointwise, "shares": True, "grad_clip_norm": 2}.items()
     assert seen["trained"] and seen["name"] == "Own"
+    assert (seen["distributed"], seen["device_ids"]) == (False, [0])
+    assert "'max_epoch': 2" in seen["texts"]["pipeline"] and all(seen["texts"].values())
+    assert seen["texts"].keys() == {"readme", "cmd_line", "dataset", "model", "pipeline"}
     with pytest.raises(onward.UsageError, match=r"run_valid\(\)"):
         built(start, tmp_path / "own", "valid", name="Own")
     with pytest.raises(onward.UsageError, match="Did you mean 'SemanticSegmentation'"):

@@ -1,1 +1,1 @@
-"""Provides `onward pipeline`, which stands in for Open3D-ML's launcher and its segmentation."""
+"""Provides `onward pipeline`, which stands in for Open3D-ML's launcher and its loops."""

@@ -1,7 +1,7 @@
 """Serves one split of a point cloud data set as samples and batches."""
 
 import io
-import os
+import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,14 @@ import numpy
 import torch
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
+from onward.compat.open3d.cache import store, unpickled
+from onward.compat.open3d.reading import CheckedReader
 from onward.errors import UsageError
-from onward.runs import durable
 
 Cloud = dict[str, Any]
 
 _RENAMED = {"labels": "label", "point_inds": "index"}  # as Open3D-ML's RandLANet has them
+_LISTED = {"p_list": "point", "l_list": "label", "f_list": "feat"}  # KPFCNN's, crop by crop
 
 
 class Clouds(Dataset[Cloud]):
@@ -30,6 +32,7 @@ class Clouds(Dataset[Cloud]):
         self._split, self._name, self._stacks, self._cache = split, name, stacks, cache
         self._preprocess = getattr(model, "preprocess", None)
         self._transform = getattr(model, "transform", None)
+        self._reader = CheckedReader(name, len(split))
 
     def __len__(self) -> int:
         return len(self._split)
@@ -39,6 +42,9 @@ class Clouds(Dataset[Cloud]):
         return {"idx": number, "name": f"{number:06d}", "split": self._name, **own}
 
     def __getitem__(self, number: int) -> Cloud:
+        return self._reader.read(self._sample, number)
+
+    def _sample(self, number: int) -> Cloud:
         if worker := get_worker_info():
             # Open3D-ML's models seed themselves with seed + id, which must follow from the batch.
             seed = torch.initial_seed() + ((number + 1) << 32)
@@ -58,6 +64,9 @@ class Clouds(Dataset[Cloud]):
         for theirs, ours in _RENAMED.items():
             if theirs in given and ours not in given:
                 given[ours] = given.pop(theirs)
+        if not given.keys() & {"point", "label", "index"}:
+            for theirs in given.keys() & _LISTED.keys():
+                given[_LISTED[theirs]] = numpy.concatenate(given.pop(theirs))
         if not given.keys() & {"point", "label", "index"}:
             raise self._misshapen(f"has {', '.join(given) or 'nothing'}")
         for key in given.keys() & {"label", "index"}:
@@ -79,23 +88,19 @@ class Clouds(Dataset[Cloud]):
         if path and path.exists():
             with numpy.load(path) as arrays:
                 return dict(arrays)
+        if path and path.with_suffix(".pkl").exists():
+            return unpickled(path.with_suffix(".pkl"))
         if not self._preprocess:
             return self.read(number)
         cloud = self._preprocess(self.read(number), self.attributes(number))
         if not path:
             return cloud
-        arrays = {key: numpy.asarray(value) for key, value in cloud.items() if value is not None}
-        if objects := [key for key, array in arrays.items() if array.dtype.hasobject]:
-            raise UsageError(
-                f"use_cache stores arrays only, but preprocess returns {', '.join(objects)}. "
-                "Make that in transform, or turn use_cache off."
-            )
+        if (arrays := _as_arrays(cloud)) is None:
+            store(path.with_suffix(".pkl"), pickle.dumps(cloud))
+            return unpickled(path.with_suffix(".pkl"))
         content = io.BytesIO()
         numpy.savez(content, **arrays)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")  # Two workers may have the same sample.
-        durable.write_new(draft, [content.getbuffer()])
-        durable.rename(draft, path)
+        store(path, content.getvalue())
         return arrays
 
     def collate(self, clouds: Sequence[Cloud]) -> dict[str, Any]:
@@ -110,6 +115,15 @@ class Clouds(Dataset[Cloud]):
             if all(key in cloud for cloud in clouds):
                 batch[key] = _end_to_end([cloud[key] for cloud in clouds]).reshape(-1).long()
         return batch
+
+
+def _as_arrays(cloud: Cloud) -> dict[str, Any] | None:
+    """Return the cloud as plain arrays, or None if it holds more, such as a search tree."""
+    try:
+        arrays = {key: numpy.asarray(value) for key, value in cloud.items() if value is not None}
+    except ValueError:  # a list of arrays of several sizes
+        return None
+    return None if any(array.dtype.hasobject for array in arrays.values()) else arrays
 
 
 def point_count(cloud: Cloud) -> int:

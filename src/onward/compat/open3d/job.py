@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.adapters.tensorflow.detect import check_for_tensorflow
-from onward.compat.open3d.sections import arguments_of, imports_of, name_of, set_keys
+from onward.compat.open3d.sections import SECTIONS, arguments_of, imports_of, name_of, set_keys
 from onward.config.settings import AUTO, TENSORFLOW, Settings
 from onward.config.tree import Tree, plain
 from onward.errors import UsageError, announce
@@ -33,8 +33,10 @@ def script_of(command: Command) -> None:
 
 def run(command: Command, supervisor: Supervisor) -> None:
     """Supervise `worker.py`, which builds the pipeline."""
-    imports = imports_of(supervisor.folder.launch.config)
-    supervisor.run(Task(Program.for_script([str(_WORKER), *command.words, *imports], command.cwd)))
+    config = supervisor.folder.launch.config
+    names = [name_of(config, section) for section in SECTIONS]
+    words = [str(_WORKER), *command.words, *names, *imports_of(config)]
+    supervisor.run(Task(Program.for_script(words, command.cwd)))
 
 
 def plan(framework: str, split: str, tree: Tree, flags: Mapping[str, object]) -> Launch:

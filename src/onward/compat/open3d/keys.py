@@ -1,4 +1,4 @@
-"""Lists the keys that steer `SemanticSegmentation`, with their defaults and checks."""
+"""Lists the keys that steer a pipeline, with their defaults and checks."""
 
 import difflib
 from collections.abc import Mapping
@@ -26,7 +26,9 @@ _DEFAULTS = {
 _WHOLE = {"max_epoch": 0, "num_workers": 0, "validation_freq": 1, "num_classes": 1}
 _WHOLE |= dict.fromkeys(("batch_size", "val_batch_size", "test_batch_size", "save_ckpt_freq"), 1)
 _WHOLE |= dict.fromkeys(("steps_per_epoch_train", "steps_per_epoch_valid"), 1)
-_THE_LAUNCHER_S = ("name", "seed", "rank", "device", "main_log_dir")
+_THE_LAUNCHER_S = ("name", "seed", "rank", "device", "main_log_dir", "distributed", "device_ids")
+
+BATCH_SIZES = {"train": "batch_size", "val": "val_batch_size", "test": "test_batch_size"}
 
 
 def checked_keys(keys: Mapping[str, Any], has_reader: bool) -> Config:

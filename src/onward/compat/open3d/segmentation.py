@@ -1,7 +1,5 @@
 """Defines the `SemanticSegmentation` pipeline, which gives every point of a cloud a class."""
 
-import hashlib
-import json
 import math
 import types
 from collections.abc import Mapping
@@ -13,22 +11,21 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import RandomSampler
 
+from onward.compat.open3d.cache import cache_folder
 from onward.compat.open3d.clouds import Clouds, point_count
 from onward.compat.open3d.crops import Sweeps
-from onward.compat.open3d.keys import checked_keys
+from onward.compat.open3d.keys import BATCH_SIZES, checked_keys
 from onward.compat.open3d.optimizers import make_optimizer
 from onward.compat.open3d.predictions import Predictions
 from onward.compat.open3d.scores import IGNORED, Classes
+from onward.compat.open3d.training import print_epoch, report_scores, train, trainer_options
 from onward.config.tree import Config
 from onward.errors import UsageError, announce
 from onward.loop.loader import Loader
-from onward.runs import durable
 from onward.tensors.modules import unwrap
 from onward.trainer.actor import Actor
 from onward.trainer.trainer import Trainer
 from onward.worker.start import current_run, start
-
-_BATCH_SIZES = {"train": "batch_size", "val": "val_batch_size", "test": "test_batch_size"}
 
 
 class SemanticSegmentation:
@@ -69,19 +66,9 @@ class SemanticSegmentation:
             loaders,
             clip=cfg.grad_clip_norm if (cfg.grad_clip_norm or 0) > 0 else None,
             count=actor.count,
-            monitor=cfg.monitor,
-            early_stop=cfg.early_stop,
-            checkpoint_interval=cfg.save_ckpt_freq,
-            print_interval=0,
+            **trainer_options(cfg),
         )
-        if cfg.ckpt_path and cfg.is_resume:
-            trainer.load_checkpoint(str(cfg.ckpt_path))
-            if trainer.epoch >= cfg.max_epoch:
-                raise UsageError(
-                    f"{cfg.ckpt_path} has {trainer.epoch} epochs done, and max_epoch is "
-                    f"{cfg.max_epoch}. Raise that, or begin anew with --model.is_resume false."
-                )
-        trainer.train(cfg.max_epoch)
+        train(trainer, cfg)
 
     def run_valid(self) -> dict[str, float]:
         """Score the validation split."""
@@ -120,14 +107,10 @@ class SemanticSegmentation:
         found = {}
         if "confusion" in result.metrics:
             found = {"loss": result.loss, **self.classes.scores(result.metrics["confusion"])}
-        self.run.log(**{f"{loader.name}/{key}": value for key, value in found.items()})
-        if self.run.rank == 0:
-            print(f"{loader.name}: {_in_words(found) or 'no point has a label to score'}")
-            scores = {key: value if math.isfinite(value) else None for key, value in found.items()}
-            durable.replace_file(self.run.dir / "scores.json", json.dumps(scores).encode())
-            if predictions:
-                predictions.join(result.outputs or [])
-                announce(f"predictions saved {predictions.place}")
+        report_scores(self.run, loader.name, found)
+        if predictions and self.run.rank == 0:
+            predictions.join(result.outputs or [])
+            announce(f"predictions saved {predictions.place}")
         return found
 
     def _clouds(self, split: str, may_be_empty: bool = False) -> Clouds:
@@ -135,7 +118,8 @@ class SemanticSegmentation:
         if not source and not may_be_empty:
             raise UsageError(f"The data set's {split} split is empty. Check dataset_path.")
         stacks = self.cfg.batcher == "DefaultBatcher"
-        return Clouds(source, split, self.model, stacks=stacks, cache=self._cache())
+        cache = cache_folder(self.run, self.cfg)
+        return Clouds(source, split, self.model, stacks=stacks, cache=cache)
 
     def _loader(self, clouds: Clouds | Sweeps, name: str, samples: int | None = None) -> Loader:
         cfg, training, sampler = self.cfg, name == "train", None
@@ -144,7 +128,7 @@ class SemanticSegmentation:
             sampler = RandomSampler(clouds, num_samples=samples) if training else in_turn
         return self.run.loader(
             clouds,
-            1 if isinstance(clouds, Sweeps) else cfg[_BATCH_SIZES[name]],
+            1 if isinstance(clouds, Sweeps) else cfg[BATCH_SIZES[name]],
             shuffle=training and not sampler,
             training=training,
             name=name,
@@ -154,14 +138,6 @@ class SemanticSegmentation:
             num_workers=cfg.num_workers,
             pin_memory=cfg.pin_memory and self.run.device.type == "cuda",
         )
-
-    def _cache(self) -> Path | None:
-        """Return a folder for this data set and model, since either changes the content."""
-        if not self.cfg.use_cache:
-            return None
-        model = {k: v for k, v in self.run.config.get("model", {}).items() if k != "ckpt_path"}
-        key = hashlib.sha256(repr([self.run.config.get("dataset"), model]).encode()).hexdigest()
-        return Path(self.cfg.cache_dir or self.run.dir / "cache").expanduser() / key[:16]
 
 
 class Segmenter(Actor):
@@ -234,11 +210,4 @@ class ScoringTrainer(Trainer):
     def _add_scores(self, loader: Loader) -> None:
         if confusion := self.stats[loader.name].pop("confusion", None):
             self.stats.add(loader.name, self.actor.classes.scores(confusion.avg))
-            if self.run.rank == 0:
-                print(
-                    f"epoch {self.epoch} {loader.name}: {_in_words(self.stats.means(loader.name))}"
-                )
-
-
-def _in_words(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.3f}" for name, value in scores.items())
+            print_epoch(self, loader.name)
