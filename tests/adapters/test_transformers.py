@@ -1,4 +1,4 @@
-"""Transformers' real trainers, killed at every point. `test_unchanged.py` has the supervised runs."""
+"""Transformers' real trainers, killed at every point. `test_unchanged.py` has `onward run`."""
 
 import shutil
 

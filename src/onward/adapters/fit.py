@@ -291,6 +291,7 @@ class Fit:
             if id(value) not in known:
                 is_taken = is_new and name in core.tracked.objects
                 self.run.track(**{f"trainer.{name}" if is_taken else name: value})
+        self.patches.set(script, "asks_for_batches", False)
         script.data |= watched
         script.ignored[Part.FIT] = ignored
         core.state.add_part(Part.FIT, self, per_rank=True)

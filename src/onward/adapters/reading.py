@@ -30,7 +30,7 @@ from onward.loop.core import Core
 from onward.tensors import torch_private
 from onward.tensors.seeds import HOST, Generators, stream
 
-_PLACEHOLDER = ()
+_PLACEHOLDER, _END = (), object()
 States = tuple[list[Any], dict[str, Any]]  # of the global generators, and of a loader's by path
 
 
@@ -204,15 +204,12 @@ class _Passes(torch_private.LoaderIterator):
     def _read_stream(self, batches: Iterator[Any]) -> Iterator[Any]:
         self.note_first_draw()  # A stream shuffles in its first read.
         yield from itertools.islice(batches, 1)
-        yield from self._read(batches, 1, {})
-
-    def _read(self, batches: Iterator[Any], first: int, held: dict[str, Any]) -> Iterator[Any]:
-        for number in itertools.count(first):
-            with self.seeded(number, held):
-                found = list(itertools.islice(batches, 1))
-            if not found:
+        for number in itertools.count(1):
+            with self.seeded(number, {}):
+                batch = next(batches, _END)
+            if batch is _END:
                 return
-            yield found.pop()
+            yield batch
 
     @contextlib.contextmanager
     def seeded(self, number: int, held: Mapping[str, Any]) -> Iterator[None]:
@@ -290,7 +287,17 @@ class _LoaderPasses(_Passes):
 
     def _read_here(self, batches: Iterator[Any], indices: "_Indices", first: int) -> Iterator[Any]:
         indices.skip_used()
-        yield from self._read(batches, first, _generators_in(dataset=self._loader.dataset))
+        generation, held = None, {}
+        for number in itertools.count(first):
+            if generation != self._reading.core.generation:  # A restore may replace generators.
+                generation = self._reading.core.generation
+                held = _generators_in(dataset=self._loader.dataset)
+                self._copy.collate_fn.forget()
+            with self.seeded(number, held):
+                batch = next(batches, _END)
+            if batch is _END:
+                return
+            yield batch
 
     def _begin_stream(self) -> Iterator[Any]:
         if not (workers := self._loader.num_workers):
@@ -408,6 +415,9 @@ class _Collate:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
         self._held: dict[str, Any] | None = None
+
+    def forget(self) -> None:
+        self._held = None
 
     def __call__(self, samples: Any) -> Any:
         if self._held is None:

@@ -79,6 +79,7 @@ class ScriptState:
         self._is_rewinding = False
         # Set for a rewind that is to leave the script's own state as the exception has left it.
         self.only_tracked = False
+        self.asks_for_batches = True  # False while a library's trainer does that for it
         self.recalled_step: int | None = None  # what `run.step` was at the moment last recalled
         self._saved: tuple[Node, ChangeDecoder] | None = None  # while resuming
         self._messages = ScriptMessages(attempt)
@@ -161,7 +162,7 @@ class ScriptState:
 
     def is_gathering(self) -> bool:
         """Tell whether the script may hold batches that a snapshot would miss."""
-        return self._variables is not None and variables.is_gathering()
+        return self.asks_for_batches and self._variables is not None and variables.is_gathering()
 
     # Saving
 

@@ -27,7 +27,7 @@ def event(name):
     """Die at the first coming of an event, if the options say so, or else act as they say."""
     kills, action = OPTIONS["kills"], OPTIONS.get("actions", {}).get(name)
     seen = Path(f"seen-{name.replace(' ', '-')}")
-    if RANK != OPTIONS.get("victim", "0") or seen.exists():
+    if OPTIONS.get("victim", "0") != RANK or seen.exists():
         return
     if action or kills == "all" or name in kills:
         seen.touch()
