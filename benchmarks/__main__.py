@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-TOPICS = ["restarts", "snapshots", "steps", "scaling", "memory", "shards", "splits", "views"]
+TOPICS = [
+    "restarts",
+    "trainers",
+    "snapshots",
+    "steps",
+    "scaling",
+    "memory",
+    "shards",
+    "splits",
+    "views",
+]
 
 for topic in sys.argv[1:] or [*TOPICS, "gauntlet", "soak"]:
     print(f"\n## {topic}\n", flush=True)

@@ -402,3 +402,25 @@ def test_a_module_that_holds_parametrizations_can_be_given_their_properties():
     assert not hasattr(layer, "weight")
     torch_private.attach_parametrizations(layer)
     assert torch.equal(layer.weight, weight)
+
+
+def test_a_wrapper_tells_the_order_in_which_its_gradients_came(one_rank):
+    layers = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    wrapper = DistributedDataParallel(layers)
+    assert torch_private.gradient_order(wrapper) == []
+    wrapper(torch.ones(1)).backward()
+    assert torch_private.gradient_order(wrapper) == [1, 0]
+    assert torch_private.reduced_parameters(wrapper)[1] is layers[1].weight
+
+
+def test_a_loader_takes_its_iterator_from_the_factory_and_keeps_one_for_lasting_workers():
+    class Counting(torch_private.LoaderIterator):
+        passes = 1
+
+        def restart(self):
+            self.passes += 1
+
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
+    vars(loader)[torch_private.ITERATOR_FACTORY] = Counting
+    assert loader.__iter__() is loader.__iter__() is vars(loader)[torch_private.KEPT_ITERATOR]
+    assert loader.__iter__().passes == 3

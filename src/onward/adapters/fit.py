@@ -266,7 +266,10 @@ class Fit:
         """
         if self.saved:
             first = self._own_checkpoint = self.saved[FitKey.OWN_CHECKPOINT]
-            return first[0] if first and first == _stamp(first[0]) else None
+            if first and first != _stamp(first[0]):
+                self.patches.set(self.core.tracked, "declares_as_before", False)
+                return None
+            return first and first[0]
         self._own_checkpoint = _stamp(asked) if asked else None
         return asked
 

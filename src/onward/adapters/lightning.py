@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from onward.adapters.fit import Fit, TrainersProcess, Turn
 from onward.adapters.lightning_files import OwnFiles
@@ -28,9 +28,16 @@ _SHOWING = (
     "Timer",
 )  # callbacks with no state but their `state_dict`
 # The attributes of the loops, beside their counters, that say where they stand.
-_LOOP_FLAGS = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint", "_has_run")
-_LOOP_FLAGS += ("_restart_stage", "_batches_that_stepped", "_skip_next_val")
-_LOOP_FLAGS += ("_last_train_dl_reload_epoch",)
+_LOOP_FLAGS = (
+    "_restarting",
+    "_loaded_from_state_dict",
+    "_resuming_from_checkpoint",
+    "_has_run",
+    "_restart_stage",
+    "_batches_that_stepped",
+    "_skip_next_val",
+    "_last_train_dl_reload_epoch",
+)
 _TRAINER_FLAGS = ("should_stop", "accumulate_grad_batches")
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter")
 _RESULT_VALUES = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
@@ -203,7 +210,7 @@ class LightningFit(Fit):
 
     def _note_loss(self, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, dict) else output
-        if hasattr(loss, "detach"):
+        if isinstance(loss, Tensor):
             self._losses.append(loss.detach())
 
     def _log_loss(self) -> None:
@@ -295,7 +302,7 @@ def _result_state(result: Any) -> dict[str, Any]:
         "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only},
         "is_tensor": result.is_tensor,
         "values": {
-            key: value.detach().clone() if hasattr(value, "detach") else value
+            key: value.detach().clone() if isinstance(value, Tensor) else value
             for key, value in values.items()
             if not isinstance(value, nn.Module)
         },

@@ -172,7 +172,7 @@ class _Passes(torch_private.LoaderIterator):
             saved if saved and saved.at_start and reads.passes == saved.passes else None
         )
         self._held = self._find_held()
-        reads.at_start = self._recall(self._replayed and self._replayed.at_start)
+        reads.at_start = self._recall(self._replayed.at_start if self._replayed else None)
         drawn = xxhash.xxh3_64_intdigest(reads.at_start[0][0].numpy())
         rank = self._attempt.group.rank
         self._seed = stream(
@@ -221,7 +221,9 @@ class _Passes(torch_private.LoaderIterator):
             yield
 
     def note_first_draw(self) -> None:
-        self._reads.at_first_draw = self._recall(self._replayed and self._replayed.at_first_draw)
+        self._reads.at_first_draw = self._recall(
+            self._replayed.at_first_draw if self._replayed else None
+        )
 
     def _recall(self, saved: States | None) -> States:
         """Return the generators' states, after setting them to the saved ones if there are any."""
@@ -342,8 +344,9 @@ class _Tickets:
         self.current: Any = None
 
     def __iter__(self) -> Iterator[Any]:
-        self.current = self.make(iter(self._sampler))
-        return iter(self.current)
+        indices: Iterator[Any] = self.make(iter(self._sampler))
+        self.current = indices
+        return indices
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -422,9 +425,9 @@ class _Collate:
     def __call__(self, samples: Any) -> Any:
         if self._held is None:
             self._held, draws = _generators_in(collate_fn=self._function), HOST.get_state()
-            batch, known = self(copy.copy(samples)), self._held.keys()
+            batch, known = self(copy.copy(samples)), self._held
             self._held = _generators_in(collate_fn=self._function)
-            if self._held.keys() <= known:
+            if self._held == known:  # Generators are equal only to themselves.
                 return batch
             HOST.set_state(draws)
         with preserved(self._held.values()):

@@ -26,8 +26,14 @@ from onward.worker.run import Run
 _LOOP_METHODS = ("_inner_training_loop", "_init_training_state", "_run_epoch")
 _EPOCH_ARGUMENTS = {"epoch", "train_dataloader", "num_update_steps_per_epoch", "epochs_trained"}
 _EPOCH_ARGUMENTS |= {"resume_from_checkpoint", "steps_trained_in_current_epoch"}
-_COUNTERS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
-_COUNTERS += ("_initial_num_input_tokens_seen", "current_flos")
+_COUNTERS = (
+    "_tr_loss",
+    "_total_loss_scalar",
+    "_globalstep_last_logged",
+    "_initial_global_step",
+    "_initial_num_input_tokens_seen",
+    "current_flos",
+)
 # These are saved in another way, or stand for something outside the training.
 _NOT_WATCHED = ("accelerator", "args", "callback_handler", "_memory_tracker", "processing_class")
 _OUTSIDE = ("transformers.integrations", "transformers.utils.notebook")

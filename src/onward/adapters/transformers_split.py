@@ -152,10 +152,14 @@ class StepSplitter:
         )
 
 
+def _has_rows(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, torch.Tensor) and value.dim() > 0)
+
+
 def _rows(inputs: Any) -> int:
     """Return the number of samples, or 0 if the batch is no mapping of tensors with a row each."""
     values = inputs.values() if isinstance(inputs, Mapping) else ()
-    counts = {len(v) for v in values if isinstance(v, list) or getattr(v, "ndim", 0)}
+    counts = {len(v) for v in values if _has_rows(v)}
     return counts.pop() if len(counts) == 1 else 0
 
 
@@ -164,10 +168,7 @@ def _size(inputs: Mapping[str, Any]) -> int:
 
 
 def _slice(inputs: Mapping[str, Any], start: int, end: int) -> dict[str, Any]:
-    return {
-        key: value[start:end] if isinstance(value, list) or getattr(value, "ndim", 0) else value
-        for key, value in inputs.items()
-    }
+    return {key: value[start:end] if _has_rows(value) else value for key, value in inputs.items()}
 
 
 def _cut(inputs: Mapping[str, Any], count: int) -> list[dict[str, Any]]:

@@ -73,6 +73,8 @@ class Tracked:
         self.is_open = True
         self.frozen = False  # whether any loop has begun
         self.generators: list[Any] = []
+        # False if the objects were loaded from a checkpoint the first time, and are not now.
+        self.declares_as_before = True
         # Plain objects' attributes that the script now sets otherwise, and that a restore undid.
         self.overruled: list[Change] = []
         self._new: set[str] = set()  # the names that `add` has taken since the last `freeze`
@@ -402,7 +404,8 @@ class Tracked:
             if (new := self._declared[name]) is not None:
                 if (saved_class := extras[Extras.CLASSES][name]) != class_name(value):
                     raise misfit(name, f"it is {saved_class} there, {class_name(value)} here")
-                state = merge_declared(state, extras[Extras.DECLARED][name], new, name, changes)
+                old = extras[Extras.DECLARED][name] if self.declares_as_before else new
+                state = merge_declared(state, old, new, name, changes)
             if shares and name in shares:
                 state["state"] |= shares[name]
             if is_final and name in extras[Extras.ADDED_GROUPS] and "param_groups" in state:

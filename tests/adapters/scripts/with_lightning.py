@@ -146,7 +146,7 @@ hooks.report(
     step=trainer.global_step,
     best=[Path(best.best_model_path).name, best.best_model_score],
     metrics=trainer.callback_metrics,
-    files=sorted(str(path) for path in logs.rglob("*.*")),
+    files=sorted(path.name for path in logs.rglob("*.*")),
     table=[path.read_text() for path in sorted(logs.rglob("metrics.csv"))],
     draw=torch.rand(()).item(),
 )
