@@ -51,7 +51,7 @@ def step_ratios(script, start_up, seconds, pairs):
 
 
 def kills(launcher, script, arguments, seconds_between):
-    """Return each kill's seconds until the next step's end, the steps redone, and the saves' times."""
+    """Return the seconds from each kill to a step's end, the steps redone, and the saves' times."""
     gaps, redone, saves, victim, due = [], [], [], None, None
     with launched(launcher, script, *arguments) as (_, reports):
         for report in reports:

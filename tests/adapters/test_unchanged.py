@@ -35,11 +35,11 @@ def labs(tmp_path):
 def test_transformers_gets_the_whole_promise(labs):
     options = {"arguments": SAVING, "lora": True}
     calm, expected = labs("with_transformers.py", options)
-    lab, found = labs("with_transformers.py", options, "all", {"step 4": "stop"})
+    lab, found = labs("with_transformers.py", options, "all", {"step 5": "stop"})
     plain = calm.python("train.py")
 
     first = lab.onward("run", "train.py").finish(75)
-    assert "stopped and saved at step 4" in first
+    assert "stopped and saved at step 5" in first
     second = lab.onward("resume", "latest").finish()
 
     plain.finish()
