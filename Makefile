@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Packages are installed with no bytecode, since few of their modules are ever imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-system test-pythons lint bench install
 
@@ -40,8 +42,9 @@ install: $(VENV)/installed
 # Torch goes first, so that no other package chooses its version.
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/pip install -q --no-compile torch==2.13.0
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e .
+	$(BIN)/python -c 'import torch._dynamo, torch.distributed.fsdp'
 	touch $@
 
 # Apart from the other packages, so that it changes none of their versions.

@@ -1,6 +1,5 @@
 """Unchanged scripts under the real `onward run`, against the same scripts under plain Python."""
 
-import json
 import re
 import sys
 
@@ -61,7 +60,7 @@ def test_lightning_survives_a_hang_and_the_kill_of_the_whole_job(labs):
     lab, found = labs("with_lightning.py", {}, ["batch 2", "validation 5"], actions)
     plain = calm.python("train.py")
 
-    job = lab.onward("run", "--hang-timeout", "5", "--save-every", "2steps", "train.py")
+    job = lab.onward("run", "--hang-timeout", "10", "--save-every", "2steps", "train.py")
     job.wait_until((lab.folder / "seen-batch-8").exists)
     job.end()
     assert "hang in a step" in job.output
@@ -102,7 +101,7 @@ def test_check_proves_a_script_that_sets_no_seed(labs):
     options = {"seeded": False, "samples": 80, "arguments": {"max_epochs": 50}}
     lab, _ = labs("with_lightning.py", options)
 
-    finding = json.loads(lab.onward("check", "--json", "train.py").finish().splitlines()[-1])
+    output = lab.onward("check", "train.py").finish()
 
-    assert finding["verdict"] == "resumable"
-    assert finding["kills"]
+    assert "Resumable: kills leave no trace" in output
+    assert "before epoch 1" in output

@@ -410,7 +410,6 @@ def test_a_wrapper_tells_the_order_in_which_its_gradients_came(one_rank):
     assert torch_private.gradient_order(wrapper) == []
     wrapper(torch.ones(1)).backward()
     assert torch_private.gradient_order(wrapper) == [1, 0]
-    assert torch_private.reduced_parameters(wrapper)[1] is layers[1].weight
 
 
 def test_a_loader_takes_its_iterator_from_the_factory_and_keeps_one_for_lasting_workers():

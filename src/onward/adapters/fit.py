@@ -194,6 +194,8 @@ class Fit:
         if not attached and not (supervisor and supervisor.is_this_process):
             return None
         if obstacle := cls._untested(is_far=True) or cls.obstacle(trainer, *given, **named):
+            if supervisor and not run:
+                supervisor.status.alive(Phase.SCRIPT)  # Its start-up is over.
             cls._say_once(
                 f"Onward cannot resume {obstacle} exactly, so it only restarts this script, which "
                 "has to go on from its own checkpoints"
@@ -372,7 +374,8 @@ class Fit:
 
     def _regroup(self, order: list[int]) -> None:
         if order and not self._gradient_order and (wrapper := self._wrapper_to_regroup()):
-            weights = torch_private.reduced_parameters(wrapper)
+            named, left_out = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
+            weights = [each for name, each in named if each.requires_grad and name not in left_out]
             kept = [
                 weight.grad if weight.grad is None else weight.grad.clone() for weight in weights
             ]

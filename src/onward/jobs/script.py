@@ -10,7 +10,7 @@ from onward.errors import UsageError, suggestion
 from onward.format import Event, Header, JobOption
 from onward.jobs.program import resume_words, run_program
 from onward.protocol.messages import ADAPTER_VARIABLE
-from onward.protocol.target import calls_fit, split_target
+from onward.protocol.target import calls_fit, imports_trainer, split_target
 from onward.runs.journal import read_journal
 from onward.runs.record import Command
 from onward.supervisor.supervisor import Supervisor
@@ -37,7 +37,9 @@ def run(command: Command, supervisor: Supervisor) -> None:
         variables = {ADAPTER_VARIABLE: str(supervisor.folder.settings.seed)}
         if settings.deterministic and "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
             variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS may start before the fit.
-        program = replace(program, environment=variables, may_fit=calls_fit(find_script(command)))
+        script = find_script(command)
+        may_fit = calls_fit(script) and imports_trainer(script)
+        program = replace(program, environment=variables, may_fit=may_fit)
     run_program(program, command, supervisor)
 
 

@@ -6,6 +6,10 @@ from pathlib import Path
 
 _IMPORT = re.compile(rb"(^|[;:])\s*(from\s+onward\b|import\s[\w., ]*\bonward\b)", re.MULTILINE)
 _START = re.compile(rb"\bstart\s*\(|\bTrainer\b")
+_LIBRARY = re.compile(
+    rb"^\s*(from|import)\s+((sentence_)?transformers|trl|(pytorch_)?lightning|keras|tensorflow)\b",
+    re.MULTILINE,
+)
 _FIT = re.compile(rb"\.fit\(|(?i:trainer)[\s\S]*\.(train|hyperparameter_search)\(|LightningCLI")
 
 
@@ -13,6 +17,13 @@ def calls_fit(script: Path) -> bool:
     """Guess from its text whether a script leaves its training loop to a library."""
     with contextlib.suppress(OSError):
         return bool(_FIT.search(script.read_bytes()))
+    return False
+
+
+def imports_trainer(script: Path) -> bool:
+    """Tell whether a script itself imports a library whose training loop has an adapter."""
+    with contextlib.suppress(OSError):
+        return bool(_LIBRARY.search(script.read_bytes()))
     return False
 
 

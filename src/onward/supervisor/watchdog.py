@@ -126,7 +126,8 @@ class Watchdog:
         status, phase = worker.status, Phase(worker.status.phase)
         if timeout == math.inf or not (timeout or worker.will_join):
             return math.inf
-        if timeout is not None and not (phase == Phase.STARTUP and worker.will_join):
+        is_starting = phase == Phase.STARTUP and (worker.will_join or worker.may_fit)
+        if timeout is not None and not is_starting:
             # A limit that suits a step may be less than Python needs to shut down.
             return max(timeout, _FLOOR) if phase == Phase.DONE else timeout
         # The first steps of an attempt warm up and compile, whatever earlier ones have shown.

@@ -85,7 +85,7 @@ class Worker:
         self._channel: _Channel | None = None  # the current attempt's
         self._fork_ended = threading.Event()
         self._program_switch, self._fork_switch = DeadMansSwitch(), DeadMansSwitch()
-        self.can_fork = self.starts_late = self._uses_onward = False
+        self.can_fork = self.starts_late = self.may_fit = self._uses_onward = False
         self._forget_attempt()
 
     def _forget_attempt(self) -> None:
@@ -122,6 +122,7 @@ class Worker:
         self.end_program()
         self._forget_attempt()
         self._uses_onward, self.starts_late = program.uses_onward, False
+        self.may_fit = program.may_fit
         ours, theirs = Pipe()
         descriptors = (theirs.fileno(), self._status_file, self._stack_file)
         switches = (self._program_switch.descriptor, self._fork_switch.descriptor)

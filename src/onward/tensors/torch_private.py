@@ -122,11 +122,6 @@ def gradient_order(wrapper: Any) -> list[int]:
     return [int(number) for number in listed.replace(",", " ").split()]
 
 
-def reduced_parameters(wrapper: Any) -> list[Tensor]:
-    """Return the weights that those numbers stand for."""
-    return list(wrapper._build_parameters_for_reducer()[0])
-
-
 # Optimizers and schedulers.
 
 STEPPED_FLAG = "_opt_called"  # on an optimizer, for its scheduler

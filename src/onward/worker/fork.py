@@ -37,8 +37,6 @@ def obstacle(early: str) -> str | None:
     for framework in frameworks():
         if used := framework.fork_obstacle():
             return f"the script uses {used} {early}"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return f"the script makes a process group {early}"
     if names := [t.name for t in threading.enumerate() if t is not threading.current_thread()]:
         return f"the script starts the thread {names[0]!r} {early}"
     openmp.end_threads()
