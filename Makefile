@@ -15,8 +15,9 @@ test: install
 test-slow: install
 	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not system"
 
+# Many of these only wait, for Slurm or for a timeout, so there is a worker more than cores.
 test-system: install $(VENV)/open3d
-	$(BIN)/pytest -n 2 --dist loadfile -q -m system
+	$(BIN)/pytest -n 3 --dist loadfile -q -m system
 
 # What depends on CPython's internals needs only pytest: make test-pythons PYTHONS="python3.13 ..."
 test-pythons:

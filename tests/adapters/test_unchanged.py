@@ -1,5 +1,6 @@
 """Unchanged scripts under the real `onward run`, against the same scripts under plain Python."""
 
+import math
 import re
 import sys
 
@@ -105,3 +106,13 @@ def test_check_proves_a_script_that_sets_no_seed(labs):
 
     assert "Resumable: kills leave no trace" in output
     assert "before epoch 1" in output
+
+
+def test_a_step_that_spoils_the_weights_is_left_out(labs):
+    lab, found = labs("with_lightning.py", {"poison": 3})
+
+    output = lab.onward("run", "--save-every", "1steps", "train.py").finish()
+
+    assert len(events(lab.folder / "runs/train/000", "poisonous_step")) == 2, output
+    assert found.report["step"] == 8
+    assert math.isfinite(found.report["metrics"]["val_loss"])

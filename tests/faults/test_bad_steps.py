@@ -141,6 +141,7 @@ def test_a_loss_that_stays_non_finite_fails_and_a_mended_script_goes_on(victim, 
     assert victim.outcome() == undisturbed
 
 
+@pytest.mark.slow
 def test_hangs_are_ended_with_every_stack_on_record(victim, undisturbed):
     faults = {
         "sample 3": "time.sleep(999)",

@@ -16,6 +16,7 @@ def steps_begun(output):
     return [int(step) for step in re.findall(r"^step (\d+)", output, re.M)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--save-every", "1step", "--set", "workers=2"]])
 def test_a_kill_at_every_position_leaves_no_trace(victim, undisturbed, options):
     output = victim.run(*options, faults={"*": "kill()"}).finish()
@@ -33,6 +34,7 @@ def test_a_kill_at_every_position_leaves_no_trace(victim, undisturbed, options):
     assert [row["step"] for row in read_lines(victim.folder / "metrics.jsonl")] == [*range(13)]
 
 
+@pytest.mark.slow
 def test_each_kind_of_crash_is_named_and_leaves_no_trace(victim, undisturbed):
     faults = {
         # This would hang a plain fork: OpenMP's threads do not come along.
@@ -78,6 +80,7 @@ def test_where_a_fork_is_unsafe_restarts_are_cold_and_say_why(victim, undisturbe
     assert [attempt["warm"] for attempt in events(victim.folder, "attempt")] == [False, False]
 
 
+@pytest.mark.slow
 def test_the_whole_job_is_killed_and_a_second_launch_is_refused(victim, undisturbed):
     first = victim.run(faults={"forward 6": "pause('never')"}, workers=2)
     first.wait_for_output("paused")
@@ -96,6 +99,7 @@ def test_the_whole_job_is_killed_and_a_second_launch_is_refused(victim, undistur
     assert victim.outcome() == undisturbed
 
 
+@pytest.mark.slow
 def test_the_whole_job_is_killed_in_the_middle_of_a_write(victim, undisturbed):
     options = ["--save-every", "1step", "--set", "ballast=8000000"]
     first = victim.run(*options, faults={"after": "pause('never')"})
@@ -118,6 +122,7 @@ def test_the_whole_job_is_killed_in_the_middle_of_a_write(victim, undisturbed):
     assert all(path.name.startswith("step-") for path in checkpoints.iterdir())
 
 
+@pytest.mark.slow
 def test_stop_signals_save_and_repeat_no_step(victim, undisturbed):
     def to_everyone(launched, number):
         for process in [launched.process, *launched.descendants()]:
@@ -148,6 +153,7 @@ def test_stop_signals_save_and_repeat_no_step(victim, undisturbed):
     assert victim.outcome() == undisturbed
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_for_a_long_validation(victim, undisturbed):
     faults = {
         "validation 0 0": "kill(signal.SIGTERM); time.sleep(1.1)",
@@ -203,6 +209,7 @@ def test_a_bug_before_the_first_step(lab, text, code, tries, shown):
     assert "<string>" not in output
 
 
+@pytest.mark.slow
 def test_a_finished_run_trains_nothing_and_goes_on_with_more_epochs(victim, undisturbed):
     victim.run(epochs=2).finish()
     before = victim.outcome()

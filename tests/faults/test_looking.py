@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from onward.runs.status import read_status
@@ -31,6 +32,7 @@ def steps_shown(folder):
     return [event.step for tag in reader.Tags()["scalars"] for event in reader.Scalars(tag)]
 
 
+@pytest.mark.slow
 def test_a_run_is_followed_stopped_and_found_dead(lab):
     lab.write("train.py", SCRIPT)
     folder = lab.folder / "run"

@@ -1,5 +1,7 @@
 """The script's own seed, under the supervisor."""
 
+import pytest
+
 import onward
 from tests.faults.harness import events
 
@@ -28,6 +30,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_seed_plus_rank_gives_on_two_ranks_with_a_kill_what_plain_python_gives(lab):
     script = lab.write("train.py", SCRIPT)
     lab.write("config.yml", "onward: {dir: alone, lanes: 2}")

@@ -264,6 +264,7 @@ def test_fsdp_resumes_exactly_and_loads_on_another_process_count(lab, on_one_pro
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_unchanged_torchrun_script_is_restarted_on_all_ranks(lab):
     script = """
         import os, pathlib, torch, torch.distributed as dist

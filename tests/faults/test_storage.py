@@ -13,6 +13,7 @@ def fill(disk):
             pass
 
 
+@pytest.mark.slow
 def test_damaged_checkpoints_give_way_to_the_one_before(victim, undisturbed):
     victim.run("--save-every", "2steps", "--keep", "4").finish()
     checkpoints = victim.folder / "checkpoints"

@@ -5,6 +5,7 @@ import textwrap
 from typing import NamedTuple
 
 import hypothesis
+import pytest
 from hypothesis import strategies as st
 
 from tests.scripts.forks import Scripts
@@ -111,6 +112,7 @@ report(model, rate, {", ".join(habit.result for habit in habits)})
     return WRAPPERS + body
 
 
+@pytest.mark.slow
 def test_any_mixture_of_habits_ends_the_same_after_any_kills(tmp_path_factory):
     number = itertools.count()
 

@@ -175,7 +175,7 @@ class Worker:
 
     def accept_offer(self, store: Store) -> None:
         """Answer a `ForkOffer`."""
-        self.can_fork = self.starts_late = True
+        self.can_fork = self.starts_late = self.may_fit = True
         self.open_attempt(store)
 
     def answer_start(self, request: StartRequest, run_info: RunInfo, store: Store) -> None:

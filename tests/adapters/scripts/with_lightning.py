@@ -1,6 +1,5 @@
 """Trains a small network with Lightning, as `options.json` says."""
 
-import importlib
 import random
 from pathlib import Path
 
@@ -12,7 +11,11 @@ from hooks import OPTIONS
 from torch import nn
 from torch.utils.data import DataLoader
 
-L = importlib.import_module(OPTIONS.get("package", "lightning.pytorch"))
+if OPTIONS.get("package") == "pytorch_lightning":
+    import pytorch_lightning as L
+else:
+    import lightning.pytorch as L
+
 if OPTIONS.get("seeded", True):
     L.seed_everything(5, verbose=False)
 size = OPTIONS.get("samples", 10)
