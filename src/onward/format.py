@@ -140,6 +140,8 @@ class Event:
     HANDED_OVER: Final = "handed_over"
     PASSED_OVER: Final = "passed_over"
     TRAINED: Final = "trained"
+    MISCOUNTED: Final = "miscounted"
+    RETURNED: Final = "returned"
     EVALUATING: Final = "evaluating"
     EVALUATED: Final = "evaluated"
     SHARD_FINISHED: Final = "shard_finished"
@@ -469,6 +471,13 @@ class Argument:
     MADE_BY: Final = "__made_by__"  # the record of the registered constructor that made it
     CODE: Final = "__code__"  # the dotted name of a class or a function
     INSTANCE_OF: Final = "__instance_of__"  # the dotted name of its class, and nothing else
+
+
+class ConstructorKey:
+    """What a module's record under `Tree.CONSTRUCTORS` may hold for pytracking's files."""
+
+    FUNCTION: Final = "function"  # the dotted name of the class or function that was called
+    INFO: Final = "info"  # the module's attribute of that name
 
 
 class NodeKey:

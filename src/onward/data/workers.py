@@ -166,7 +166,7 @@ def end_with_parent() -> None:
 
     A scheduler signals every process of a job, and the step in hand still needs its batches.
     """
-    _redirect_leftovers()
+    redirect_leftovers()
     if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
@@ -174,7 +174,7 @@ def end_with_parent() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def _redirect_leftovers() -> None:
+def redirect_leftovers() -> None:
     """Keep a killed run from leaving temporary files and its workers' tracebacks behind."""
     with contextlib.suppress(KeyError, OSError):
         folder = os.path.join(os.environ[SCRATCH_VARIABLE], str(os.getpid()))

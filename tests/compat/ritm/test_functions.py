@@ -8,7 +8,7 @@ import pytest
 
 from tests.faults.harness import events, read_lines
 from tests.faults.stand_ins import arm, install
-from tests.faults.stand_ins.files import save
+from tests.faults.stand_ins.files import load, save, truncate
 
 TARGET = "models/iter_mask/hrnet.py:main"
 RUNS = "experiments/iter_mask/hr18"
@@ -27,13 +27,17 @@ SCRIPT = """
         record(**json.loads(json.dumps(cfg, default=str)), visible=visible)
         signal.signal(signal.SIGTERM, lambda *_: exit(print("asked to stop")))
         wait_if("wait")
+        weights = {"trained": []}
         if cfg.resume_exp and cfg.epochs:
             (file,) = cfg.CHECKPOINTS_PATH.glob(f"{cfg.resume_prefix}*.pth")
-            load(file)
+            weights = load(file)
         for epoch in range(cfg.start_epoch, cfg.epochs):
-            save({}, cfg.CHECKPOINTS_PATH / "last_checkpoint.pth")
-            if epoch % 2 == 0:
-                save({}, cfg.CHECKPOINTS_PATH / f"{epoch:03d}.pth")
+            wait_if(f"wait-{epoch}")
+            weights["trained"].append(epoch)
+            for _ in range(cfg.get("saves", 1)):
+                save(weights, cfg.CHECKPOINTS_PATH / "last_checkpoint.pth")
+            if epoch % cfg.get("interval", 2) == 0:
+                save(weights, cfg.CHECKPOINTS_PATH / f"{epoch:03d}.pth")
             if strikes(f"kill-{epoch}"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -97,9 +101,9 @@ def test_a_resume_keeps_the_flags_and_shows_what_has_changed(lab, configs):
     assert configs()[1]["weights"].endswith("start.pth")
 
     run = lab.folder / RUNS / "000_wide"
-    elsewhere = lab.launch("env", "-C", "/", *launched.process.args[:3], "resume", run)
-    assert "changed" not in elsewhere.finish()
-    assert configs()[2] == configs()[1]
+    words = (*launched.process.args[:3], "resume", run, "--set", "opt.eps=5")
+    assert lab.launch("env", "-C", "/", *words).finish().count("changed") == 1
+    assert configs()[2] == configs()[1] | {"opt": {"lr": 5, "eps": 5}}
 
 
 def test_a_launch_is_recorded_and_found_again(lab, configs):
@@ -123,7 +127,7 @@ def test_a_launch_is_recorded_and_found_again(lab, configs):
 
     assert "000_wide_a\n  iter_mask/hr18/001_wide_b" in lab.onward("resume", "wide").finish(2)
     for spec in ("0", "latest"):
-        lab.onward("resume", spec).finish()
+        lab.onward("resume", spec, "--set", "opt.lr=8").finish()
     assert [config["exp_name"] for config in configs()[2:]] == ["wide_a", "wide_b"]
 
 
@@ -132,16 +136,62 @@ def test_a_restart_goes_on_from_what_the_function_has_saved(lab, configs):
     arm(lab, "kill-1", "kill-3", "kill-5", "kill-7")
     lab.onward("run", TARGET, "--set", "epochs=9", "--weights", "start.pth").finish()
     assert [(config["resume_prefix"], config["start_epoch"]) for config in configs()] == [
-        *(("latest", 0), ("000", 1), ("002", 3), ("004", 5), ("006", 7))
+        *(("latest", 0), *(("last_checkpoint", epoch) for epoch in (2, 4, 6, 8)))
     ]
     assert [bool(config["weights"]) for config in configs()] == [True, *[False] * 4]
     lab.onward("run", TARGET, "--weights", "0:epoch-4").finish()
     assert configs()[-1]["weights"] == str(lab.folder / RUNS / "000/checkpoints/004.pth")
 
 
+def starts(configs):
+    return [(config["resume_prefix"], config["start_epoch"]) for config in configs()]
+
+
+def test_the_epoch_of_the_last_checkpoint_outlives_the_supervisor(lab, configs):
+    run, words = lab.folder / RUNS / "000", ("--set", "epochs=9", "--set", "+interval=5")
+    last = run / "checkpoints/last_checkpoint.pth"
+    arm(lab, "kill-1", "kill-2", "kill-3", "wait-4", "wait-8")
+    first = lab.onward("run", TARGET, *words, "--max-restarts", 1)
+    first.wait_for_output("waiting at wait-4")
+    first.end()
+    second = lab.onward("resume")
+    second.wait_until(lambda: events(run, "trained")[-1]["epoch"] == 8)
+    second.wait_for_output("waiting at wait-8")
+    second.end()
+    truncate(last)
+    lab.onward("resume").finish()
+    counted = [("last_checkpoint", epoch) for epoch in (2, 3, 4, 4)]
+    assert starts(configs) == [("latest", 0), *counted, ("005", 6)]
+    assert load(last)["trained"] == list(range(9))
+
+
+def test_a_finished_function_is_called_only_after_a_change(lab, configs):
+    words = ("run", TARGET, "--dir", "run", "--set", "epochs=4")
+    lab.onward(*words).finish()
+    assert "nothing has changed" in lab.onward("resume", "run", "--time-limit", "1h").finish()
+    lab.onward(*words).finish()
+    assert len(configs()) == 1
+    lab.write("models/iter_mask/hrnet.py", SCRIPT + "    # edited\n")
+    lab.onward("resume", "run").finish()
+    lab.onward(*words, "--", "--own").finish()
+    lab.onward("resume", "run", "--set", "epochs=5").finish()
+    assert starts(configs)[1:] == [("last_checkpoint", 4)] * 3
+    assert load(lab.folder / "run/checkpoints/last_checkpoint.pth")["trained"] == list(range(5))
+
+
+def test_a_count_that_a_numbered_file_contradicts_is_not_used(lab, configs):
+    arm(lab, "kill-1")
+    words = ("run", TARGET, "--dir", "run", "--set", "epochs=4", "--set", "+saves=2")
+    assert "its epoch is not known" in lab.onward(*words).finish()
+    lab.onward("resume", "run", "--set", "epochs=5").finish()
+    assert starts(configs) == [("latest", 0), ("000", 1), ("002", 3)]
+    (final,) = lab.folder.glob("run/checkpoints/last_checkpoint.pth.finished-*")
+    assert load(final)["trained"] == list(range(4))
+
+
 def test_resume_exp_takes_over_a_folder_that_ritm_made(lab, configs):
     for name in ("007_old/checkpoints/002", "007_old/checkpoints/004", "070/checkpoints/002"):
-        save({}, lab.folder / RUNS / f"{name}.pth")
+        save({"trained": []}, lab.folder / RUNS / f"{name}.pth")
     words = ("run", TARGET, "--set", "epochs=9", "--resume-exp")
     assert "007_old\n  070" in lab.onward(*words, "0").finish(2)
     assert "matches 2 files" in lab.onward(*words, 7, "--resume-prefix", "00").finish(2)
@@ -157,7 +207,7 @@ def test_a_temporary_script_is_moved_in_and_serves_the_restarts(lab, configs):
     temporary = lab.write("queued.py", SCRIPT.replace("cfg.val_batch_size", "cfg.from_copy"))
     arm(lab, "kill-0")
     lab.onward("run", TARGET, "--set", "epochs=1", "--temp-model-path", "queued.py").finish()
-    lab.onward("resume").finish()
+    lab.onward("resume", "--set", "epochs=2").finish()
     assert [config["from_copy"] for config in configs()] == [3, 3, 3]
     assert not temporary.exists()
 
@@ -194,10 +244,13 @@ def test_a_function_may_use_onwards_loop(lab):
 def test_gpus_beat_ngpus_and_are_mapped_once(lab, configs, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     lab.onward("run", TARGET, "--ngpus", 3, "--gpus", "2,3", "--device", "cpu").finish()
-    lab.onward("resume").finish()
+    lab.onward("resume", "--set", "opt.lr=8").finish()
     assert sorted(config["local_rank"] for config in configs()) == [0, 0, 1, 1]
-    expected = {"visible": "2,3", "gpus": "2,3", "gpu_ids": [0, 1], "ngpus": 2, "distributed": True}
+    expected = {"visible": "2,3", "gpus": "2,3", "ngpus": 2, "distributed": True, "multi_gpu": True}
     assert all(config == config | expected for config in configs())
+    assert all(config["gpu_ids"] == [config["local_rank"]] for config in configs())
+    lab.onward("run", TARGET, "--gpus", "2,3", "--nproc", 1, "--device", "cpu").finish()
+    assert configs()[-1] == configs()[-1] | expected | {"gpu_ids": [0, 1], "distributed": False}
 
 
 def test_ritms_flags_may_be_keys_in_its_files(lab, configs):
@@ -217,6 +270,8 @@ def test_a_function_without_onwards_loop_is_given_its_process_group(lab):
         def main(config):
             total = torch.tensor(config.rank + 1, device=config.device)
             torch.distributed.all_reduce(total)
+            assert torch.backends.cudnn.benchmark
+            assert torch.multiprocessing.get_sharing_strategy() == "file_system"
             (config.VIS_PATH / f"{config.rank}-{total}").touch()
         """,
     )

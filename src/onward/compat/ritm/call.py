@@ -2,7 +2,9 @@
 
 import glob
 import json
+import multiprocessing.util
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,15 +21,16 @@ from onward.worker.function import load_function
 
 
 def call_function(script: str, name: str, supervisor: SupervisorConnection) -> None:
-    """Call the function as RITM's launcher would: with its keys, and in a process group."""
+    """Call the function as RITM's launcher would: with its keys, and with torch set up."""
     run_info = supervisor.ask(ConfigRequest())
     of_attempt = json.loads(os.environ.pop(KEYS_VARIABLE, "{}"))
     file = Path(of_attempt.get("temp_model_path") or script).absolute()
     function = load_function(file, script, name)
     supervisor.config = config = _filled(run_info, script)
     config.update(of_attempt)
-    if config.distributed and "torch" in sys.modules:
-        _join_group(config.device, [file, *_project_files(Path(script))])
+    # `onward.start` does its own set-up, and promises the same bits at each try.
+    if "torch" in sys.modules and not any(map(calls_start, [file, *_project_files(Path(script))])):
+        _set_up_torch(config, run_info.settings, file.read_bytes())
     function(config)
 
 
@@ -64,15 +67,16 @@ def _hardware_keys(settings: Settings) -> dict[str, Any]:
     rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
     world_size, here = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     # The supervisor has hidden the other GPUs, so those that were asked for count from 0.
-    gpu_ids = list(range(len(settings.gpus) or here))
+    visible = list(range(len(settings.gpus) or here))
+    ngpus = world_size if world_size > 1 else len(visible)  # RITM divides the batch size by it.
     return {
         "distributed": world_size > 1,
         "rank": rank,
         "local_rank": local_rank,
-        "gpus": ",".join(map(str, settings.gpus or gpu_ids)),
-        "gpu_ids": gpu_ids,
-        "ngpus": len(gpu_ids),
-        "multi_gpu": world_size > 1 or len(gpu_ids) > 1,
+        "gpus": ",".join(map(str, settings.gpus or visible)),
+        "gpu_ids": [local_rank] if world_size > 1 else visible,
+        "ngpus": ngpus,
+        "multi_gpu": ngpus > 1,
         "device": _device(settings.device, local_rank),
     }
 
@@ -96,15 +100,25 @@ def _project_files(script: Path) -> list[Path]:
     return [file for file in files if any(map(file.is_relative_to, folders)) and file.is_file()]
 
 
-def _join_group(device: Any, project: list[Path]) -> None:
-    """Join the process group, unless the script does so itself or through `onward.start`."""
+def _set_up_torch(config: Config, settings: Settings, script: bytes) -> None:
+    """Do what RITM's launcher does before the call, apart from what the script does itself.
+
+    Only the script's own text counts, since RITM's project has these calls too, for its launcher.
+    """
     import torch
 
-    if any(calls_start(file) for file in project):
+    from onward.data.workers import redirect_leftovers
+
+    if not re.search(rb"cudnn\.benchmark\s*=[^=]", script):
+        torch.backends.cudnn.benchmark = not settings.deterministic
+    if b"set_sharing_strategy" not in script:
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        # The batches of a loader worker that is killed would then stay in /dev/shm.
+        multiprocessing.util.register_after_fork(torch, lambda _: redirect_leftovers())
+    if not config.distributed:
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    # Only the script counts: RITM's project has the call too, for its launcher.
-    joins_itself = b"init_process_group" in project[0].read_bytes()
-    if not joins_itself and not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    is_cuda = config.device.type == "cuda"
+    if is_cuda:
+        torch.cuda.set_device(config.device)
+    if b"init_process_group" not in script and not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("nccl" if is_cuda else "gloo")
