@@ -13,6 +13,7 @@ from onward.runs.paths import BEST, MANIFEST, STATE_FILE, RunPaths, step_of
 from onward.store.audit import Moved, verify_in_place
 from onward.store.checkpoints import Checkpoints, Damaged, Manifest, read_manifest
 from onward.store.foreign import folders as other_tools
+from onward.store.foreign.outputs import saved_by_program
 from onward.store.foreign.pretrained import INDEX_SUFFIX
 
 Source = str | int | os.PathLike[str]
@@ -88,7 +89,7 @@ def holds_other_files(path: Path) -> bool:
     """Tell whether the checkpoints here are another tool's, as in a plain program's run."""
     checkpoints = _checkpoints_of(path)
     has_own = is_checkpoint(path) or checkpoints.by_step() or checkpoints.named()
-    return not has_own and bool(other_tools.files_in(path))
+    return not has_own and bool(other_tools.files_in(path) or saved_by_program(path))
 
 
 def _checkpoints_of(path: Path) -> Checkpoints:

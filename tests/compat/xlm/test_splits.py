@@ -1,9 +1,11 @@
+import itertools
 import json
 import signal
 import sys
 
 import pytest
 
+from onward.store.foreign.outputs import choose_files
 from tests.compat.stand_ins import install
 from tests.faults.harness import read_lines
 from tests.faults.stand_ins import arm
@@ -95,6 +97,59 @@ def test_the_same_command_goes_on_after_a_kill_a_stop_and_damage(lab, project):
     command = lab.folder / "command"
     command.write_text(command.read_text().replace("mlm", "other"))
     assert "belongs to --exp_name mlm" in lab.onward(*words, 3).finish(2)
+
+
+def epochs_asked_for(lab):
+    """The --max_epoch of each launch, or None."""
+    flags = [dict(itertools.pairwise(call["argv"])) for call in calls(lab)]
+    return [each.get("--max_epoch") for each in flags]
+
+
+@pytest.mark.parametrize(
+    ("more", "options"),
+    [("", ()), ("--exp_id fixed", ("--reload-flag", "--reload_checkpoint"))],
+)
+def test_a_shard_goes_on_for_the_epochs_that_are_left(lab, project, more, options):
+    project(2, f"--max_epoch 5 {more}")
+    words = (*SPLITS, *options, "--grace", "0.1", "--max-restarts", 1)
+    # Each kill comes after a further epoch. That of `kill-8` tears the only checkpoint.
+    arm(lab, "early-kill-1", "early-kill-2", "early-kill-4", "wait-6", "await-spare-8", "kill-8")
+    first = lab.onward(*words)
+    first.wait_for_output("waiting at wait-6")
+    first.process.send_signal(signal.SIGTERM)
+    first.finish(75)
+    lab.onward(*words).finish()
+
+    assert epochs_asked_for(lab) == list("5431542")
+    newest, before = choose_files(lab.folder / "runs/train/000", None, None)
+    assert (load(before)["model"], load(newest)["model"]) == (list("00000"), list("0000011111"))
+    assert not list((lab.folder / "dumped").rglob(".spare*"))
+
+
+def test_the_patience_counts_through_restarts(lab, project):
+    project(1, "--stopping_criterion _ppl,2 --scores [5,6,7,4,6,6,6,6,6]")
+    arm(lab, "early-kill-2", "early-kill-5", "early-kill-6")
+    lab.onward(*SPLITS).finish()
+    # Epoch 3 improves in the last moment. Three more do not, which is one more than is allowed.
+    assert epochs_asked_for(lab) == [None, "2", None, "2", "1"]
+    assert load(choose_files(lab.folder / "runs/train/000", None, None)[0])["epoch"] == 6
+
+
+def test_what_is_not_this_shards_own_is_not_gone_on_from(lab, project):
+    project(2, "--max_epoch 2 --exp_id fixed")
+    for folder in ("run0/another/1", "run1/mlm/fixed"):
+        save({"epoch": 0, "model": ["old"]}, lab.folder / "dumped" / folder / "checkpoint.pth")
+    lab.onward(*SPLITS).finish()
+    assert load(checkpoint(lab, 1))["model"] == list("0011")
+
+
+def test_a_program_without_xlms_flag_begins_the_shard_again_and_says_so(lab, project):
+    project(1, "--max_epoch 2")
+    script = lab.folder / "train.py"
+    script.write_text(script.read_text().replace("reload_checkpoint", "other"))
+    arm(lab, "early-kill-1")
+    assert "run0 begins again" in lab.onward(*SPLITS).finish()
+    assert epochs_asked_for(lab) == ["2", "2"]
 
 
 def test_a_shard_that_saves_nothing_is_not_counted(lab, project):

@@ -27,6 +27,7 @@ from onward.jobs.program import announce_folder
 from onward.runs.journal import read_journal
 from onward.runs.record import Command
 from onward.store.foreign.folders import matching, number_of
+from onward.store.foreign.outputs import EPOCH_FILES
 from onward.store.foreign.peek import counters_in, peek
 from onward.supervisor import failures as policy
 from onward.supervisor.failures import Failure
@@ -86,7 +87,7 @@ class CyclePlan:
         else:
             self.config = read_file(cwd / str(options.config), str(options.config)).tree
             self.folder = cwd / _folder_of(self.config, str(options.config))
-            self.pattern = os.path.join(glob.escape(str(self.folder)), "checkpoint-epoch*.pth")
+            self.pattern = os.path.join(glob.escape(str(self.folder)), EPOCH_FILES)
         check_writable(self.folder, "the checkpoints' folder")
         self.current = cwd / (options.current or self.folder / "checkpoint-curr.pth")
         self.limit_file = cwd / (options.limit_file or self.folder / "max_num_points.txt")

@@ -20,7 +20,7 @@ from onward.runs.find import model_folder, runs_root, split_folder_name
 from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
-from onward.store.foreign.folders import choose_files
+from onward.store.foreign.outputs import choose_files
 from onward.store.select import Choice, holds_other_files, locate, split_source
 
 

@@ -1,7 +1,7 @@
 """Trains each shard in a fresh process, from the last one's checkpoint: `onward splits`.
 
 One launch on one shard is a turn. A finished turn leaves a receipt in its own folder, so the output
-alone says where to go on.
+alone says where to go on. An unfinished one goes on from its own checkpoint: see `resume.py`.
 """
 
 import contextlib
@@ -17,6 +17,9 @@ from pathlib import Path
 from onward.compat.output import check_writable, holding
 from onward.compat.shell import flag_value, read_command, with_flag
 from onward.compat.xlm.corpus import read_corpus, unlink
+from onward.compat.xlm.resume import CHECKPOINT, RELOAD_CHECKPOINT, Rest, epochs_in, rest_after
+from onward.compat.xlm.spares import SPARE, SpareKeeper
+from onward.config.units import counted
 from onward.errors import CheckpointError, OnwardError, UsageError
 from onward.format import SHARD_RECEIPT, SPLITS_OPTIONS, Event, JobOption
 from onward.jobs.command import ShellCommand
@@ -26,14 +29,14 @@ from onward.jobs.program import announce_folder
 from onward.runs import durable
 from onward.runs.record import Command
 from onward.store.foreign.folders import matching
+from onward.store.foreign.outputs import RECEIPT
 from onward.store.foreign.peek import peek
 from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
 _XLM_DUMP_PATH = "./dumped/"
-_RELOAD_MODEL, _RELOAD_CHECKPOINT = "--reload_model", "--reload_checkpoint"
-_RECEIPT = ".onward-finished.json"
+_RELOAD_MODEL = "--reload_model"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class SplitsOptions:
     data_flag: str = "--data_path"
     dump_flag: str = "--dump_path"
     reload_flag: str = _RELOAD_MODEL
-    checkpoint: str = "checkpoint.pth"
+    checkpoint: str = CHECKPOINT
 
 
 @dataclass(frozen=True)
@@ -142,11 +145,18 @@ class SplitsPlan:
             value = str(checkpoint)
             if options.reload_flag == _RELOAD_MODEL:
                 # XLM applies this one later, so every shard would begin from the same file.
-                words = with_flag(words, _RELOAD_CHECKPOINT, None)
+                words = with_flag(words, RELOAD_CHECKPOINT, None)
                 if self._has_decoder(checkpoint):
                     value = f"{value},{value}"
             words = with_flag(words, options.reload_flag, value)
         return replace(self.command, words=words)
+
+    def can_reload(self, checkpoint: Path) -> bool:
+        """Tell whether the program takes `--reload_checkpoint`, as XLM's `train.py` does."""
+        with contextlib.suppress(OSError):
+            if RELOAD_CHECKPOINT[2:].encode() in self.command.script(self.cwd).read_bytes():
+                return True
+        return self.options.reload_flag == RELOAD_CHECKPOINT or "n_total_iter" in peek(checkpoint)
 
     def _has_decoder(self, checkpoint: Path) -> bool:
         """Tell whether XLM wants one path for the encoder and one for the decoder."""
@@ -216,14 +226,13 @@ def _run_turns(plan: SplitsPlan, supervisor: Supervisor) -> None:
     if first:
         _tidy(plan, turns[first - 1], done[first - 1], supervisor)
     for turn in reversed(turns[first:]):  # From the back, so that a kill leaves no gap.
-        (turn.folder / _RECEIPT).unlink(missing_ok=True)
+        (turn.folder / RECEIPT).unlink(missing_ok=True)
     for turn in turns[first:]:
         supervisor.say(
             f"run{turn.number} ({turn.number + 1} of {len(turns)}): {turn.shard}"
             + (f", from {checkpoint}" if checkpoint else "")
         )
-        supervisor.run(_ShardTask(plan, turn, checkpoint, supervisor, inspector))
-        checkpoint = _result(plan, turn, inspector)
+        checkpoint = _ShardTask(plan, turn, checkpoint, supervisor, inspector).train()
         name = str(checkpoint.relative_to(turn.folder))
         receipt = Receipt(turn.shard, name, plan.text, plan.experiment)
         _write_receipt(turn, receipt)
@@ -239,7 +248,7 @@ def finished(plan: SplitsPlan, turns: list[Turn]) -> list[Receipt]:
     receipts = []
     for turn in turns:
         try:
-            stored = dict(json.loads((turn.folder / _RECEIPT).read_bytes()))
+            stored = dict(json.loads((turn.folder / RECEIPT).read_bytes()))
             receipt = Receipt(**SHARD_RECEIPT.load(stored))
         except (OSError, ValueError, TypeError, KeyError):
             break
@@ -267,63 +276,111 @@ def going_on_at(checkpoints: list[Path], is_sound: Callable[[Path], bool]) -> in
 
 
 class _ShardTask(Task):
-    """Launches one turn, with its shard linked into the run's folder."""
+    """Launches one turn, with its shard linked into the run's folder.
+
+    Each attempt goes on from the furthest sound checkpoint that the turn has written, in this
+    launch or an earlier one. Until there is one, it begins with `start`, from the turn before.
+    """
 
     def __init__(
         self,
         plan: SplitsPlan,
         turn: Turn,
-        checkpoint: Path | None,
+        start: Path | None,
         supervisor: Supervisor,
         inspector: Inspector,
     ) -> None:
-        self._plan, self._turn, self._inspector = plan, turn, inspector
+        self._plan, self._turn, self._start = plan, turn, start
+        self._supervisor, self._inspector = supervisor, inspector
         self._links, self._lifetimes = supervisor.folder.pinned.shard, Lifetimes()
+        self._spares = SpareKeeper(turn.folder, plan.can_reload)
+        self._rest: Rest | None = None  # what the latest attempt was asked to train
+        self._epochs = 0  # in the checkpoint that it was given
         supervisor.open_run.has_lent_path = True
-        command = plan.command_for(turn, supervisor.folder.paths.shard, checkpoint)
+        command = plan.command_for(turn, supervisor.folder.paths.shard, start)
         super().__init__(Program(command.words, str(plan.cwd), command.environment))
+
+    def train(self) -> Path:
+        """Supervise the turn to its end, and return the checkpoint that it has left."""
+        with self._spares.keeping():
+            self._supervisor.run(self)
+            while self._rest and self._rest.is_provisional and self._has_more():
+                self._supervisor.run(self)
+        # Only the newest counts: an older one is from the middle of the shard.
+        name = self._plan.options.checkpoint
+        found = self._saved(name)
+        if not found or not self._inspector.is_sound(found[0]):
+            raise CheckpointError(
+                f"run{self._turn.number} ended with exit code 0, but left no sound {name} below "
+                f"{self._turn.folder}. If the program saves under another name, give --checkpoint."
+            )
+        self._spares.remove()
+        return found[0]
+
+    def _has_more(self) -> bool:
+        rest = self._find_rest()
+        return bool(rest and rest.epochs != 0 and (epochs_in(rest.checkpoint) or 0) > self._epochs)
 
     def program(self, failure: Failure | None) -> Program:
         self._plan.corpus.link(self._turn.shard, self._links)
         try:
             self._turn.folder.mkdir(exist_ok=True)
-            # XLM goes on from a checkpoint in its own folder, and would crash on a torn one.
-            for path in _checkpoints(self._plan, self._turn):
-                if not self._inspector.is_sound(path):
-                    path.rename(path.with_name(f".damaged-{path.name}"))
+            self._set_aside()
         except OSError as error:
             raise OnwardError(f"Cannot write to {self._turn.folder}: {error.strerror}.") from None
         self._lifetimes.begin()
-        return self._program
+        self._rest = rest = self._find_rest()
+        if not rest:
+            if self._saved(self._plan.options.checkpoint):
+                self._supervisor.say(
+                    f"run{self._turn.number} begins again. To go on within a shard, the program "
+                    f"needs XLM's {RELOAD_CHECKPOINT}, and a {CHECKPOINT} with its epoch."
+                )
+            return self._program
+        self._epochs = epochs_in(rest.checkpoint) or 0
+        self._spares.refresh()
+        left = "" if rest.epochs is None else f", for {counted(rest.epochs, 'epoch')}"
+        self._supervisor.say(f"going on from {rest.checkpoint}{left}")
+        self._supervisor.log_event(Event.HANDED_OVER, file=str(rest.checkpoint))
+        return replace(self._program, words=rest.applied_to(self._program.words))
 
     def progress(self) -> object:
-        """Return the attempt's lifetime, since a restart may write every checkpoint again."""
-        return self._lifetimes.end()
+        """Return the epochs that are saved, and the lifetime, as an epoch may take hours."""
+        rest = self._find_rest()
+        return rest and epochs_in(rest.checkpoint), self._lifetimes.end()
 
+    def _saved(self, name: str) -> list[Path]:
+        """List the turn's files of a name, newest first, without another `--exp_name`'s."""
+        folder, own = self._turn.folder, self._plan.experiment
+        found = matching(os.path.join("**", name), folder)
+        # XLM saves in `<exp_name>/<exp_id>/`.
+        others = [p for p in found if own and p.parents[2] == folder and p.parents[1].name != own]
+        return [path for path in found if path not in others]
 
-def _checkpoints(plan: SplitsPlan, turn: Turn) -> list[Path]:
-    return matching(os.path.join("**", plan.options.checkpoint), turn.folder)
+    def _set_aside(self) -> None:
+        """Hide what must not be gone on from, since XLM by itself takes what is in its folder."""
+        began = self._start.stat().st_mtime_ns if self._start else 0
+        for name in dict.fromkeys([SPARE, CHECKPOINT, self._plan.options.checkpoint]):
+            for path in self._saved(name):
+                if path.stat().st_mtime_ns < began:  # The turn before has been trained again.
+                    path.rename(path.with_name(f".outdated-{path.name}"))
+                elif name != SPARE and not self._inspector.is_sound(path):
+                    path.rename(path.with_name(f".damaged-{path.name}"))
+                    self._spares.put_back(path)
 
-
-def _result(plan: SplitsPlan, turn: Turn, inspector: Inspector) -> Path:
-    """Return the checkpoint that a finished turn has left.
-
-    Only the newest counts: an older one is from the middle of the shard, or of another try.
-    """
-    found = _checkpoints(plan, turn)
-    if not found or not inspector.is_sound(found[0]):
-        raise CheckpointError(
-            f"run{turn.number} ended with exit code 0, but left no sound {plan.options.checkpoint} "
-            f"below {turn.folder}. If the program saves under another name, give --checkpoint."
-        )
-    return found[0]
+    def _find_rest(self) -> Rest | None:
+        saved = sorted(self._saved(CHECKPOINT), key=lambda path: -(epochs_in(path) or 0))
+        checkpoint = next(self._inspector.sound(saved), None)
+        if not checkpoint or not self._plan.can_reload(checkpoint):
+            return None
+        return rest_after(checkpoint, self._program.words, self._plan.cwd)
 
 
 def _write_receipt(turn: Turn, receipt: Receipt) -> None:
     try:
         durable.sync(turn.folder / receipt.checkpoint)
         durable.replace_file(
-            turn.folder / _RECEIPT, json.dumps(SHARD_RECEIPT.dump(receipt)).encode()
+            turn.folder / RECEIPT, json.dumps(SHARD_RECEIPT.dump(receipt)).encode()
         )
     except OSError as error:
         raise OnwardError(f"Cannot write to {turn.folder}: {error.strerror}.") from None
