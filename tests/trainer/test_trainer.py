@@ -273,6 +273,7 @@ def test_loading_a_file_of_pytrackings(start, tmp_path):
     assert torch.equal(trainer.actor.net[0].weight, old[0].weight)
     trainer.train(4)
     assert trainer.stats["train"]["y"].history == pytest.approx([3, 2, 0.9, 0.9])
+    assert trainer.stats["train"]["y"].epochs == [1, 2, 3, 4]
     assert trainer.optimizer.param_groups[0]["lr"] == 0.01
     torch.save(content | {"net_type": "DiMPnet"}, path)
     with pytest.raises(onward.CheckpointError, match="holds a DiMPnet"):

@@ -42,7 +42,9 @@ def command(
     root: Path | None,
     as_json: bool,
 ) -> None:
-    """Write a module's weights as a plain .safetensors or .pt file, or Keras's .weights.h5.
+    """Write a module's weights as a plain .safetensors or .pt file.
+
+    A name that ends in .pth.tar gives pytracking's format, and one in .weights.h5 Keras's.
 
     SOURCE is a run, a checkpoint, or another tool's file or folder. The default is its newest
     checkpoint.
@@ -53,16 +55,17 @@ def command(
     spec, choice = split_source(source, Choice(name, epoch, step))
     place = locate(spec, root)
     # Not at the top, since `onward --help` imports every command.
-    from onward.weights.export import export, writer_for
-    from onward.weights.sources import main_field, only_modules, origin, read_source, weights_of
+    from onward.weights.export import check_format, export
+    from onward.weights.pytracking_files import needed_fields
+    from onward.weights.sources import main_field, origin, read_source, weights_of
 
-    writer_for(target)
-    loaded = read_source(place, choice, only_modules)
+    check_format(target)
+    loaded = read_source(place, choice, needed_fields)
     if target.exists() and (target.samefile(loaded.path) or is_checkpoint(target.parent)):
         raise UsageError(f"Writing {target} would overwrite a checkpoint. Choose another file.")
     field = main_field(loaded, field)
     weights = weights_of(loaded)[field]
-    export(weights, target)
+    export(loaded, field, target)
     size = target.stat().st_size
     if as_json:
         facts = {"file": str(target), "source": str(loaded.path), "field": field or None}

@@ -231,8 +231,7 @@ class RunFolder:
         }
         if hash_seed is not None:
             fixed[Fixed.HASH_SEED] = hash_seed
-        keywords = {name: value for name, value in keywords.items() if name != "dir"}
-        stored = self.references.in_config(keywords)
+        stored = self.references.in_config({k: v for k, v in keywords.items() if k != "dir"})
         if self.record.fixed:
             self.report_changes(changes({"start": self._keywords}, {"start": stored}))
         self._keywords = stored

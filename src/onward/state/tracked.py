@@ -84,8 +84,11 @@ class Tracked:
         self._declared: dict[str, Any] = {}
         self._unchecked: list[str] = []  # weights that are infinite by design, such as masks
 
-    def add(self, name: str, value: object) -> None:
-        """Track an object under a name, or raise if it cannot be restored."""
+    def add(self, name: str, value: object, may_replace: bool = False) -> None:
+        """Track an object under a name, or raise if it cannot be restored.
+
+        Before the first loop, a name that is taken is a mistake, unless `may_replace` is set.
+        """
         if not self.is_open:
             raise UsageError(
                 f"run.track({name}=...) came after the loop had begun, too late for a resume. "
@@ -109,7 +112,7 @@ class Tracked:
         if name in self.objects:
             if _original(self.objects[name]) is _original(value):
                 return
-            if not self.frozen:
+            if not (self.frozen or may_replace):
                 raise UsageError(
                     f"Another object is tracked as {name!r} already. Choose a new name."
                 )

@@ -1,7 +1,9 @@
 """From what a `Trainer` is given, pytracking's objects included, to what it works with."""
 
+import os
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +23,31 @@ def option(given: Any, settings: Any, name: str, default: Any = None) -> Any:
     return next((value for value in (given, found) if value is not None), default)
 
 
+def in_order(scheduler: Any, settings: Any, lr_scheduler: Any) -> tuple[Any, Any]:
+    """Return the scheduler and the settings, which pytracking gives the other way round."""
+    is_pytrackings_order = not _can_step(scheduler) and (
+        _can_step(settings) or (settings is None and _can_step(lr_scheduler))
+    )
+    if is_pytrackings_order or (settings is None and workspace_folder(scheduler)):
+        scheduler, settings = settings, scheduler
+    if scheduler is not None and lr_scheduler is not None:
+        raise UsageError("scheduler and lr_scheduler are the same argument. Give one of them.")
+    return lr_scheduler if scheduler is None else scheduler, settings
+
+
+def _can_step(scheduler: Any) -> bool:
+    return callable(getattr(scheduler, "step", None))
+
+
+def workspace_folder(settings: Any) -> Path | None:
+    """Return the folder that pytracking's `load_pretrained` looks in, if the settings name one."""
+    workspace = option(None, option(None, settings, "env"), "workspace_dir")
+    project = option(None, settings, "project_path")
+    if workspace is None or project is None:
+        return None
+    return Path(os.path.expanduser(workspace), "checkpoints", project)
+
+
 def run_for(settings: Any) -> Run:
     run = current_run()
     if run is None or run in _started_by_a_trainer:  # as when a notebook's cell runs again
@@ -37,7 +64,7 @@ def check_parts(actor: Any, scheduler: Any, freezes_backbone: bool) -> None:
             f"The actor is a {type(actor).__name__} with no module as its `net`. "
             "Pass onward.Actor(net, objective), or a subclass."
         )
-    if scheduler is not None and not callable(getattr(scheduler, "step", None)):
+    if scheduler is not None and not _can_step(scheduler):
         raise UsageError(
             f"The scheduler is a {type(scheduler).__name__}, which has no step(). "
             "Write Trainer(actor, loaders, optimizer, scheduler, settings=settings)."

@@ -8,17 +8,20 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward.errors import CheckpointError, UsageError, suggestion
+from onward.format import ConstructorKey
 from onward.state.objects import load_into
 from onward.tensors.modules import unwrap
+from onward.trainer.statistics import LEARNING_RATE
 from onward.weights.fit import compare, misfit, put_weights
-from onward.weights.sources import Loaded, main_field, origin, weights_of
+from onward.weights.pytracking_files import live_constructor
+from onward.weights.sources import Loaded, finished_epochs, main_field, origin, weights_of
 
 EPOCH = "epoch"
 _SPELLINGS = {
     "optimizer": ("optimizer", "optimizer_state_dict"),
     "scheduler": ("scheduler", "lr_scheduler", "scheduler_state_dict"),
 }
-# pytracking's recipes leave these out by name. They are never loaded here.
+# pytracking's recipes leave these out by name. They are never loaded as fields.
 _NEVER_LOADED = ("settings", "constructor", "net_type", "actor_type", "net_info")
 
 
@@ -26,9 +29,14 @@ def reload(
     parts: Mapping[str, Any],
     loaded: Loaded,
     fields: Collection[str] | None,
-    ignore_fields: Collection[str],
+    ignore_fields: Collection[str] | None,
+    intervals: Mapping[str, int],
 ) -> int | None:
-    """Load the chosen parts. Returns the finished epochs, if they are among the fields."""
+    """Load the chosen parts. Returns the finished epochs, if they are among the fields.
+
+    `intervals` has each loader's `epoch_interval`.
+    """
+    epoch = finished_epochs(loaded)
     present = [*parts, EPOCH]
     ignored = _fields(ignore_fields, [*present, "scheduler", *_NEVER_LOADED])
     wanted = present if fields is None else _fields(fields, [*present, *_NEVER_LOADED])
@@ -43,11 +51,10 @@ def reload(
         load_net(parts["net"], loaded)
     for field, state in found.items():
         if field != "net":
-            state = _finished_epochs(state) if field == "stats" else state
+            state = _histories(state, epoch, intervals) if field == "stats" else state
             load_into(parts[field], state, field, ())
     if EPOCH not in wanted:
         return None
-    epoch: int = loaded["trainer"][EPOCH] if "trainer" in loaded else loaded.epoch
     if "scheduler" in parts and "scheduler" not in found:
         _advance(parts["scheduler"], epoch, rates_are_loaded="optimizer" in found)
     return epoch
@@ -67,7 +74,17 @@ def load_net(net: nn.Module, loaded: Loaded) -> None:
     put_weights(net, weights, origin(loaded.path, field))
 
 
-def _fields(given: Collection[str], known: list[str]) -> list[str]:
+def load_attributes(net: nn.Module, loaded: Loaded, with_constructor: bool) -> None:
+    """Give the network the `info`, and if asked the `constructor`, that pytracking's have."""
+    attributes = vars(unwrap(net))
+    record = loaded._constructors.get("net") or {}
+    if with_constructor and ConstructorKey.FUNCTION in record:
+        attributes["constructor"] = live_constructor(record)
+    if (info := record.get(ConstructorKey.INFO, loaded.get("net_info"))) is not None:
+        attributes["info"] = info
+
+
+def _fields(given: Collection[str] | None, known: list[str]) -> list[str]:
     names = [given] if isinstance(given, str) else list(given or ())
     names = ["scheduler" if name == "lr_scheduler" else name for name in names]
     for name in names:
@@ -77,15 +94,33 @@ def _fields(given: Collection[str], known: list[str]) -> list[str]:
     return names
 
 
-def _finished_epochs(stats: Mapping[str, Any]) -> dict[str, Any]:
+def _histories(
+    stats: Mapping[str, Any], epoch: int, intervals: Mapping[str, int]
+) -> dict[str, Any]:
     """Keep only the histories, since the epoch that a checkpoint interrupts is begun anew."""
     return {
-        loader: {
-            name: {"history": list(average["history"]), "epochs": list(average.get("epochs", ()))}
-            for name, average in (averages or {}).items()
-        }
+        loader: _with_epochs(averages or {}, epoch, intervals.get(loader, 1))
         for loader, averages in stats.items()
     }
+
+
+def _with_epochs(averages: Mapping[str, Any], epoch: int, interval: int) -> dict[str, Any]:
+    """Say which epochs each of a loader's histories holds, which pytracking's files do not.
+
+    A history ends with the loader's latest pass. It is short if its name first appeared later.
+    """
+    lengths = [len(each["history"]) for n, each in averages.items() if LEARNING_RATE not in n]
+    passes = max(lengths, default=0)
+    if passes and passes != epoch // interval:  # The loader had another interval then.
+        interval = max(epoch // passes, 1)
+    found = {}
+    for name, average in averages.items():
+        history, epochs = list(average["history"]), list(average.get("epochs", ()))
+        every = 1 if LEARNING_RATE in name else interval
+        last = epochs[0] - every if epochs else epoch - epoch % every
+        earlier = [last - every * back for back in reversed(range(len(history) - len(epochs)))]
+        found[name] = {"history": history, "epochs": earlier + epochs}
+    return found
 
 
 def _advance(scheduler: Any, epoch: int, rates_are_loaded: bool) -> None:

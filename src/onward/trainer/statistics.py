@@ -9,6 +9,8 @@ from onward import format
 from onward.config.settings import Goal
 from onward.errors import UsageError, suggestion
 
+LEARNING_RATE = "LearningRate/group"  # followed by the number of the optimizer's group
+
 
 @dataclass
 class Average:

@@ -10,17 +10,37 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from onward.errors import OnwardError, UsageError, announce, describe, printable
+from onward.errors import CheckpointError, OnwardError, UsageError, announce, describe, printable
 from onward.format import Event
 from onward.loop.loader import Loader
 from onward.runs.paths import BEST
+from onward.state.objects import class_name
 from onward.step.result import Result
 from onward.step.update import Clip
+from onward.store.select import Choice
 from onward.tensors.torch_private import BatchNorm
 from onward.trainer.actor import modules_of
-from onward.trainer.arguments import check_parts, option, run_for, take_over
-from onward.trainer.checkpoints import reload
-from onward.trainer.statistics import Interval, Monitor, Statistics, is_kept, stages_of, whole
+from onward.trainer.arguments import (
+    check_parts,
+    in_order,
+    option,
+    run_for,
+    take_over,
+    workspace_folder,
+)
+from onward.trainer.checkpoints import load_attributes, reload
+from onward.trainer.statistics import (
+    LEARNING_RATE,
+    Interval,
+    Monitor,
+    Statistics,
+    is_kept,
+    stages_of,
+    whole,
+)
+from onward.weights import pytracking_files
+from onward.weights.export import export
+from onward.weights.sources import read_source
 from onward.worker.load import load
 from onward.worker.run import Run, core_of
 
@@ -62,6 +82,10 @@ def _follows_interrupt(error: BaseException | None) -> bool:
     return error is not None
 
 
+def _epoch_name(epoch: int) -> str:
+    return f"epoch-{epoch:04d}"
+
+
 class Trainer:
     """Trains by epochs: every loader that is due, then the scheduler, checkpoints and patience."""
 
@@ -81,20 +105,20 @@ class Trainer:
         print_interval: int | None = None,
         print_stats: Collection[str] | None = None,
         freeze_backbone_bn_layers: bool = False,
+        lr_scheduler: Any = None,
     ) -> None:
+        scheduler, settings = in_order(scheduler, settings, lr_scheduler)
         check_parts(actor, scheduler, freeze_backbone_bn_layers)
         self._stages = stages_of(checkpoint_interval)
         self._patience = None if early_stop is None else whole("early_stop", early_stop, 0)
         self.run = run_for(settings)
         self.device = self.run.device
-        self.settings = settings = self.run.config if settings is None else settings
+        self.settings = self.run.config if settings is None else settings
         self.actor, self.optimizer, self.scheduler = actor, optimizer, scheduler
         self.loaders = take_over(self.run, loaders)
         self.stats = Statistics({loader.name: {} for loader in self.loaders})
-        self._clip, self._count = option(clip, settings, "grad_clip_max_norm"), count
-        self._print_stats = option(print_stats, settings, "print_stats")
-        print_interval = option(print_interval, settings, "print_interval", 10)
-        self._print_interval = whole("print_interval", print_interval, 0)
+        self._count, self._given = count, (clip, print_stats, print_interval)
+        self._read_settings()
         self._freezes_backbone = freeze_backbone_bn_layers
         self._monitor = self._choose_monitor(monitor)
         # The finished epochs, and how many those were when each call of `train` began.
@@ -109,13 +133,38 @@ class Trainer:
         """The current epoch, counted from 1; between epochs, how many are finished."""
         return int(self._progress["epoch"]) + self._in_epoch
 
+    @property
+    def lr_scheduler(self) -> Any:
+        """The scheduler, under pytracking's name for it."""
+        return self.scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        check_parts(self.actor, scheduler, freezes_backbone=False)
+        if scheduler is not None:
+            core_of(self.run).tracked.add("scheduler", scheduler, may_replace=True)
+            self._parts["scheduler"] = scheduler
+        self.scheduler = scheduler
+
+    def update_settings(self, settings: Any = None) -> None:
+        """Read the settings again after a change, or take others. Arguments still beat them."""
+        if settings is not None:
+            self.settings = settings
+        self._read_settings()
+
+    def _read_settings(self) -> None:
+        clip, print_stats, print_interval = self._given
+        self._clip = option(clip, self.settings, "grad_clip_max_norm")
+        self._print_stats = option(print_stats, self.settings, "print_stats")
+        print_interval = option(print_interval, self.settings, "print_interval", 10)
+        self._print_interval = whole("print_interval", print_interval, 0)
+
     def train(self, max_epochs: int, load_latest: bool = False, fail_safe: bool = True) -> None:
         """Train until `max_epochs` are finished. A run always goes on from where it stands."""
         max_epochs = whole("max_epochs", max_epochs, 0)
         self._restore()
-        attempt = core_of(self.run).attempt
-        if load_latest and not (self.run.step or attempt.supervised or attempt.settings.dir):
-            announce("this is a new run. To go on with one, use onward resume or start(dir=...)")
+        if load_latest and not (self.run.step or self.epoch):
+            self._explain_new_run()
         starts = self._progress["starts"]
         if len(starts) == self._calls:
             starts.append(self.epoch)
@@ -125,6 +174,17 @@ class Trainer:
         else:
             self._train(epochs)
         self._calls += 1
+
+    def _explain_new_run(self) -> None:
+        """Tell someone who has asked for `load_latest` what there may be to go on from."""
+        attempt, folder = core_of(self.run).attempt, workspace_folder(self.settings)
+        if folder and any(folder.glob(f"*{pytracking_files.SUFFIX}")):
+            attempt.say(
+                f"this is a new run. To go on from pytracking's files, call "
+                f"load_checkpoint({str(folder)!r}) before train"
+            )
+        elif not (attempt.supervised or attempt.settings.dir):
+            announce("this is a new run. To go on with one, use onward resume or start(dir=...)")
 
     def _train(self, epochs: int) -> None:
         for _ in self.run.epochs(epochs):
@@ -166,16 +226,36 @@ class Trainer:
                     self._print(loader, f", batch {loader.position + 1}", terms, began)
         self._print(loader, "", terms, began)
 
+    def save_checkpoint(self) -> None:
+        """Keep the present state for good, as `epoch-0005`. All ranks call this together.
+
+        Where the settings name pytracking's workspace, the network is written there too, as the
+        file that its trackers and `load_pretrained` read.
+        """
+        self._restore()
+        core, name = core_of(self.run), _epoch_name(self.epoch)
+        self.run.save(name)
+        if not (folder := workspace_folder(self.settings)) or core.attempt.is_resuming:
+            return
+        if trouble := core.snapshots.flush():
+            raise CheckpointError(f"Cannot save {name}: {trouble}.")
+        if self.run.rank == 0:
+            loaded = read_source(self.run.dir, Choice(name), pytracking_files.needed_fields)
+            stem = f"{class_name(self.actor.net)}_ep{self.epoch:04d}"
+            export(loaded, "net", folder / f"{stem}{pytracking_files.SUFFIX}")
+
     def load_checkpoint(
         self,
         checkpoint: str | os.PathLike[str] | int | None = None,
         fields: Collection[str] | None = None,
-        ignore_fields: Collection[str] = (),
+        ignore_fields: Collection[str] | None = (),
+        load_constructor: bool = False,
         **choice: Any,
     ) -> bool:
         """Load a run, a checkpoint or a file; by default this run's newest, or else its epoch.
 
-        `choice` is `name`, `epoch` or `step`, as for `onward.load`. Returns whether there was
+        `choice` is `name`, `epoch` or `step`, as for `onward.load`. With `load_constructor`, the
+        network takes over the source's record of how it was built. Returns whether there was
         anything to load.
         """
         self._restore()
@@ -184,7 +264,10 @@ class Trainer:
         if isinstance(checkpoint, int):
             checkpoint, choice = None, {"epoch": checkpoint}
         source = self.run.dir if checkpoint is None else checkpoint
-        epoch = reload(self._parts, load(source, **choice), fields, ignore_fields)
+        loaded = load(source, **choice)
+        intervals = {each.name: getattr(each, "epoch_interval", 1) for each in self.loaders}
+        epoch = reload(self._parts, loaded, fields, ignore_fields, intervals)
+        load_attributes(self.actor.net, loaded, load_constructor)
         if epoch is not None:
             self._progress["epoch"] = epoch
         return True
@@ -250,7 +333,7 @@ class Trainer:
     def _end_epoch(self) -> None:
         self._progress["epoch"] += 1
         groups = enumerate(self.optimizer.param_groups)
-        rates = {f"LearningRate/group{number}": float(group["lr"]) for number, group in groups}
+        rates = {f"{LEARNING_RATE}{number}": float(group["lr"]) for number, group in groups}
         training = {loader.name for loader in self.loaders if loader.training}
         logged: dict[str, object] = {"epoch": self.epoch}
         for name in self.stats:
@@ -284,7 +367,7 @@ class Trainer:
         if self.epoch == self._progress["starts"][self._calls]:
             return
         if is_kept(self._stages, self.epoch):
-            self.run.save(f"epoch-{self.epoch:04d}")
+            self.run.save(_epoch_name(self.epoch))
         history = self._watched()
         is_best = self._monitor and history and self._monitor.since_best(history) == 0
         if is_best and not core_of(self.run).attempt.settings.best:  # --best has the last word.

@@ -22,14 +22,6 @@ from onward.store.foreign.pickles import Reference, StandIn
 Record = dict[str, Any]
 
 
-def from_pytracking(constructor: Any) -> Record | None:
-    """Translate pytracking's `NetConstructor` into a record."""
-    match constructor:
-        case {"fun_name": str(name), "args": [*args], "kwds": dict(kwargs)}:
-            return {"name": name, "kind": "model", "args": args, "kwargs": kwargs}
-    return None
-
-
 def from_ritm(config: Any) -> Record | None:
     """Translate RITM's config into a record.
 

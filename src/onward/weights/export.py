@@ -1,7 +1,6 @@
 """Writes a module's weights as a plain file that needs no Onward to read."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import safetensors
@@ -10,20 +9,22 @@ import torch
 
 from onward.errors import BAD_PATH, OnwardError, UsageError
 from onward.runs import durable
+from onward.weights import keras_files, pytracking_files
 from onward.weights.fit import Weights
-from onward.weights.keras_files import SUFFIX, write_keras_file
+from onward.weights.sources import Loaded, weights_of
+
+_SUFFIXES = (".safetensors", ".pt", ".pth", pytracking_files.SUFFIX, keras_files.SUFFIX)
 
 
-def export(weights: Weights, path: Path) -> None:
-    """Write the weights whole or not at all, in the format that the file's name says."""
-    write = writer_for(path)
+def export(loaded: Loaded, field: str, path: Path) -> None:
+    """Write a module's weights whole or not at all, in the format that the file's name says."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.touch()
             mode = draft.stat().st_mode  # safetensors would leave the file to its owner alone
-            write(weights, draft)
+            _write(loaded, field, path.name, draft)
             draft.chmod(mode)
             durable.sync(draft)
             durable.rename(draft, path)
@@ -35,15 +36,25 @@ def export(weights: Weights, path: Path) -> None:
         raise kind(f"Cannot write {path}: {reason}. Make room, or choose another.") from None
 
 
-def writer_for(path: Path) -> Callable[[Weights, Path], None]:
-    if path.name.endswith(SUFFIX):
-        return write_keras_file
-    if path.suffix not in (".safetensors", ".pt", ".pth"):
+def check_format(path: Path) -> None:
+    """Refuse a name that says no format, before a large source is read."""
+    if not path.name.endswith(_SUFFIXES):
         raise UsageError(
             f"Cannot export to {path}. End the name in .safetensors, .pt or .pth, "
-            f"or for Keras in {SUFFIX}."
+            f"for pytracking in {pytracking_files.SUFFIX}, or for Keras in {keras_files.SUFFIX}."
         )
-    return _write_safetensors if path.suffix == ".safetensors" else _write_torch
+
+
+def _write(loaded: Loaded, field: str, name: str, path: Path) -> None:
+    weights = weights_of(loaded)[field]
+    if name.endswith(pytracking_files.SUFFIX):
+        pytracking_files.write_pytracking_file(loaded, field, path)
+    elif name.endswith(keras_files.SUFFIX):
+        keras_files.write_keras_file(weights, path)
+    elif name.endswith(".safetensors"):
+        _write_safetensors(weights, path)
+    else:
+        _write_torch(weights, path)
 
 
 def _write_torch(weights: Weights, path: Path) -> None:

@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError, UsageError, announce, suggestion
-from onward.format import Tree
+from onward.format import Extras, Tree
 from onward.runs.find import LATEST
 from onward.runs.paths import STATE_FILE
+from onward.state.constructors import from_pytracking
 from onward.state.decode import Decoder
 from onward.state.encode import Encoder
 from onward.state.file import StateFile, StoredStateFile
 from onward.state.optimizer_state import read_other_shares
 from onward.store.audit import identity
 from onward.store.checkpoints import read_manifest
-from onward.store.foreign import folders, pretrained
+from onward.store.foreign import folders, outputs, pretrained
 from onward.store.select import Choice, choose_checkpoint, holds_other_files
 from onward.tensors.modules import with_plain_keys
-from onward.weights.constructors import from_pytracking, from_ritm
+from onward.weights.constructors import from_ritm
 from onward.weights.fit import Weights, is_weights, plain_weights
 from onward.weights.keras_files import SUFFIX, read_keras_file
 from onward.weights.torch_files import read_file
@@ -41,6 +42,7 @@ class Loaded(dict[str, Any]):
     path: Path
     _modules: list[str]  # the fields that are a module's weights
     _constructors: dict[str, dict[str, Any] | None]  # by field
+    _classes: dict[str, Any]  # the name of each field's class, where the source has it
 
 
 def read_source(source: Path, choice: Choice, select: Select) -> Loaded:
@@ -57,7 +59,7 @@ def read_source(source: Path, choice: Choice, select: Select) -> Loaded:
         folders.step_of(file) is None for file in folders.files_in(source)
     ):
         raise UsageError(f"The files in {source} are not named by step. Give an epoch or a name.")
-    *others, last = folders.choose_files(source, **vars(choice))
+    *others, last = outputs.choose_files(source, **vars(choice))
     for path in others:
         try:
             return _read_foreign(path, select)
@@ -86,7 +88,8 @@ def read_checkpoint(folder: Path, select: Select) -> Loaded:
     state_file = StoredStateFile(folder / STATE_FILE)
     tree = state_file.tree
     decoder = Decoder(tree, state_file.tensor, None)
-    modules = list(decoder.decode(tree[Tree.EXTRAS])["hidden"])
+    extras = decoder.decode(tree[Tree.EXTRAS])
+    modules = list(extras["hidden"])
     fields = select(list(tree[Tree.OBJECTS]), modules)
     loaded = Loaded({field: decoder.decode(tree[Tree.OBJECTS][field]) for field in fields})
     for field in fields:
@@ -97,6 +100,7 @@ def read_checkpoint(folder: Path, select: Select) -> Loaded:
     loaded.state = decoder.decode(tree[Tree.VALUES])
     loaded.step, loaded.epoch, loaded.path = manifest.step, manifest.epoch, folder
     loaded._modules = [field for field in modules if field in loaded]
+    loaded._classes = extras.get(Extras.CLASSES, {})
     records = tree[Tree.CONSTRUCTORS]
     loaded._constructors = {field: decoder.decode(records[field]) for field in records}
     return loaded
@@ -156,6 +160,7 @@ def _read_foreign(path: Path, select: Select) -> Loaded:
     noted = pretrained.trainer_state(path).get("epoch")  # with a fraction, in mid-epoch
     loaded.epoch = _count(values.get("epoch"), folders.epoch_of(path), noted)
     loaded._modules = [WHOLE_FILE] if is_plain else [key for key in modules if key in loaded]
+    loaded._classes = {"net": values.get("net_type")}
     loaded._constructors = {
         "net": from_pytracking(values.get("constructor")),
         "state_dict": from_ritm(values.get("config")),
@@ -168,6 +173,12 @@ def _count(*candidates: Any) -> int:
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
             return int(candidate)
     return 0
+
+
+def finished_epochs(loaded: Loaded) -> int:
+    """Return the epoch as `onward.Trainer` counts it, which may have gone on from another run's."""
+    progress = loaded.get("trainer")
+    return _count(progress.get("epoch") if isinstance(progress, Mapping) else None, loaded.epoch)
 
 
 def only_modules(fields: list[str], modules: list[str]) -> list[str]:
