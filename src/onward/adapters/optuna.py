@@ -59,7 +59,8 @@ class _Log:
         """Return what earlier attempts have written, by trial. Each fork reads it anew."""
         folder = SweepFolder.path or os.environ.get(FIRST_RUN_VARIABLE)
         if folder and self._source != (source := (os.getpid(), Path(folder))):
-            self._source, found = source, defaultdict(list)
+            self._source = source
+            found: dict[int, list[Entry]] = defaultdict(list)
             for entry in read_entries(RunPaths(Path(folder)).trials):
                 found[entry.get(TrialKey.TRIAL, -1)].append(entry)
             self._earlier = dict(found)
