@@ -15,6 +15,6 @@ TOPICS = [
     "views",
 ]
 
-for topic in sys.argv[1:] or [*TOPICS, "gauntlet", "soak"]:
+for topic in sys.argv[1:] or [*TOPICS, "mirror", "gauntlet", "soak"]:
     print(f"\n## {topic}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{topic}"], check=True)

@@ -109,6 +109,11 @@ class Event:
     REDONE: Final = "redone"
     REQUEUE: Final = "requeue"
     MOVED: Final = "moved"
+    # For `--mirror`.
+    FETCHED: Final = "fetched"
+    MIRRORED: Final = "mirrored"
+    MIRROR_FAILED: Final = "mirror_failed"
+    MIRROR_RESTORED: Final = "mirror_restored"
     RECOVERED: Final = "recovered"
     # How a launch ended. These are also the values of `state` in `run.json`.
     FINISHED: Final = "finished"
@@ -748,6 +753,35 @@ HARDWARE = Fields(
 )
 GPU_COLUMNS: Final = ("name", "memory", "driver")
 SOURCES = Fields(folder="folder", complete="complete", checksums="files")
+
+# A mirror.
+
+PIECE_SIZE: Final = 8 << 20
+
+
+class MirrorKey:
+    """The keys of a mirror's objects, or what they begin with."""
+
+    HEAD: Final = "head"
+    FILES: Final = "files"
+    INDEXES: Final = "indexes"
+    INDEX: Final = "indexes/index.json"
+    TRIALS: Final = "trials"  # only for a moment, at the start of a launch
+
+
+MIRROR_HEAD = Fields(
+    turn="turn",
+    token="holder",
+    host="host",
+    pid="pid",
+    pid_space="pid_space",
+    writes="writes",
+    indexes="indexes",
+)
+MIRROR_INDEX = Fields(
+    created="created", files="files", checkpoints="checkpoints", program="program"
+)
+MIRROR_FILE = Fields(stem="key", size="bytes", modified="modified", pieces="pieces")
 
 # `journal.jsonl`.
 

@@ -53,7 +53,7 @@ def command(
         raise UsageError("Give one file to write, such as model.safetensors or model.pt.")
     target = Path(str(file or output)).expanduser().absolute()
     spec, choice = split_source(source, Choice(name, epoch, step))
-    place = locate(spec, root)
+    place = locate(spec, root, choice)
     # Not at the top, since `onward --help` imports every command.
     from onward.weights.export import check_format, export
     from onward.weights.pytracking_files import needed_fields

@@ -14,6 +14,7 @@ from onward.format import RunState
 from onward.report.terminal import heading, print_lines, with_only_colours
 from onward.runs.logs import Line, LogReader, attempts_logged
 from onward.runs.paths import RunPaths
+from onward.runs.remote import is_url
 from onward.runs.status import read_status
 
 
@@ -38,6 +39,8 @@ def command(
 
     RUN is a path, a number, a prefix, a name or `latest`, which is the default.
     """
+    if follow and is_url(run):
+        raise UsageError("A mirror's logs cannot be followed. Leave out --follow.")
     folder, name = locate(run, root)
     paths = RunPaths(folder)
     if not (follow and read_status(folder).state == RunState.RUNNING and not rank):

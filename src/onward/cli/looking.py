@@ -14,6 +14,7 @@ from onward.report.listing import run_name
 from onward.runs.find import LATEST, all_runs, find_run, runs_root
 from onward.runs.paths import RunPaths
 from onward.runs.places import refuse_url
+from onward.runs.remote import Extent, is_url, local_copy
 
 
 class LocalPath(click.Path):
@@ -49,6 +50,8 @@ def root_of(given: Path | None) -> Path:
 
 def locate(spec: str, root: Path | None) -> tuple[Path, str]:
     """Return the folder of the run that `spec` names, and what to call the run."""
+    if is_url(spec):
+        return local_copy(spec, Extent.OUTLINE), spec
     paths = RunPaths(Path(os.path.abspath(os.path.expanduser(spec))))
     # A run that has lost its record can still be looked at.
     has_journal = spec and os.path.isfile(paths.journal)

@@ -34,7 +34,7 @@ def command(run: str, step: int, debug: bool, root: Path | None) -> int:
 
     RUN is a path, a number, a prefix, a name or `latest`, which is the default.
     """
-    folder = find_run(run, root).absolute()
+    folder = find_run(run, root, step).absolute()
     if (found := read_membership(folder)) and (found.trial or found.number):
         raise UsageError(
             f"{folder} is one of several runs that its script makes, and the script cannot be "

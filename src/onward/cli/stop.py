@@ -7,10 +7,11 @@ from pathlib import Path
 import click
 
 from onward.cli.looking import complete_run, json_option, locate, root_option
-from onward.errors import FAILED, OnwardError, announce, printable
+from onward.errors import FAILED, OnwardError, UsageError, announce, printable
 from onward.format import RunState
 from onward.report.listing import listed
 from onward.report.terminal import print_json, print_lines
+from onward.runs.remote import is_url
 from onward.runs.status import DAMAGED, DEAD, RunStatus, read_status
 
 _POLL = 0.1  # seconds
@@ -26,6 +27,8 @@ def command(run: str, wait: bool, root: Path | None, as_json: bool) -> int:
 
     RUN is a path, a number, a prefix, a name or `latest`.
     """
+    if is_url(run):
+        raise UsageError("A run cannot be stopped through its mirror. Do that on its machine.")
     folder, name = locate(run, root)
     first = status = read_status(folder)
     # Also if it seems dead: a launch that is merely silent will see it, and a new one drops it.

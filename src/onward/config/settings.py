@@ -11,6 +11,7 @@ from onward.errors import UsageError, suggestion
 
 AUTO = "auto"
 TORCH, TENSORFLOW = "torch", "tf"
+MIRROR_SCHEMES = ("s3", "gs", "az", "file")
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,20 @@ def _hang_timeout(value: object) -> float:
     return float("inf") if str(value).lower() in ("off", "false") else parse_duration(value)
 
 
+def mirror_url(value: object) -> str | None:
+    """Check a mirror's URL. It is stored with the run, so it must have no room for a credential."""
+    if str(value).lower() in ("off", "false"):
+        return None
+    url = str(value).rstrip("/")
+    in_bucket = r"(s3|gs|az)://[\w.-]+(/[^/?#\x00-\x1f]+)*"
+    if not re.fullmatch(rf"{in_bucket}|file://(/[^/?#\x00-\x1f]+)+", url) or "/../" in f"{url}/":
+        raise ValueError(
+            "s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///PATH, "
+            "with any keys in the environment"
+        )
+    return url
+
+
 def _setting(default: object, parse: Callable[[object], object], shape: str, summary: str) -> Any:
     """Make a field of `Settings`. `shape` names the flag's value in the help; a switch has none."""
     return field(default=default, metadata={"parse": parse, "shape": shape, "summary": summary})
@@ -232,6 +247,9 @@ class Settings:
         "Take part in Transformers', Lightning's and Keras's loops. Default: auto.",
     )
     keep: int | None = _setting(3, _keep, "N", "How many checkpoints stay, or all. Default: 3.")
+    mirror: str | None = _setting(
+        None, mirror_url, "URL", "Keep a copy of the run at s3://, gs://, az:// or file://, or off."
+    )
     best: Goal | None = _setting(  # noqa: RUF009
         None, _goal, "METRIC:min|max", "Keep the weights with the best value of a metric."
     )
@@ -303,4 +321,6 @@ def _parse(name: str, value: object) -> Any:
     try:
         return _FIELDS[name].metadata["parse"](value)
     except ValueError as expected:
+        if name == "mirror":  # It may hold a key, and messages end up in logs.
+            value = re.sub(r"(?<=//).*(?=@)|(?<=\?).*", "...", str(value))
         raise UsageError(f"{flag(name)} is {value!r}; expected {expected}.") from None

@@ -50,6 +50,8 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
         if not program.may_fit:
             _name_idle_settings(supervisor)
     if not (pattern := command.options.get(JobOption.CHECKPOINTS)):
+        if supervisor.open_run.mirror and not program.uses_onward:
+            supervisor.say("the mirror gets only the run folder, unless --checkpoints names more")
         supervisor.run(_PlainTask(program, supervisor))
         return
     first, second = Path(pattern), Path(command.words[0])
@@ -62,6 +64,8 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
 
 def _name_idle_settings(supervisor: Supervisor) -> None:
     settings, effective = supervisor.open_run.settings_with({}), FOR_ANY_PROGRAM | _FOR_ITS_RANKS
+    if settings.mirror:
+        effective |= {"mirror", "keep"}
     if idle := [
         flag(each.name)
         for each in fields(Settings)

@@ -20,6 +20,7 @@ from onward.protocol.status import Phase
 from onward.runs.find import LATEST, all_runs, runs_root
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
+from onward.runs.remote import discard, is_url
 from onward.store import starting_copy
 from onward.store.checkpoints import Checkpoints
 from onward.store.select import Choice, holds_other_files, locate, split_source
@@ -91,8 +92,15 @@ class StartingWeights:
 
     def _read_source(self, asked: str) -> None:
         spec, choice = split_source(asked, Choice())
-        loaded = read_source(_locate(spec, self._attempt), choice, only_modules)
-        self._fields, self._path = weights_of(loaded), str(loaded.path)
+        place = locate(spec, choice=choice) if is_url(spec) else _locate(spec, self._attempt)
+        try:
+            loaded = read_source(place, choice, only_modules)
+        finally:
+            discard(place)
+        self._fields = weights_of(loaded)
+        self._path = (
+            f"{spec}/{loaded.path.relative_to(place)}" if is_url(spec) else str(loaded.path)
+        )
 
     def _read_copy(self) -> None:
         assert self._beginning

@@ -27,6 +27,7 @@ from onward.runs.lines import Entry
 from onward.runs.logs import attempts_logged
 from onward.runs.paths import STATE_FILE, RunPaths
 from onward.runs.provenance import LaunchPaths
+from onward.runs.remote import is_url
 from onward.runs.secrets import References
 from onward.runs.status import RunStatus, read_status
 from onward.store.checkpoints import Checkpoints, Damaged, read_manifest
@@ -109,6 +110,7 @@ class RunDetails:
     incidents: list[Incident]
     decisions: dict[str, Any]
     kept: list[str]  # the script's variables and attributes that snapshots have held
+    mirror: dict[str, Any] | None  # its `url`, the `step` or `file` it has, and any `outage`
     seconds: dict[str, float]
     launch: dict[str, Any]  # the record of the latest launch that has one
     source: Path | None  # the folder of that launch's source files
@@ -131,6 +133,7 @@ class RunDetails:
             "incidents": [asdict(incident) for incident in self.incidents],
             **self.decisions,
             "kept": self.kept,
+            "mirror": self.mirror,
             "seconds": self.seconds,
             "warnings": self.warnings,
         }
@@ -162,6 +165,7 @@ def read_details(folder: Path, name: str) -> RunDetails:
         incidents=part(lambda: _incidents(status, run), []),
         decisions=part(lambda: _read_decisions(paths), _NO_DECISIONS),
         kept=part(lambda: _kept(paths), []),
+        mirror=None if is_url(name) else part(lambda: _mirror(paths), None),
         seconds=_time_spent(record.seconds, run),
         launch=launch,
         source=source,
@@ -199,6 +203,19 @@ def _incidents(status: RunStatus, run: Listed) -> list[Incident]:
 def _kept(paths: RunPaths) -> list[str]:
     lists = (e.get("names") for e in read_journal(paths.journal) if e["event"] == Event.KEPT)
     return sorted({str(name) for names in lists if isinstance(names, list) for name in names})
+
+
+def _mirror(paths: RunPaths) -> dict[str, Any] | None:
+    """Tell how the run's mirror stood when the journal last spoke of it."""
+    mirror: dict[str, Any] = {"url": None, "step": None, "file": None, "outage": None}
+    for entry in read_journal(paths.journal):
+        if entry["event"] == Event.MIRRORED:
+            mirror = {key: entry.get(key) for key in mirror}
+        elif entry["event"] == Event.MIRROR_FAILED:
+            mirror |= {"url": entry.get("url"), "outage": entry.get("cause")}
+        elif entry["event"] == Event.MIRROR_RESTORED:
+            mirror["outage"] = None
+    return mirror if mirror["url"] else None
 
 
 def _death(status: RunStatus) -> Incident | None:
@@ -306,6 +323,9 @@ def incidents_of(entries: Iterable[Entry], died: Incident | None = None) -> list
     samples: dict[str, int] = {}  # by cause: the index in `found`
     for entry in entries:
         event, step, moment = entry["event"], _whole(entry, "step"), _seconds(entry, "time")
+        if event == Event.FETCHED and unended:  # It is the next launch's first word.
+            found.append(unended)
+            unended = None
         if event == Event.LAUNCH:
             found += [unended] if unended else []
             unended, open_failure = Incident("died", None, moment, _DIED), None
@@ -373,6 +393,10 @@ def _classify(entry: Entry) -> tuple[str, str] | None:
             return "failed save", fact("cause", "")
         case Event.RECOVERED:
             return "changed", f"{fact('file')} was {fact('cause')}"
+        case Event.MIRROR_FAILED:
+            return "mirror outage", fact("cause", "")
+        case Event.FETCHED:
+            return "fetched", f"from {fact('url')}"
         case Event.MOVED:
             return "changed", f"folder: {fact('old')} -> {fact('new')}"
         case Event.CHANGED:

@@ -11,6 +11,7 @@ from typing import Any
 from onward.format import Event
 from onward.report.terminal import STATE_COLOURS, Cell, Column, age, number, table
 from onward.runs.lines import parse_line
+from onward.runs.remote import is_url
 from onward.runs.series import split_name
 from onward.runs.status import RunStatus
 
@@ -79,7 +80,7 @@ def listed(status: RunStatus, name: str) -> Listed:
     record = status.record
     return Listed(
         name=name,
-        path=str(status.paths.root),
+        path=name if is_url(name) else str(status.paths.root),
         state=status.state,
         kind=record.command.kind,
         has_steps=bool(record.fixed or record.step),

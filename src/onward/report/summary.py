@@ -73,6 +73,11 @@ def _overview(details: RunDetails) -> Iterator[str]:
             "command": details.command or "(interactive)",
             "folder": run.path,
         }
+        if mirror := details.mirror:
+            has = mirror["file"] or "no checkpoint yet"
+            has = has if mirror["step"] is None else f"step {mirror['step']}"
+            outage = f"; it cannot be updated: {mirror['outage']}" if mirror["outage"] else ""
+            facts["mirror"] = f"{mirror['url']} has {has}{outage}"
         if details.mismatch:
             facts["mismatch"] = details.mismatch
         if run.state in _RESUMABLE and details.command:

@@ -17,6 +17,7 @@ from onward.errors import UsageError, logger, suggestion
 from onward.runs import durable
 from onward.runs.paths import RunPaths
 from onward.runs.places import refuse_url
+from onward.runs.remote import Extent, is_url, local_copy
 
 _log = logger(__name__)
 
@@ -193,11 +194,14 @@ def _link_count(run: Path) -> int:
     return sum(folder.is_symlink() for folder in (run, *run.parents))
 
 
-def find_run(spec: str, root: Path | None = None) -> Path:
+def find_run(spec: str, root: Path | None = None, step: int | None = None) -> Path:
     """Return the one run that a path, number, prefix, name or `latest` means.
 
-    All but a path may follow a family or a model, as in `unet/7` or `unet/latest`.
+    All but a path may follow a family or a model, as in `unet/7` or `unet/latest`. A mirror's URL
+    gives a temporary copy, with the last checkpoint up to `step`, or else the newest.
     """
+    if is_url(spec):
+        return local_copy(spec, Extent.STATE, {"step": step})
     path = Path(os.path.abspath(os.path.expanduser(spec)))
     if spec and _is_run(path):
         return path

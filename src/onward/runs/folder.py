@@ -68,7 +68,7 @@ class RunFolder:
         self._tree = self.references.in_config(launch.saved_tree)
         self._stored_before: set[str] = set()  # secrets that an earlier release has stored
         self._following = threading.Lock()
-        self._is_closed = False
+        self.is_closed = False
         self._has_written_config = False
         self.say = say
         self._updating = threading.Lock()
@@ -300,7 +300,7 @@ class RunFolder:
         goes on in a new one beside it. Raises an `OSError` if that cannot be made.
         """
         with self._following:
-            if self._is_closed:
+            if self.is_closed:
                 return
             found = self.handle.find()
             if not found or not self._lock.is_held:
@@ -393,5 +393,5 @@ class RunFolder:
         self.journal.write(state, step=self.record.step, **facts)
         self.update(state=state)
         with self._following:
-            self._is_closed = True
+            self.is_closed = True
             self._lock.release()

@@ -70,11 +70,17 @@ class Launch:
         """Return the settings that someone chose. Flags and files beat the script's keywords."""
         return tidy(keywords) | tidy(self._resolved.get(SETTINGS_SECTION) or {})
 
+    def numbered_runs(self, keywords: Mapping[str, object]) -> Path:
+        """Return the folder that holds this script's numbered runs."""
+        root = self.given(keywords).get("root")
+        return model_folder(
+            self.script, runs_root(self.config, root if root is None else str(root))
+        )
+
     def make_numbered_folder(self, keywords: Mapping[str, object]) -> Path:
         """Make the script's next numbered folder, whether or not another was asked for."""
-        given = {name: str(value) for name, value in self.given(keywords).items()}
-        root = runs_root(self.config, given.get("root"))
-        return new_run_folder(model_folder(self.script, root), given.get("name"))
+        name = self.given(keywords).get("name")
+        return new_run_folder(self.numbered_runs(keywords), name if name is None else str(name))
 
     def make_folder(self, keywords: Mapping[str, object]) -> Path:
         """Make the folder that was asked for, or else a new numbered one."""

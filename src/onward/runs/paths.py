@@ -18,6 +18,8 @@ INCOMING = ".incoming-"
 REPLACED = ".replaced-"
 PRUNED = ".pruned-"
 DAMAGED = "damaged-"
+# Begins the name of a folder with what a run had here, while it went on from its mirror elsewhere.
+SUPERSEDED = "superseded-"
 # Begins the name of a file that marks a folder as half moved, where folders cannot be renamed.
 MOVING = ".moving-"
 
@@ -106,6 +108,11 @@ class RunPaths:
     def in_flight(self) -> Path:
         """Names the piece being computed, where a kill for memory would end the whole launch."""
         return self.root / ".in-flight"
+
+    @property
+    def mirror_scratch(self) -> Path:
+        """Holds files on their way from or to the mirror."""
+        return self.root / ".mirror"
 
     @property
     def checkpoints(self) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 from onward.errors import CheckpointError, UsageError, announce, suggestion
 from onward.runs.find import LATEST, find_run
 from onward.runs.paths import BEST, MANIFEST, STATE_FILE, RunPaths, step_of
+from onward.runs.remote import Extent, is_url, local_copy
 from onward.store.audit import Moved, verify_in_place
 from onward.store.checkpoints import Checkpoints, Damaged, Manifest, read_manifest
 from onward.store.foreign import folders as other_tools
@@ -53,8 +54,14 @@ def split_source(source: Source, choice: Choice) -> tuple[str, Choice]:
     return location, Choice(name=word)
 
 
-def locate(spec: str, root: Path | None = None) -> Path:
-    """Find the file or folder that holds the checkpoints. A path beats a run's number or name."""
+def locate(spec: str, root: Path | None = None, choice: Choice | None = None) -> Path:
+    """Find the file or folder that holds the checkpoints. A path beats a run's number or name.
+
+    A mirror's URL gives a temporary copy. With a `choice`, only that checkpoint is downloaded.
+    """
+    if is_url(spec):
+        extent = Extent.CHECKPOINT if choice else Extent.WHOLE
+        return local_copy(spec, extent, vars(choice or Choice()))
     path = Path(os.path.abspath(spec))
     if os.path.isfile(path):
         is_part = path.name in (MANIFEST, STATE_FILE) and is_checkpoint(path.parent)
@@ -105,13 +112,14 @@ def choose_checkpoint(
 ) -> tuple[Path, Manifest]:
     """Return a checkpoint of Onward's whose checksums hold: by default, the newest such one."""
     spec, choice = split_source(source, Choice(name, epoch, step))
-    location = locate(spec)
+    location = locate(spec, choice=choice)
     while True:
         with contextlib.suppress(Moved):  # The run goes on, so there is a newer one to look at.
-            return _first_sound(_candidates(location, choice))
+            return _first_sound(candidates(location, choice))
 
 
-def _candidates(location: Path, choice: Choice) -> list[Path]:
+def candidates(location: Path, choice: Choice) -> list[Path]:
+    """List the checkpoints that fit a choice, the best fit first, from their manifests alone."""
     checkpoints = _checkpoints_of(location)
     single = is_checkpoint(location)
     by_step = [location] if single else checkpoints.by_step()
@@ -155,13 +163,13 @@ def _is_at(path: Path, choice: Choice) -> bool:
     return False
 
 
-def _first_sound(candidates: list[Path]) -> tuple[Path, Manifest]:
-    for path in candidates[:-1]:
+def _first_sound(paths: list[Path]) -> tuple[Path, Manifest]:
+    for path in paths[:-1]:
         try:
             return path, verify_in_place(path)
         except Damaged as damage:
             announce(f"checkpoint {path} is damaged: {damage}; trying the one before")
     try:
-        return candidates[-1], verify_in_place(candidates[-1])
+        return paths[-1], verify_in_place(paths[-1])
     except Damaged as damage:
-        raise CheckpointError(f"Checkpoint {candidates[-1]} is damaged: {damage}.") from None
+        raise CheckpointError(f"Checkpoint {paths[-1]} is damaged: {damage}.") from None

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from onward.config.settings import Settings
 from onward.errors import OnwardError, UsageError
@@ -16,6 +16,7 @@ from onward.protocol.messages import FIRST_RUN_VARIABLE, Leak, ResumePoint, RunI
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
 from onward.protocol.store_api import Store
+from onward.protocol.target import calls_start
 from onward.runs.folder import RunFolder
 from onward.runs.journal import read_journal
 from onward.runs.launch import Launch
@@ -26,6 +27,9 @@ from onward.runs.sweep import Place, Sweep, first_run
 from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.store.snapshots import Poisoned, SnapshotFiles, SnapshotStore
 from onward.store.writer import WriterProcess
+
+if TYPE_CHECKING:
+    from onward.mirror.mirror import Mirror
 
 
 class RunView(Protocol):
@@ -45,6 +49,10 @@ class RunView(Protocol):
     @property
     def stop_requested(self) -> bool:
         """Whether `onward stop` has been called."""
+
+    @property
+    def has_lost_lease(self) -> bool:
+        """Whether another launch has taken over the run's mirror."""
 
     @property
     def moves(self) -> int:
@@ -103,8 +111,14 @@ class OpenRun:
     lock.
     """
 
-    def __init__(self, launch: Launch, status: WorkerStatus, say: Callable[[str], None]) -> None:
-        self._launch, self._status, self._say = launch, status, say
+    def __init__(
+        self,
+        launch: Launch,
+        status: WorkerStatus,
+        say: Callable[[str], None],
+        mirror: "Mirror | None" = None,
+    ) -> None:
+        self._launch, self._status, self._say, self.mirror = launch, status, say, mirror
         self._hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
         if self._hash_seed == "random":
             self._hash_seed = str(random.randrange(1 << 32))
@@ -122,7 +136,20 @@ class OpenRun:
         self.states: dict[Place, str] = {}  # in which this launch has left the other runs
         self._finished: dict[Place, tuple[RunInfo, list[Entry]]] = {}  # with their decisions
         self._is_scripts = False  # whether this attempt's script has started the open run
-        self._open(first_run(launch.make_folder({})))
+        self._open(first_run(self._make_folder({})))
+        # Nothing is uploaded from a folder that the script may yet give up for another.
+        if mirror and (
+            "dir" in launch.given({}) or not (launch.script and calls_start(launch.script))
+        ):
+            mirror.follow(self.folder)
+
+    def _make_folder(self, keywords: Mapping[str, object]) -> Path:
+        """Return the folder that the settings ask for, with all that the mirror has of the run."""
+        if self.mirror:
+            root, self._is_new = self.mirror.make_folder(self._launch, keywords)
+        else:
+            root, self._is_new = self._launch.make_folder(keywords), True
+        return root
 
     def _open(self, root: Path) -> None:
         self.folder = RunFolder(root, self._launch, self._say)
@@ -138,6 +165,10 @@ class OpenRun:
     @property
     def stop_requested(self) -> bool:
         return self.status_writer.stop_requested
+
+    @property
+    def has_lost_lease(self) -> bool:
+        return bool(self.mirror and self.mirror.lost)
 
     @property
     def moves(self) -> int:
@@ -216,6 +247,11 @@ class OpenRun:
                 "onward.start was given nodes, but machines meet before their script starts. "
                 "Give --nodes, --node-rank, --host and --port as options, or in a config file."
             )
+        if self.settings_with({}).mirror != self.settings_with(start_request.keywords).mirror:
+            raise UsageError(
+                "onward.start was given mirror, but a run is fetched before its script starts. "
+                "Give --mirror as an option, or in a config file."
+            )
         place = start_request.place
         if not self._is_settled:
             self._is_settled = True
@@ -242,12 +278,22 @@ class OpenRun:
         """Settle on the open folder for the script's first run, unless it is another trial's."""
         is_flag = "dir" in self._launch.given({})
         if not self._sweep.is_free(self.folder.paths.root, start_request.place, is_flag):
+            self._refuse_if_mirrored()
             events = (entry["event"] for entry in read_journal(self.folder.pinned.journal))
             ends = [event for event in events if event in STORED_STATES]
             self.close(ends[-1] if ends else RunState.STOPPED)
             self._open(self._launch.make_numbered_folder(start_request.keywords))
             self.begin_attempt(warm=False)
         self._enter(start_request)
+        if self.mirror:
+            self.mirror.follow(self.folder)
+
+    def _refuse_if_mirrored(self) -> None:
+        if self.mirror:
+            raise UsageError(
+                f"The mirror {self.mirror.url} holds one run, and the script starts another. "
+                "Launch each run by itself, with a URL of its own."
+            )
 
     def _enter(self, start_request: StartRequest) -> None:
         self.place = start_request.place
@@ -257,6 +303,7 @@ class OpenRun:
 
     def _move_on(self, start_request: StartRequest) -> None:
         """Put the open run on disk and close it, and open the one that the script starts."""
+        self._refuse_if_mirrored()
         root = self._sweep.folder_for(start_request.place, self._launch, start_request.keywords)
         state, left = self.states.setdefault(self.place, RunState.STOPPED), self.settled_run_info
         with contextlib.suppress(Poisoned):
@@ -307,11 +354,17 @@ class OpenRun:
             )
         unused = self.folder.paths
         output = unused.log(1).read_bytes() if unused.log(1).exists() else b""
+        if self.mirror:
+            self.mirror.unfollow()
         self.close(RunState.STOPPED)
-        shutil.rmtree(unused.root)
-        with contextlib.suppress(OSError):
-            os.removedirs(unused.root.parent)
-        self._open(self._launch.make_folder(start_request.keywords))
+        if self._is_new:
+            shutil.rmtree(unused.root)
+            with contextlib.suppress(OSError):
+                for parent in unused.root.parents:
+                    if parent.samefile(self._launch.command.cwd):
+                        break
+                    parent.rmdir()
+        self._open(self._make_folder(start_request.keywords))
         self.begin_attempt(warm=False)
         with contextlib.suppress(OSError):
             self.folder.pinned.log(self.folder.journal.attempts).write_bytes(output)

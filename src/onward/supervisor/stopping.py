@@ -86,10 +86,22 @@ class Stopper:
             self.begin(open_run, stop)
         return self.stop.code if self.stop else None
 
+    def is_asked(self, open_run: RunView) -> bool:
+        """Tell whether there is a request to stop, without passing it on."""
+        return bool(self.stop or self._find_request(open_run))
+
+    def signalled(self) -> StopRequest | None:
+        """Return the request that a signal has made, if one has."""
+        if not (asked := self._signals.stop):
+            return None
+        code = exit_code_after(asked)
+        return StopRequest(code, "Ctrl-C" if code == INTERRUPTED else _name_of(asked))
+
     def _find_request(self, open_run: RunView) -> StopRequest | None:
-        if asked := self._signals.stop:
-            code = exit_code_after(asked)
-            return StopRequest(code, "Ctrl-C" if code == INTERRUPTED else _name_of(asked))
+        if stop := self.signalled():
+            return stop
+        if open_run.has_lost_lease:
+            return StopRequest(STOPPED, "another launch, which has taken over the mirror")
         if open_run.stop_requested:
             return StopRequest(STOPPED, "onward stop")
         if (code := max(worker.status.stop for worker in self._workers)) not in (0, REGROUP):

@@ -30,6 +30,7 @@ from onward.supervisor.failures import (
 )
 from onward.supervisor.group import SingleMachine, WorkerGroup
 from onward.supervisor.memory_kills import blame_memory
+from onward.supervisor.mirroring import mirror_of, wait_for_mirror
 from onward.supervisor.open_run import OpenRun
 from onward.supervisor.output import Display
 from onward.supervisor.ranks import coordinator_address
@@ -61,7 +62,8 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
         if address:
             coordinator = Coordinator(worker_group, settings, *address)
             stack.callback(coordinator.close)
-        open_run = OpenRun(launch, worker_group.workers[0].status, worker_group.say)
+        mirror = stack.enter_context(mirror_of(launch, worker_group))
+        open_run = OpenRun(launch, worker_group.workers[0].status, worker_group.say, mirror)
         supervisor = Supervisor(worker_group, open_run, coordinator)
         over = RunOver(FINISHED)
         try:
@@ -249,11 +251,23 @@ class Supervisor:
         if trouble and not failure:
             code, failure = FAILED, Failure(f"The last save failed: {trouble}", 0, ())
         self._reporter.close(is_stopped=not failure and code != FINISHED)
+        if unmirrored := wait_for_mirror(self.open_run, self._worker_group, code):
+            code, cause = unmirrored
+            if code == FAILED and not failure:
+                failure = Failure(cause, 0, ())
+            else:
+                self.say(cause)
         if failure:
-            return code, self._close_failed(failure, over.tries)
-        if code == FINISHED:
-            return code, self._close_finished()
-        return code, self._close_stopped()
+            summary = self._close_failed(failure, over.tries)
+        else:
+            summary = self._close_finished() if code == FINISHED else self._close_stopped()
+        # Once more, for the lines that tell how the launch has ended.
+        if not unmirrored and (
+            unmirrored := wait_for_mirror(self.open_run, self._worker_group, code)
+        ):
+            code, summary = unmirrored
+            self.say(summary)
+        return code, summary
 
     def _close_finished(self) -> str:
         record = self.folder.record

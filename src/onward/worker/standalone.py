@@ -16,7 +16,7 @@ import torch
 
 from onward.config.layers import load_layers
 from onward.config.settings import Settings
-from onward.errors import FAILED, STOPPED, OnwardError, announce
+from onward.errors import FAILED, STOPPED, OnwardError, UsageError, announce
 from onward.format import Event, Fixed, JobKind, RunState
 from onward.loop.core import Core
 from onward.loop.ending import finish_run, leave_run
@@ -141,6 +141,11 @@ class Standalone:
     def _open(
         self, launch: Launch, keywords: Mapping[str, Any], ranks: int
     ) -> tuple[RunInfo, ResumePoint]:
+        if url := Settings.of(launch.given(keywords)).mirror:
+            raise UsageError(
+                f"The mirror {url} is kept by Onward's supervisor. Launch the script with "
+                "`onward run`, or take `mirror` out of its settings."
+            )
         folder = RunFolder(self._sweep.folder_for(self._place, launch, keywords), launch, announce)
         self.store = store = SnapshotStore(folder)
         self._held = folder, store, StatusWriter(folder, store, self.status, supervised=False)

@@ -17,6 +17,7 @@ from onward.runs.find import all_runs, new_run_folder, runs_root
 from onward.runs.launch import Launch
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, read_record
+from onward.runs.remote import is_url
 from onward.store.checkpoints import Checkpoints
 from onward.store.select import Choice, choose_checkpoint, locate, split_source
 from onward.supervisor.supervisor import Supervisor
@@ -114,6 +115,8 @@ def _newest_trained(runs: list[Path], split: str) -> Path:
 def _pinned(source: Any, root: Path, to_checkpoint: bool) -> str:
     """Spell a checkpoint so that it means the same after a restart, as `latest` does not."""
     spec, choice = split_source(source, Choice())
+    if is_url(spec):
+        return str(source)
     place = locate(spec, root)
     if to_checkpoint and RunPaths(place).record.is_file():
         return str(choose_checkpoint(place, **vars(choice))[0])

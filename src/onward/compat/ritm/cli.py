@@ -158,7 +158,7 @@ def _weights_file(source: str, root: Path) -> str:
     """Return the file that `--weights 7` means, if RITM's trainer wrote it. It takes no run."""
     spec, choice = split_source(source, Choice())
     try:
-        place = locate(spec, root)
+        place = locate(spec, root, choice)
     except OnwardError:
         return source  # The function may know what it is.
     if choice.step is not None or not holds_other_files(place):

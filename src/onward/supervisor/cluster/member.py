@@ -261,6 +261,7 @@ class RemoteRun:
 
     stop_requested = False  # Machine 0 looks out for `onward stop`,
     moves, has_lent_path = 0, False  # and for a move of the folder.
+    has_lost_lease = False  # Only machine 0 keeps the mirror.
     is_saving = False
     latest_metrics: Mapping[str, object] = MappingProxyType({})
 
