@@ -404,14 +404,6 @@ def test_a_module_that_holds_parametrizations_can_be_given_their_properties():
     assert torch.equal(layer.weight, weight)
 
 
-def test_a_wrapper_tells_the_order_in_which_its_gradients_came(one_rank):
-    layers = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
-    wrapper = DistributedDataParallel(layers)
-    assert torch_private.gradient_order(wrapper) == []
-    wrapper(torch.ones(1)).backward()
-    assert torch_private.gradient_order(wrapper) == [1, 0]
-
-
 def test_a_loader_takes_its_iterator_from_the_factory_and_keeps_one_for_lasting_workers():
     class Counting(torch_private.LoaderIterator):
         passes = 1

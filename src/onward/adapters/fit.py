@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
+from onward.adapters.buckets import Buckets
 from onward.adapters.patches import Patches
 from onward.adapters.reading import Reading
 from onward.config.settings import Settings, flag
@@ -16,7 +16,6 @@ from onward.format import FitKey, Part
 from onward.loop.core import Core, EndReason, Scope
 from onward.protocol.messages import RankInfo
 from onward.protocol.status import Phase
-from onward.tensors import torch_private
 from onward.tensors.devices import make_deterministic
 from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
 from onward.tensors.memory import apply_cap
@@ -109,7 +108,7 @@ class Fit:
         self._own_checkpoint: list[Any] | None = None
         self._label: str | None = None  # of the epoch's pass, once that has begun
         self._top: dict[str, Any] | None = None
-        self._gradient_order: list[int] = []
+        self._buckets = Buckets(None, 1)
         self._is_replaying = self._has_saved_start = False
         self._number = core.loops_entered  # of this loop
         self._site: object = None
@@ -297,6 +296,8 @@ class Fit:
                 is_taken = is_new and name in core.tracked.objects
                 self.run.track(**{f"trainer.{name}" if is_taken else name: value})
         self.patches.set(script, "asks_for_batches", False)
+        self._buckets = Buckets(self.replica(), self.attempt.group.size)
+        self.patches.callback(self._buckets.close)
         script.data |= watched
         script.ignored[Part.FIT] = ignored
         core.state.add_part(Part.FIT, self, per_rank=True)
@@ -331,7 +332,7 @@ class Fit:
         assert self._label
         done = core.position.step - core.position.epoch_began_at
         is_cut = bool(core.probe and core.probe.ends_pass(done, drives=True))
-        self._note_gradient_order()
+        self._buckets.settle()
         if not core.position.loop_step and not self._has_saved_start:
             # Or a relaunch might take what this fit has saved for the script's starting state.
             core.snapshots.request_save()
@@ -344,7 +345,7 @@ class Fit:
     def end_epoch(self) -> bool:
         """End the epoch, and return whether a probe wants the fit to end here."""
         self.core.end_epoch()
-        self._note_gradient_order()
+        self._buckets.settle()
         return self.core.is_loop_over()
 
     def _replay(self, batches: Iterator[Any]) -> None:
@@ -364,33 +365,6 @@ class Fit:
     def log(self, values: Mapping[str, Any]) -> None:
         """Record those of the trainer's metrics that are single numbers."""
         self.core.log({name: v for name, v in values.items() if name != "step" and _is_scalar(v)})
-
-    # DDP adds gradients up in buckets, which it regroups after its first step. From three ranks up
-    # the sums depend on that, so a resumed wrapper has to be given the grouping beforehand.
-
-    def _note_gradient_order(self) -> None:
-        if not self._gradient_order and (wrapper := self._wrapper_to_regroup()):
-            self._gradient_order = torch_private.gradient_order(wrapper)
-
-    def _regroup(self, order: list[int]) -> None:
-        if order and not self._gradient_order and (wrapper := self._wrapper_to_regroup()):
-            named, left_out = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
-            weights = [each for name, each in named if each.requires_grad and name not in left_out]
-            kept = [
-                weight.grad if weight.grad is None else weight.grad.clone() for weight in weights
-            ]
-            wrapper.reducer.prepare_for_forward()
-            wrapper.reducer.prepare_for_backward([])
-            for number in order:
-                weights[number].backward(torch.zeros_like(weights[number]))
-            self._note_gradient_order()
-            for weight, gradient in zip(weights, kept, strict=True):
-                weight.grad = gradient
-
-    def _wrapper_to_regroup(self) -> Any:
-        wrapper = self.replica() if self.attempt.group.size > 2 else None
-        is_ddp = isinstance(wrapper, DistributedDataParallel)
-        return wrapper if is_ddp and not getattr(wrapper, "static_graph", False) else None
 
     # The state
 
@@ -417,7 +391,7 @@ class Fit:
             FitKey.LOADERS: self.reading.state_dict(),
             FitKey.BATCHES: self.batches,
             FitKey.OWN_CHECKPOINT: self._own_checkpoint,
-            FitKey.GRADIENT_ORDER: self._gradient_order,
+            FitKey.GRADIENT_ORDER: self._buckets.order,
             FitKey.RESULT: self.result,
         }
 
@@ -425,7 +399,7 @@ class Fit:
         if state[FitKey.LOOP] != self._number:  # The end of this fit has not been kept.
             return
         top = None if self._is_replaying else state[FitKey.TOP_OF_EPOCH]
-        self._regroup(state[FitKey.GRADIENT_ORDER])
+        self._buckets.act_out(state[FitKey.GRADIENT_ORDER])
         self.set_trainer_state(state[FitKey.TRAINER])
         self.set_moment(top or state[FitKey.NOW])
         self.batches, self.result = state[FitKey.BATCHES], state[FitKey.RESULT]

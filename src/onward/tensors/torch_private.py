@@ -115,13 +115,6 @@ rebuild_buckets: Callable[[Any], bool] = methodcaller("_rebuild_buckets")
 check_reducer_finalized: Callable[[Any], None] = methodcaller("_check_reducer_finalized")
 
 
-def gradient_order(wrapper: Any) -> list[int]:
-    """Regroup the buckets if that is due, and return the weights' numbers in their new order."""
-    wrapper._has_rebuilt_buckets |= rebuild_buckets(wrapper.reducer)
-    listed = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
-    return [int(number) for number in listed.replace(",", " ").split()]
-
-
 # Optimizers and schedulers.
 
 STEPPED_FLAG = "_opt_called"  # on an optimizer, for its scheduler
