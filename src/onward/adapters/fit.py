@@ -233,6 +233,7 @@ class Fit:
                 self.result = self.train(method, *given, **named)
             if core.loop:
                 core.end_loop(EndReason.BREAK)  # for good, as the trainer has had its last word
+                attempt.refuse_if_over()
                 core.save_early_exit()
         except WasOver:
             if not attempt.is_resuming:
