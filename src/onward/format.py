@@ -328,6 +328,7 @@ class Part:
     EVALUATIONS: Final = "evaluations"
     OWN_SEED: Final = "own_seed"
     FIT: Final = "fit"
+    ACCELERATE: Final = "accelerate"
     TENSORFLOW: Final = "tensorflow"
 
 

@@ -1,5 +1,6 @@
 """Unchanged scripts under the real `onward run`, against the same scripts under plain Python."""
 
+import hashlib
 import math
 import re
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import onward
+from onward.weights.keras_files import read_keras_file
 from tests.adapters.test_transformers import SAVING
 from tests.adapters.trials import lay_out
 from tests.faults.harness import Lab, events, read_lines
@@ -116,3 +118,36 @@ def test_a_step_that_spoils_the_weights_is_left_out(labs):
     assert len(events(lab.folder / "runs/train/000", "poisonous_step")) == 2, output
     assert found.report["step"] == 8
     assert math.isfinite(found.report["metrics"]["val_loss"])
+
+
+def test_keras_restarts_warm_and_its_weights_can_be_exported(labs):
+    calm, expected = labs("with_keras.py", {})
+    lab, found = labs("with_keras.py", {}, ["batch 6"])
+
+    calm.python("train.py").finish()
+    output = lab.onward("run", "train.py").finish()
+
+    assert found.report == expected.report
+    run = lab.folder / "runs/train/000"
+    assert [entry["warm"] for entry in events(run, "attempt")] == [False, True], output
+    rows = read_lines(run / "metrics.jsonl")
+    assert [row["step"] for row in rows if "train/loss" in row] == list(range(8))
+    assert [row["step"] for row in rows if "val/mae" in row] == [3, 7]
+    lab.onward("export", "latest", "-o", "model.weights.h5").finish()
+    weights = read_keras_file(lab.folder / "model.weights.h5")
+    assert weights.keys() == onward.load(run)["model"].keys()
+    exported = b"".join(weight.numpy().tobytes() for weight in weights.values())
+    assert hashlib.sha256(exported).hexdigest() == expected.report["weights"]
+
+
+def test_accelerate_on_three_ranks_ends_as_under_torchrun(labs):
+    options = {"samples": 28, "width": 600, "victim": "1"}
+    calm, expected = labs("with_accelerate.py", options)
+    options["settings"] = {"save_every": "1steps"}
+    lab, found = labs("with_accelerate.py", options, ["batch 4", "batch 9"])
+
+    calm.launch(*TORCHRUN, "--nproc-per-node=3", "train.py", GLOO_SOCKET_IFNAME="lo").finish()
+    lab.onward("run", "--nproc", "3", "train.py").finish()
+
+    assert found.report == expected.report
+    assert len(events(lab.folder / "run", "failure")) == 2

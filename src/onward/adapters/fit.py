@@ -135,6 +135,10 @@ class Fit:
         return {}
 
     @classmethod
+    def seed_if_unseeded(cls, seed: int) -> None:
+        """Seed what the library draws from beside the global generators, unless the script has."""
+
+    @classmethod
     def is_side_fit(cls, trainer: Any) -> bool:
         """Tell whether this call only tries something out, and is no training to save."""
         return False
@@ -238,6 +242,8 @@ class Fit:
         except WasOver:
             if not attempt.is_resuming:
                 attempt.say("this training was finished before, and is not repeated")
+                if core.probe and core.probe.ends_loop():  # It was `onward check` that ended it.
+                    core.probe.after_loop()
         except BaseException:
             if core.loop:
                 core.end_loop(EndReason.ERROR)
@@ -365,7 +371,7 @@ class Fit:
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Record those of the trainer's metrics that are single numbers."""
-        self.core.log({name: v for name, v in values.items() if name != "step" and _is_scalar(v)})
+        self.core.log({name: v for name, v in values.items() if name != "step" and is_scalar(v)})
 
     # The state
 
@@ -411,5 +417,6 @@ def _stamp(checkpoint: Any) -> list[Any]:
     return [str(checkpoint), os.stat(checkpoint).st_mtime_ns if os.path.exists(checkpoint) else 0]
 
 
-def _is_scalar(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
+    """Tell whether a metric is a single number."""
     return isinstance(value, int | float) or getattr(value, "shape", None) in ((), (1,))

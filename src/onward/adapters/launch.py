@@ -116,8 +116,10 @@ def after_imports() -> None:
 
     _Script.has_offered = True
     if supervisor.is_this_process and not current_run():
-        adapters = [importlib.import_module(library.adapter) for library in Routing.patched]
+        libraries = [library for library in LIBRARIES if library in Routing.patched]
+        adapters = [importlib.import_module(library.adapter) for library in libraries]
         fork_early(supervisor, adapters[0].FIT.framework())
+        adapters[0].FIT.seed_if_unseeded(_Script.seed)  # Before the fork, it would rule that out.
 
 
 def _seed_if_it_fits() -> bool:

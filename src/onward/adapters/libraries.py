@@ -25,11 +25,14 @@ class Library:
     adapter: str  # a module with a subclass of `Fit` as its `FIT`
 
 
+KERAS = Library("keras.src.models.model", "Model", "fit", "onward.adapters.keras")
 LIBRARIES = (
     Library("transformers.trainer", "Trainer", "train", "onward.adapters.transformers"),
     Library("lightning.pytorch.trainer.trainer", "Trainer", "fit", "onward.adapters.lightning"),
     Library("pytorch_lightning.trainer.trainer", "Trainer", "fit", "onward.adapters.lightning"),
+    KERAS,  # It comes last, as torch's scripts may import it unawares, through TensorBoard.
 )
+_ACCELERATOR = ("accelerate.accelerator", "Accelerator")  # It has no loop of its own.
 
 
 class Routing:
@@ -44,6 +47,9 @@ class Routing:
 def attach(run: Any, trainer: object) -> None:
     """Have the later fits of this trainer belong to the run."""
     classes = {(kind.__module__, kind.__name__) for kind in type(trainer).__mro__}
+    if _ACCELERATOR in classes:
+        importlib.import_module("onward.adapters.accelerate").attach(run, trainer)
+        return
     library = next((each for each in LIBRARIES if (each.module, each.trainer) in classes), None)
     if not library:
         raise UsageError(

@@ -408,15 +408,19 @@ class Core:
             self.finish_resume()
         return label
 
+    def resumes_in(self, name: str) -> bool:
+        """Tell whether the next pass of this name is the one in which the state was taken."""
+        label = Label.OCCURRENCE.format(name=name, number=self._occurrences[name])
+        return label == self._resume_pass
+
     def has_yet_to_arrive(self, name: str) -> bool:
         """Tell whether a resumed script asks for the interrupted pass too early in its code.
 
         One that fetches a batch ahead does: its first request is at another line than the later
         ones. It gets batches until it stands at the right one; the restore then undoes the rest.
         """
-        label = Label.OCCURRENCE.format(name=name, number=self._occurrences[name])
         is_asked_for = self.scope == Scope.EPOCH and self.step_owner is None
-        if not (is_asked_for and label == self._resume_pass):
+        if not (is_asked_for and self.resumes_in(name)):
             return False
         return self._script.has_yet_to_arrive(Moment.NOW if self.position.within else Moment.CUT)
 

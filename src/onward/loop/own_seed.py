@@ -3,15 +3,23 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy
 from torch.utils.data import DataLoader
 
-from onward.format import Label, OwnSeedState, Part, Seed
+from onward.format import GeneratorLibrary, Label, OwnSeedState, Part, Seed
 from onward.loop.attempt import Attempt
 from onward.loop.state import State
 from onward.tensors.seed_watch import WATCH, Seeds, is_hand_picked, seed_of
 from onward.tensors.seeds import stream
 
 _LOADER_OPTIONS = ("generator", "sampler", "batch_sampler")
+# Whose generator each of `Generators.get_state` is. The last is the device's.
+_LIBRARIES: tuple[str, ...] = (
+    GeneratorLibrary.TORCH,
+    GeneratorLibrary.NUMPY,
+    GeneratorLibrary.PYTHON,
+)
+_LIBRARIES += (GeneratorLibrary.TORCH,)
 
 
 class OwnSeed:
@@ -49,6 +57,8 @@ class OwnSeed:
         self._holders: dict[str, list[tuple[object, int | None]]] = {}
         self._unread: set[str] = set()  # loaders that were made within a loop since the last look
         self._has_warned = False
+        # By place in `Generators.get_state`: the state before `onward.start`, and after it.
+        self._replaced: dict[int, tuple[Any, Any]] = {}
 
     def begin_run(self, given: Seeds) -> None:
         """Take up the seeds that were set before `onward.start`. All ranks call this together."""
@@ -68,6 +78,25 @@ class OwnSeed:
         self._state.add_part(Part.OWN_SEED, self)
         self._lasting = dict(self._at_start)
         self._apply()
+
+    def seed_at_start(self, given: Seeds) -> None:
+        """Seed the global generators for the script's set-up. `given` has the script's seeds."""
+        generators = self._attempt.generators
+        before = generators.get_state()
+        generators.seed(self._attempt.seeds(Seed.START))
+        self._replaced = {
+            place: pair
+            for place, pair in enumerate(zip(before, generators.get_state(), strict=True))
+            if _LIBRARIES[place] in given
+        }
+
+    def undo_seed_at_start(self) -> None:
+        """Put back the generators that the script had seeded, unless it has used them since."""
+        states = self._attempt.generators.get_state()
+        for place, (before, after) in self._replaced.items():
+            if _is_same_state(states[place], after):
+                states[place] = before
+        self._attempt.generators.set_state(states)
 
     def watch(self, in_epoch: bool = False) -> None:
         """Leave the generators, which Onward has just seeded, to the script."""
@@ -212,6 +241,11 @@ class OwnSeed:
                 self._compare(in_epoch, self._in_epoch)
             self._in_epoch = in_epoch
         self._apply()
+
+
+def _is_same_state(one: Any, other: Any) -> bool:
+    pairs = zip(one, other, strict=True) if isinstance(one, tuple) else [(one, other)]
+    return all(numpy.array_equal(*pair) for pair in pairs)
 
 
 def _values(seeds: Seeds) -> list[int]:

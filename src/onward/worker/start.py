@@ -337,7 +337,7 @@ def _make_core(attempt: Attempt, framework: Framework, threads: int, seeds: Seed
         core.own_seed.begin_run(seeds)
     framework.prepare(core, threads)
     if framework.seeds_script:
-        attempt.generators.seed(attempt.seeds(Seed.START))
+        core.own_seed.seed_at_start(seeds)
     core.own_seed.watch()
     core.unseen_training.watch(outside_loops=True)
     # The variable is removed, since processes that the script starts are not to be probed.

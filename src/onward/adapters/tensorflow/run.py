@@ -8,6 +8,7 @@ from typing import Any, NoReturn, cast
 import keras
 import torch
 
+from onward.adapters.libraries import KERAS, Routing, patch
 from onward.adapters.tensorflow import backend
 from onward.adapters.tensorflow.state import proxies
 from onward.config.tree import Config
@@ -17,8 +18,6 @@ from onward.loop.core import Core, Scope
 from onward.step.result import Result
 from onward.worker.run import Run
 
-_FIT = keras.Model.fit
-
 
 class TensorFlowRun(Run):
     """The same run, with TensorFlow's values converted on their way in and out."""
@@ -26,8 +25,9 @@ class TensorFlowRun(Run):
     def __init__(self, core: Core, config: Config) -> None:
         super().__init__(core, config)
         self.device = cast(torch.device, backend.device())
-        keras.Model.fit = _fit_with_warning(core)
-        core.resources.callback(setattr, keras.Model, "fit", _FIT)
+        patch(KERAS)  # now, or the end of this run would undo it
+        core.resources.callback(setattr, keras.Model, "fit", keras.Model.fit)
+        keras.Model.fit = _with_warning(keras.Model.fit, core)
 
     def _batch_converter(self) -> Callable[[Any], Any]:
         return backend.for_script
@@ -72,15 +72,17 @@ class TensorFlowRun(Run):
         _refuse("lanes", "Use the batch whole, and the optimizer's gradient_accumulation_steps.")
 
 
-def _fit_with_warning(core: Core) -> Callable[..., Any]:
-    @wraps(_FIT)
-    def fit(*arguments: Any, **keywords: Any) -> Any:
-        if core.scope == Scope.OUTSIDE:
+def _with_warning(method: Callable[..., Any], core: Core) -> Callable[..., Any]:
+    @wraps(method)
+    def fit(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_adapted = Routing.takes_all or id(model) in Routing.attached
+        if core.scope == Scope.OUTSIDE and not is_adapted:
             core.unseen_training.warn(
                 "model.fit has no safe points, so this training is not saved and a restart "
-                "repeats it. Call model.train_on_batch within `for epoch in run.epochs(n)`."
+                "repeats it. Call model.train_on_batch within `for epoch in run.epochs(n)`, "
+                "or run.attach(model) before the fit."
             )
-        return _FIT(*arguments, **keywords)
+        return method(model, *arguments, **keywords)
 
     return fit
 
