@@ -60,6 +60,17 @@ def test_loaders_that_are_made_anew_and_early_stopping(trials):
     assert calm.report["step"] == 20
 
 
+@pytest.mark.parametrize("callback", ["averaging", "unfreezing"])
+def test_callbacks_that_change_the_schedule_or_the_optimizer(trials, callback):
+    kills = ["batch 8", "batch 13", "batch 20"]
+    trials.assert_exact(kills, callback=callback, arguments={"max_epochs": 4})
+
+
+def test_the_config_that_lightning_cli_has_saved_does_not_stop_a_restart(trials):
+    calm, _ = trials.assert_exact(["batch 3"], callback="config")
+    assert "config.yaml" in calm.report["files"]
+
+
 def test_augmentation_is_that_of_an_undisturbed_run_with_any_workers(trials):
     options = {"as_plain": False, "augments": True, "arguments": {"limit_val_batches": 1}}
     here, _ = trials.assert_exact(SOME, **options)

@@ -161,6 +161,7 @@ class LightningFit(Fit):
         tracked |= _numbered("scheduler", [c.scheduler for c in trainer.lr_scheduler_configs])
         showing = [c for c in trainer.callbacks if _is_a(c, _SHOWING)]
         watched = {"callbacks": list(trainer.callbacks), "datamodule": trainer.datamodule}
+        watched["lr_scheduler_configs"] = trainer.lr_scheduler_configs  # A callback may swap one.
         loaded_at = self._fit_loop._last_train_dl_reload_epoch
         self.begin(tracked, watched, [trainer, *showing, *trainer.loggers])
         if (epoch := self._fit_loop._last_train_dl_reload_epoch) != loaded_at:

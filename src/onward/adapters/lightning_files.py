@@ -34,6 +34,9 @@ class OwnFiles:
             self._checkpoints = set(saved["checkpoints"])
             for saver, folder in zip(self._savers(), saved["folders"], strict=False):
                 saver.dirpath = folder
+            for callback in self._trainer.callbacks:
+                if hasattr(callback, "already_saved"):  # LightningCLI's, which will not overwrite
+                    callback.already_saved = True
         for number, logger in enumerate(self._loggers):
             if saved and number < len(saved["versions"]):
                 logger._version, logger._experiment = saved["versions"][number], None

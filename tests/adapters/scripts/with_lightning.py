@@ -1,5 +1,6 @@
 """Trains a small network with Lightning, as `options.json` says."""
 
+import importlib
 import random
 from pathlib import Path
 
@@ -112,7 +113,9 @@ class Network(L.LightningModule):
         if not self.automatic_optimization:
             first, rest = self.net[0].parameters(), self.net[1:].parameters()
             return torch.optim.Adam(first, 0.01), torch.optim.SGD(rest, 0.01, momentum=0.9)
-        optimizer = torch.optim.Adam(self.parameters(), 0.05)
+        optimizer = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.05)
+        if OPTIONS.get("callback"):
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)]
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
         decay = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.9)
         return [optimizer], [
@@ -121,14 +124,40 @@ class Network(L.LightningModule):
         ]
 
 
+class Unfreezing(L.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[:2], train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[:2], optimizer)
+
+
+class Parser:
+    """Stands in for that of LightningCLI, which needs jsonargparse."""
+
+    def save(self, config, path, **options):
+        Path(path).write_text(config)
+
+
+def config_saver():
+    return importlib.import_module(f"{L.__name__}.cli").SaveConfigCallback(Parser(), "seed: 5")
+
+
+CALLBACKS = {
+    "config": config_saver,
+    "unfreezing": Unfreezing,
+    "averaging": lambda: L.callbacks.StochasticWeightAveraging(0.01, 2, annealing_epochs=3),
+}
 model = Network()
+more = [CALLBACKS[OPTIONS["callback"]]()] if "callback" in OPTIONS else []
 best = L.callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
 stopping = L.callbacks.EarlyStopping("val_loss", min_delta=99, patience=OPTIONS.get("patience", 99))
 given = {"max_epochs": 2, "log_every_n_steps": 1, "enable_progress_bar": False, "devices": 1}
 trainer = L.Trainer(
     accelerator="cpu",
     logger=L.loggers.CSVLogger("."),
-    callbacks=[best, stopping],
+    callbacks=[best, stopping, *more],
     enable_model_summary=False,
     **given | OPTIONS.get("arguments", {}),
 )
