@@ -39,6 +39,12 @@ def test_no_used_sample_is_read_again(trials):
     assert again[again.index("-") + 1 :] == reads[10 + 4 :]
 
 
+def test_a_restart_logs_to_the_same_tensorboard_folder(trials):
+    killed = trials.attached(["step 3"], board=True).finish()
+    assert killed.launches == 2
+    assert len(list(killed.folder.glob("out/runs/*"))) == 1
+
+
 def test_early_stopping_and_grouping_by_length(trials):
     arguments = SAVING | {"train_sampling_strategy": "group_by_length", "num_train_epochs": 9}
     calm, _ = trials.assert_exact(

@@ -11,6 +11,7 @@ import torch
 import transformers
 from accelerate.data_loader import DataLoaderDispatcher
 from transformers import Trainer
+from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import ExportableState, ProgressCallback
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -97,6 +98,9 @@ class TransformersFit(Fit):
         own = asked if asked is True and not self.saved else self.own_checkpoint(asked)
         if self.saved:  # It has been done.
             patches.set(trainer.args, "eval_on_start", False)
+            folders = self.saved[FitKey.TRAINER]["log_folders"]
+            for board, folder in zip(self._boards(), folders, strict=False):
+                board.logging_dir = board.logging_dir or folder
         patches.after(trainer, "get_train_dataloader", self._watch)
         patches.after(trainer, "get_eval_dataloader", self._watch_for_evaluation)
         patches.around(trainer, "_init_training_state", self._choose_first_epoch)
@@ -112,6 +116,11 @@ class TransformersFit(Fit):
         patches.around(handler, "on_log", self._log)
         self.core.state.trusts_frozen = True
         return method(trainer, own, *arguments[1:], **keywords)
+
+    def _boards(self) -> list[Any]:
+        """Return the TensorBoard callbacks. Left alone, each attempt would log to a new folder."""
+        callbacks = self.trainer.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, TensorBoardCallback)]
 
     # The loaders
 
@@ -246,6 +255,7 @@ class TransformersFit(Fit):
         return {
             "state": {k: v for k, v in vars(trainer.state).items() if isinstance(v, list | dict)},
             "scaler": scaler and scaler.state_dict(),
+            "log_folders": [board.logging_dir for board in self._boards()],
             "callbacks": {
                 type(each).__name__: each.state()["attributes"]
                 for each in callbacks

@@ -18,6 +18,7 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
+from transformers.integrations import integration_utils
 from transformers.trainer_utils import get_last_checkpoint
 
 datasets.disable_progress_bars()
@@ -73,6 +74,17 @@ class Faults(TrainerCallback):
         hooks.event("end")
 
 
+class Board(integration_utils.TensorBoardCallback):
+    """Only makes its folder, as a real writer would import TensorFlow in every launch."""
+
+    def __init__(self):
+        self.tb_writer = self.logging_dir = None
+        integration_utils.default_logdir = lambda: f"runs/{os.getpid()}"  # for the time of day
+
+    def _init_summary_writer(self, args):
+        os.makedirs(self.logging_dir, exist_ok=True)
+
+
 class Hungry(Trainer):
     """Has a loss of its own, and needs memory for each token."""
 
@@ -99,6 +111,8 @@ arguments = {
 }
 faults, kind = Faults(), OPTIONS.get("trainer")
 callbacks = [faults, *([EarlyStoppingCallback(2, 10.0)] if OPTIONS.get("stops_early") else [])]
+if OPTIONS.get("board"):
+    callbacks.append(Board())
 if not OPTIONS.get("dropout", True):
     for module in model.modules():
         module.p = 0.0
