@@ -14,6 +14,14 @@ from onward.supervisor.open_run import OpenRun
 
 _HOLD = 3.0  # seconds for which a restart's line waits for its verdict
 _SLOW_SET_UP = 3.0  # seconds from a failure to the training, beyond which the user gets a hint
+_AFTER_START = (
+    "as the set-up after onward.start() runs again. Move slow work, such as reading data, before "
+    "that call."
+)
+_AFTER_IMPORTS = (
+    "as all that follows the script's imports runs again. Cache slow work on disk, and import at "
+    "the top what a library loads late, such as torch.utils.tensorboard."
+)
 
 
 @dataclass(frozen=True)
@@ -94,13 +102,11 @@ class RestartReporter(Observer):
 
     def _hint_at_slow_set_up(self) -> None:
         """Say once what a warm restart has spent its time on, if that was long."""
-        took, is_warm = time.monotonic() - self._failed_at, self._worker_group.workers[0].can_fork
-        if self._pending and is_warm and took > _SLOW_SET_UP and not self._has_hinted:
+        took, worker = time.monotonic() - self._failed_at, self._worker_group.workers[0]
+        if self._pending and worker.can_fork and took > _SLOW_SET_UP and not self._has_hinted:
             self._has_hinted = True
-            self._worker_group.say(
-                f"getting back to the loop took {format_duration(took)}, as the set-up after "
-                "onward.start() runs again. Move slow work, such as reading data, before that call."
-            )
+            why = _AFTER_IMPORTS if worker.starts_late else _AFTER_START
+            self._worker_group.say(f"getting back to the loop took {format_duration(took)}, {why}")
 
     def _journal_restart(self) -> None:
         """Journal the pending restart, if there is one, and hold its line."""
