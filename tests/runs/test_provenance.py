@@ -59,7 +59,8 @@ def test_a_launch_is_recorded(project):
 
 
 def test_only_the_projects_own_source_is_copied(project):
-    own = ["config.yml", "data/reader.py", "tools/prepare.sh"]
+    own = ["config.yml", "data/reader.py", "tools/prepare.sh", "version_2/net.py"]
+    project.write("logs/version_0/hparams.yaml", "logs/version_0/config.yaml")
     project.write(*own, ".env", "secrets.yml", "key.json", "data/labels.yml", "data/scan.ply")
     project.write("env/pyvenv.cfg", "env/lib/site.py", "old/run.json", "old/source/train.py")
     project.write("huge.py", content="#" * (provenance.MAX_FILE_BYTES + 1))

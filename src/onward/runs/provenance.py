@@ -54,9 +54,11 @@ _CODE = {".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu",
 # Not JSON, which in a project's folders is far more often data or a service's key than a config.
 _SETTINGS = ["*.yml", "*.yaml", "*.toml", "setup.cfg", "requirements*.txt"]
 _NAME_THEIR_VALUES = {".sh", ".yml", ".yaml", ".toml", ".cfg", ".diff"}
-_FOREIGN_FOLDERS = {"__pycache__", "site-packages", "node_modules", "build", "wandb", "mlruns"}
+_FOREIGN_FOLDERS = {"__pycache__", "site-packages", "node_modules", "build"}
+_FOREIGN_FOLDERS |= {"wandb", "mlruns", "lightning_logs"}
 # Of an environment, and of Hydra's output.
 _FOREIGN_MARKS = ["pyvenv.cfg", "conda-meta", ".hydra", "multirun.yaml"]
+_LOG_VERSION = re.compile(r"version_\d+")  # Lightning's loggers write `hparams.yaml` into these.
 _DATA_FOLDERS = {"data", "dataset", "datasets"}
 
 MAX_OUTPUT_BYTES = 4 * 2**20
@@ -376,6 +378,8 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def _is_foreign(folder: Path) -> bool:
     marks = [RunPaths(folder).record, *(folder / name for name in _FOREIGN_MARKS)]
+    if _LOG_VERSION.fullmatch(folder.name):
+        marks.append(folder / "hparams.yaml")
     return folder.name in _FOREIGN_FOLDERS or any(map(os.path.exists, marks))
 
 
