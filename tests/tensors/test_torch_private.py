@@ -64,6 +64,8 @@ def test_no_other_module_uses_a_private_name_of_torch():
         found = private_names(path, in_text=not name.startswith(FILE_READERS)) & known
         if name.startswith(("weights/", "worker/load.py")):
             found -= {"_modules"}  # also the name of a field of Onward's loaded checkpoints
+        if name.startswith("adapters/lightning"):
+            found -= {"_version"}  # also the name of a field of Lightning's loggers
         for dotted in reached_from_torch(path):
             if any(part[0] == "_" and part[:2] != "__" for part in dotted.split(".")):
                 found.add(dotted)

@@ -2,9 +2,7 @@
 
 import bdb
 import contextlib
-import gc
 import inspect
-import io
 import os
 import pdb
 import signal
@@ -40,6 +38,7 @@ from onward.protocol.status import Phase, WorkerStatus
 from onward.runs.lines import LineWriter, read_entries
 from onward.state.objects import state_of
 from onward.worker.crash import explain
+from onward.worker.open_files import write_out_open_files
 
 # While gradients wait for an optimizer step, a pass may go on to so many times its length.
 _PATIENCE_FOR_GRADIENTS = 8
@@ -201,7 +200,7 @@ class Tracer(Probe):
     def _end(self, reason: Shortcut) -> NoReturn:
         self._take(reason)
         self._core.attempt.group.exchange(None, "a safe point")
-        _flush_open_files()
+        write_out_open_files()
         _end_script(self._core.attempt.status)
 
     def _record(self, within: str | None) -> Reading:
@@ -261,14 +260,6 @@ class Tracer(Probe):
         if loop not in self._variables and self._core.scope != Scope.OUTSIDE and is_supported():
             self._variables = {loop: Variables()}
         return self._variables.get(loop)
-
-
-def _flush_open_files() -> None:
-    """Write out what the script has written, as its own end would."""
-    for value in gc.get_objects():
-        if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError):
-                value.flush()
 
 
 def _of_all(readings: list[Reading]) -> Reading:

@@ -16,6 +16,7 @@ from onward.protocol.messages import ADAPTER_VARIABLE
 from onward.protocol.target import split_target
 from onward.worker.connection import SupervisorConnection, supervisor_connection
 from onward.worker.function import call_function
+from onward.worker.open_files import write_out_open_files
 
 
 def main() -> None:
@@ -26,7 +27,9 @@ def main() -> None:
     supervisor = supervisor_connection()
     assert supervisor
     supervisor.booted = True
-    atexit.register(_free_for_leak_check, supervisor)  # First, so that it runs after the script's.
+    # These come first, so that they run after the script's own.
+    atexit.register(_free_for_leak_check, supervisor)
+    atexit.register(_write_out_if_forked, supervisor)
     del sys.argv[0]
     sys.argv[0], function = split_target(sys.argv[0])
     adapt = None
@@ -37,6 +40,11 @@ def main() -> None:
         supervisor.run(lambda: call(sys.argv[0], function, supervisor))
     else:
         supervisor.run(lambda: _run_script(adapt))
+
+
+def _write_out_if_forked(supervisor: SupervisorConnection) -> None:
+    if (supervisor.core or supervisor.is_fork) and supervisor.is_this_process:
+        write_out_open_files()
 
 
 def _free_for_leak_check(supervisor: SupervisorConnection) -> None:
