@@ -23,6 +23,12 @@ MODULE = Path(torch_private.__file__)
 PACKAGE = MODULE.parents[1]
 # These read files that torch has written, where the names are part of the file's format.
 FILE_READERS = ("store/foreign/", "weights/fit.py", "weights/torch_files.py")
+# Here the same names are those of the adapted library's own objects.
+NAMESAKES = {
+    "adapters/accelerate.py": {"_schedulers"},
+    "adapters/lightning_files.py": {"_version"},
+    "adapters/tensorflow/feed.py": {"_get_iterator"},
+}
 
 
 def private_names(path, in_text=True):
@@ -64,8 +70,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
         found = private_names(path, in_text=not name.startswith(FILE_READERS)) & known
         if name.startswith(("weights/", "worker/load.py")):
             found -= {"_modules"}  # also the name of a field of Onward's loaded checkpoints
-        if name.startswith("adapters/lightning"):
-            found -= {"_version"}  # also the name of a field of Lightning's loggers
+        found -= NAMESAKES.get(name, set())
         for dotted in reached_from_torch(path):
             if any(part[0] == "_" and part[:2] != "__" for part in dotted.split(".")):
                 found.add(dotted)
