@@ -12,7 +12,7 @@ from onward.debug.check_report import as_facts, tell_verdict
 from onward.errors import FAILED, FINISHED, announce
 from onward.format import JobKind
 from onward.jobs.launches import script_launch
-from onward.protocol.target import split_target
+from onward.protocol.target import calls_fit, split_target
 from onward.report.narrator import Narrator
 from onward.report.terminal import print_json
 from onward.runs.record import Command
@@ -58,7 +58,8 @@ def command(
         launch = function_launcher().launch(asked, files, overrides, flags, own={})
     else:
         launch = script_launch(asked, files, overrides).with_flags(flags)
-    if not Program.for_script(words, asked.cwd).uses_onward:
+    may_fit = launch.script and calls_fit(launch.script)
+    if not (may_fit or Program.for_script(words, asked.cwd).uses_onward):
         announce(f"{words[0]} does not seem to use Onward's loop; if so, it will run to its end")
     narrator = Narrator(silent=as_json)
     result = Check(launch, steps, ignored, narrator).run()
