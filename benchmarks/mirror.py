@@ -3,7 +3,7 @@
 It needs `weed` 4.18 and `rclone`, both on conda-forge. Training has one core to itself, and the
 supervisor and the server share the others, since a real server would be on another machine. An
 upload is timed from the lease to the commit, and a download until the folder can be opened. Memory
-is the supervisor's peak, without the snapshots that it maps. An argument gives another size, in MiB.
+is the supervisor's peak, without the snapshots that it maps. An argument is another size, in MiB.
 """
 
 import contextlib
