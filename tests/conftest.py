@@ -1,5 +1,7 @@
 import contextlib
 import gc
+import json
+import os
 import sys
 import types
 
@@ -10,6 +12,21 @@ from tests.faults.harness import Lab
 
 # TensorBoard's readers would import TensorFlow, which takes seconds. This is their switch.
 sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
+
+# A cloud's client with no keys would ask the metadata service, so none is ever left without.
+_NOWHERE = "http://127.0.0.1:9"
+_NO_ACCOUNT = dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
+os.environ |= {
+    "AWS_ENDPOINT_URL": _NOWHERE,
+    "AWS_ACCESS_KEY_ID": "made-up-key",
+    "AWS_SECRET_ACCESS_KEY": "made-up-secret",
+    "AZURE_STORAGE_ENDPOINT": _NOWHERE,
+    "AZURE_STORAGE_ACCOUNT_NAME": "nobody",
+    "AZURE_STORAGE_ACCOUNT_KEY": "bWFkZS11cA==",
+    "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(
+        {"gcs_base_url": _NOWHERE, "disable_oauth": True, **_NO_ACCOUNT}
+    ),
+}
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60

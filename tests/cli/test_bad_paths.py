@@ -10,6 +10,7 @@ from onward.cli.main import main
 from onward.worker.start import end_current_run
 
 LONG, URL = "a" * 300, "s3://bucket/run"
+OTHER_URL = "ftp://localhost/run"  # for the commands that would read a mirror at the first
 WRITERS = [
     "run --dir {} -- true",
     "run --root {} -- true",
@@ -70,13 +71,17 @@ def project(start, tmp_path):
 def test_a_path_that_cannot_be(project, refusal, path):
     before = sorted(os.listdir())
     for command in WRITERS + READERS:
-        line = refusal(command.format(path))
+        line = refusal(command.format(OTHER_URL if path == URL and command in READERS else path))
         assert path != URL or command not in WRITERS or "--mirror" in line, command
     assert sorted(os.listdir()) == before
 
 
 def test_a_url_is_refused_wherever_a_folder_is_named(project, refusal, start, monkeypatch):
-    for command in ("ls --root gs://b", "show az://b/r", "submit --dry-run --dir gs://b train.py"):
+    for command in (
+        "ls --root gs://b",
+        "show 0 --root az://b",
+        "submit --dry-run --dir gs://b train.py",
+    ):
         assert "--mirror" in refusal(command)
     for name in ("dir", "root"):
         with pytest.raises(onward.UsageError, match="--mirror"):
