@@ -21,6 +21,8 @@ def s3_server(tmp_path_factory):
 def no_real_credentials(monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
+    for name, value in client_environment(9).items():  # Nothing listens there.
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ class Bench:
                 status=WorkerStatus(phase=Phase.STEP, steps_here=10),
                 pid=1,
                 will_join=True,
+                may_fit=False,
                 relay=SimpleNamespace(heard_at=0.0),
                 processes=list,
             )
@@ -108,6 +109,14 @@ def test_a_plain_program_is_timed_only_on_request_and_by_its_output(bench):
     assert watched.seconds_until_overdue() is None
     program.relay.heard_at += 1
     assert watched.seconds_until_overdue(timeout=5) == 6
+
+
+def test_a_script_has_time_to_come_to_its_trainer(bench):
+    watched = bench()
+    (script,) = watched.workers
+    script.pid, script.will_join, script.may_fit = None, False, True
+    script.status.phase = Phase.STARTUP
+    assert watched.seconds_until_overdue(timeout=5) > 1000
 
 
 def test_the_hang_limit_is_patient_with_whatever_may_be_slow_but_alive():

@@ -194,6 +194,8 @@ class Standalone:
                     state = RunState.FINISHED
             elif core and (outcome or not self._crashed):
                 finish_run(core)
+                if not core.attempt.host and isinstance(core.attempt.ended_by, Poisoned):
+                    raise core.attempt.ended_by  # There is no exit code to tell of it.
                 if isinstance(core.attempt.ended_by, SystemExit):
                     state = RunState.STOPPED
                 elif not (core.interrupted or core.attempt.ended_by):
