@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.faults.s3_server import WEED, S3Server
+from tests.faults.s3_server import WEED, S3Server, client_environment
 
 
 @pytest.fixture(scope="session")
