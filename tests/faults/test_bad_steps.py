@@ -54,6 +54,7 @@ def control_group():
         group.rmdir()
 
 
+@pytest.mark.slow
 def test_a_repeated_kill_in_one_batch_teaches_the_limit(control_group, victim):
     """As a daemon such as earlyoom kills: with the memory nearly full, and uncounted."""
     victim.lab.enter = control_group
@@ -104,6 +105,7 @@ def test_running_out_in_the_optimizer_restarts_with_the_lesson_and_by_hand_fails
     assert "run.update(optimizer, loss_fn, batch)" in output
 
 
+@pytest.mark.slow
 def test_a_leak_gets_planned_restarts_and_leaves_no_trace(victim, undisturbed):
     leak = "hoard.append(torch.ones(55 << 18)); time.sleep(0.003)"
     faults = {"import": CAP, **{f"updated {step}!": leak for step in range(12)}}
@@ -131,6 +133,7 @@ def test_weights_that_turn_non_finite_are_rolled_back_and_the_step_left_out(vict
         assert onward.load(checkpoint)["model"]["0.weight"].isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_loss_that_stays_non_finite_fails_and_a_mended_script_goes_on(victim, undisturbed):
     faults = {f"forward {step}!": "spoil['factor'] = float('nan')" for step in range(4, 12)}
     output = victim.run("--max-nonfinite", "0", faults=faults).finish(1)

@@ -173,6 +173,7 @@ def test_an_untracked_optimizer_is_told_in_words_and_nothing_is_left_behind(lab)
     assert not list(scratch.glob("onward*"))
 
 
+@pytest.mark.slow
 def test_a_script_that_is_not_repeatable_is_not_blamed_on_tracking(lab):
     finding = check(lab, "clock")
 

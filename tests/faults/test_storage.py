@@ -73,6 +73,7 @@ def test_too_little_room_is_reported_first_and_no_last_save_is_a_failure(small_d
     assert "Read-only file system" in victim.run().finish(1)
 
 
+@pytest.mark.slow
 def test_a_model_that_no_longer_fits_changes_nothing(victim):
     def kept():
         files = [*victim.folder.glob("checkpoints/*/*"), *victim.folder.glob("[cm]*.*l")]

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 
@@ -23,6 +24,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_kills_before_and_after_the_first_snapshot_with_the_source_spoilt(lab):
     lab.write("train.py", SCRIPT)
     torch.save(nn.Linear(2, 1).state_dict(), lab.folder / "source.pt")

@@ -131,4 +131,4 @@ def test_a_step_runs_through_at_most_sixteen_files(start):
     plain = [seen for seen in files.values() if not any("store" in name for name in seen)]
     usual = sorted(plain, key=len)[len(plain) // 2]
     assert "/step/update.py" in usual
-    assert len(usual) <= 16, sorted(usual)
+    assert len(usual) <= 16, " ".join(sorted(usual))

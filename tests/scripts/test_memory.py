@@ -49,6 +49,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_batch_too_large_to_hold_is_read_in_pieces(scripts, case):
     given = USUAL | CASES[case]

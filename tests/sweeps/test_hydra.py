@@ -52,6 +52,7 @@ def test_a_multirun_goes_on_in_its_first_output_folder(project):
     assert hit.runs == [("finished", 12)] * 4
 
 
+@pytest.mark.slow
 def test_a_lone_job_begun_by_python_is_resumed_and_its_exception_is_seen(project):
     job = project("job", FILES)
     job.place("kill-a-3", "raise-a-6")

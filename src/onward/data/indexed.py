@@ -210,7 +210,8 @@ class Fetcher:
             if samples is None:
                 lane.data, lane.size = Unread, max(size, 1)
                 return
-        self._room.end()
+        if self._room.is_watching:
+            self._room.end()
         if lane.keys:
             self._collation.fill(lane, samples)
 
@@ -315,7 +316,8 @@ class Fetcher:
 
     def _one_by_one(self, keys: list[Any]) -> list[Any]:
         dataset, samples, room = self.dataset, [], self._room
-        room.begin()
+        if room.is_watching:
+            room.begin()
         try:
             for key in keys:
                 samples.append(dataset[key])

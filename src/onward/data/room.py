@@ -21,7 +21,7 @@ class Room:
 
     def __init__(self, is_copied: bool) -> None:
         """`is_copied` says that collating is known to take as much memory again as the samples."""
-        self.is_watching = True  # If not, `add` need not be called.
+        self.is_watching = True  # If not, a read need not be counted.
         self._is_copied, self._held, self._most = is_copied, 0, 0
 
     def begin(self) -> None:

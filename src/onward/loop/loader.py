@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from onward.data.batch import Batch, PassSpec, Source
+from onward.data.batch import Batch, PassSpec, Source, TooLarge, Unread
 from onward.data.collate import Collation
 from onward.data.spec import LoaderSpec
 from onward.errors import UsageError
@@ -411,7 +411,7 @@ class IssuedBatch:
             if not is_out_of_memory(error):
                 raise
         else:
-            if lane.has_data:
+            if lane.data is not TooLarge and lane.data is not Unread:
                 self._fingerprint = Fingerprint(lane.data)
                 return lane.data
         return OpaqueBatch(self, "This batch does not fit in memory as a whole")
