@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 OPTIONS = json.loads(Path("options.json").read_text())
-RANK = os.environ.get("RANK", "0")
+RANK = os.environ.get("LOCAL_RANK", "0")  # Lightning's own launcher sets no RANK.
 
 
 def attach(trainer):
