@@ -1,13 +1,17 @@
-"""What the benchmarks share: launching a script, hearing from it, and printing a table."""
+"""What the benchmarks share: launching a script, estimates with intervals, and printing a table."""
 
 import contextlib
+import itertools
 import json
+import math
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -68,10 +72,80 @@ def torchrun(ranks):
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place, *quick]
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """A figure and its 95% interval. It formats like a number: `f"{found:.1f}"`."""
+
+    value: float
+    low: float
+    high: float
+
+    def __format__(self, spec):
+        return self.text(spec)
+
+    def __str__(self):
+        return self.text()
+
+    def text(self, spec="", unit=""):
+        """Return, say, "93 ms (90 to 97)"."""
+        return f"{self.value:{spec or '.3g'}}{unit and ' '}{unit} ({self.interval(spec)})"
+
+    def interval(self, spec=""):
+        if math.isinf(self.high):
+            return "too few samples for an interval"
+        return f"{self.low:{spec or '.3g'}} to {self.high:{spec or '.3g'}}"
+
+
+class Ratio(Estimate):
+    """An estimate that reads "no difference" where its interval holds 1."""
+
+    def text(self, spec="", unit=""):
+        if self.low <= 1 <= self.high < math.inf:
+            return f"no difference ({self.interval(spec)})"
+        return super().text(spec, unit)
+
+
+def median(samples, scale=1):
+    """Return the median times `scale`. Its interval takes six samples or more.
+
+    The interval runs between two of the samples, by the sign test, so it assumes no distribution.
+    """
+    ordered = sorted(sample * scale for sample in samples)
+    count = len(ordered)
+    ways = itertools.accumulate(math.comb(count, below) for below in range(count // 2))
+    rank = sum(40 * each <= 2**count for each in ways)
+    ends = (ordered[rank - 1], ordered[-rank]) if rank else (-math.inf, math.inf)
+    return Estimate(statistics.median(ordered), *ends)
+
+
+def ratio(above, below, paired=False):
+    """Return the ratio of two lists' geometric means. Its interval takes two samples of each.
+
+    Pass `paired` if the lists were taken in turns, which cancels the machine's drift. The interval
+    is Student's (Welch's, if not paired) on the logarithms.
+    """
+    above, below = ([math.log(sample) for sample in side] for side in (above, below))
+    middle = statistics.fmean(above) - statistics.fmean(below)
+    sides = [[a - b for a, b in zip(above, below, strict=True)]] if paired else [above, below]
+    if min(map(len, sides)) < 2:
+        return Ratio(math.exp(middle), 0, math.inf)
+    variances = [(statistics.variance(side) / len(side), len(side) - 1) for side in sides]
+    reach = total = sum(variance for variance, _ in variances)
+    if total:
+        freedom = total**2 / sum(variance**2 / degrees for variance, degrees in variances)
+        reach = _student(int(freedom + 1e-9)) * math.sqrt(total)
+    return Ratio(*(math.exp(middle + shift) for shift in (0, -reach, reach)))
+
+
+def _student(freedom):
+    """Return the 97.5th percentile of Student's t, to within half a percent."""
+    few = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+    return few.get(freedom, 1.96 + 2.4 / freedom + 3 / freedom**2)
+
+
 def heading():
-    print("| Measure | Result | Goal | |\n|---|---|---|---|", flush=True)
+    print("| Measure | Result (95% interval) |\n|---|---|", flush=True)
 
 
-def row(measure, result, goal="", met=None):
-    verdict = {None: "", True: "met", False: "**missed**"}[met]
-    print(f"| {measure} | {result} | {goal} | {verdict} |", flush=True)
+def row(measure, result, *_):
+    print(f"| {measure} | {result} |", flush=True)
