@@ -4,10 +4,12 @@ import json
 import os
 import sys
 import types
+from pathlib import Path
 
 import hypothesis
 import pytest
 
+from tests import device
 from tests.faults.harness import Lab
 
 # TensorBoard's readers would import TensorFlow, which takes seconds. This is their switch.
@@ -32,6 +34,20 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sim", action="store_true", help="train on the simulated accelerator")
+
+
+def pytest_configure(config):
+    paths = [Path(argument.split("::")[0]).resolve() for argument in config.args]
+    if config.option.sim or all(path.is_relative_to(device.FOLDER) for path in paths):
+        device.install()
+
+
+def pytest_ignore_collect(collection_path):
+    return (collection_path == device.FOLDER and device.default_device() == "cpu") or None
 
 
 def pytest_runtest_setup(item):
@@ -64,6 +80,7 @@ def start(tmp_path, monkeypatch):
     HOST.seed(1 << 62)  # What an earlier test has seeded would count as this script's own seed.
     monkeypatch.chdir(tmp_path)
     gc.freeze()  # Or each split would collect among all that other tests have imported.
-    yield lambda **settings: start(**{"dir": tmp_path / "run", "device": "cpu", **settings})
+    defaults = {"dir": tmp_path / "run", "device": device.default_device()}
+    yield lambda **settings: start(**{**defaults, **settings})
     end_current_run()
     gc.unfreeze()

@@ -13,6 +13,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.device import default_device
+
 HEADER = """\
 import collections, copy, itertools, os, random, sys
 import numpy, torch
@@ -20,7 +22,7 @@ from torch import nn
 import onward
 from tests.scripts.forks import fault, report
 
-run = onward.start(dir="run", device="cpu", **{settings})
+run = onward.start(dir="run", **{settings})
 data = torch.utils.data.TensorDataset(torch.randn(16, 4), torch.randn(16, 1))
 model = run.prepare(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Dropout(0.2), nn.Linear(6, 1)))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -127,6 +129,7 @@ class Scripts:
         folder = self._root / str(self._count)
         folder.mkdir()
         settings = {"save_every": "1steps", "tensorboard": False, **settings}
+        settings.setdefault("device", default_device())
         (folder / "train.py").write_text(HEADER.format(settings=settings) + textwrap.dedent(body))
         for point in kills:
             (folder / f"kill-{point}").touch()

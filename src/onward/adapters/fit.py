@@ -16,7 +16,7 @@ from onward.format import FitKey, Part
 from onward.loop.core import Core, EndReason, Scope
 from onward.protocol.messages import RankInfo
 from onward.protocol.status import Phase
-from onward.tensors.devices import make_deterministic
+from onward.tensors.devices import make_current, make_deterministic
 from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
 from onward.tensors.memory import apply_cap
 from onward.tensors.seeds import Generators, UnseededGenerators
@@ -53,12 +53,9 @@ class TrainersProcess(Framework):
     def set_up(
         self, settings: Settings, rank_info: RankInfo, supervised: bool
     ) -> tuple[torch.device, Group]:
-        device = self._device
         if settings.deterministic:
             make_deterministic()
-        if device.type == "cuda":
-            device = torch.device("cuda", device.index or 0)
-            torch.cuda.set_device(device)
+        device = make_current(self._device)
         if rank_info.size == 1:
             return device, Group()
         backend = choose_backend("auto", device)

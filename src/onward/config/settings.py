@@ -80,8 +80,8 @@ def _auto_or_off(value: object) -> str:
 
 def _device(value: object) -> str:
     name = str(value).lower().replace("gpu", "cuda")
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name):
-        raise ValueError("auto, cpu, cuda, cuda:N or mps")
+    if not re.fullmatch(r"auto|cpu|(?!auto:|cpu:)[a-z_]+(:[0-9]+)?", name):
+        raise ValueError("auto, cpu, or an accelerator such as cuda, cuda:N, xpu or mps")
     return name
 
 
@@ -198,7 +198,9 @@ class Settings:
     seed: int = _setting(
         0, _whole(0), "N", "Decides every random draw, with the script's own seed. Default: 0."
     )
-    device: str = _setting("auto", _device, "DEVICE", "auto (default), cpu, cuda, cuda:N or mps.")
+    device: str = _setting(
+        AUTO, _device, "DEVICE", "auto (default), cpu, or an accelerator: cuda, cuda:N, xpu, mps."
+    )
     framework: str = _setting(
         AUTO, _framework, "NAME", "torch or tf. Default: the one that the script imports."
     )

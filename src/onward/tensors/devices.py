@@ -1,35 +1,62 @@
-"""Choosing the device, and setting torch up to compute the same thing every time."""
+"""Choosing the device, and setting torch up to compute the same thing every time.
+
+Any accelerator will do that has a module like `torch.cuda`: XPU, MPS, or another package's backend.
+"""
 
 import os
 
 import torch
 
+from onward.config.settings import AUTO
 from onward.errors import NoDevice, UsageError
+from onward.tensors import torch_private
 
 
 def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
-    """Make the device current. This starts CUDA, so no fork may follow."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UsageError("--device is mps, but torch finds no such device. Use --device cpu.")
-    if device.type != "cuda":
-        return device
-    if ranks > 1 and ":" in name:
+    """Make the device current. This starts an accelerator, so no fork may follow."""
+    kind, _, number = name.partition(":")
+    if kind == AUTO:
+        kind = next((k for k, m in torch_private.device_modules() if m.is_available()), "cpu")
+    if kind == "cpu":
+        return torch.device("cpu")
+    modules = dict(torch_private.device_modules())
+    if kind not in modules:
+        raise UsageError(
+            f"--device is {name}, but torch knows only {', '.join(modules)} and cpu. If a package "
+            "brings that device, import it before onward.start()."
+        )
+    if ranks > 1 and number:
         raise UsageError(
             f"--device is {name}, but there are {ranks} processes. Use --gpus instead."
         )
-    index, count = device.index or local_rank, torch.cuda.device_count()
+    index, count = int(number or local_rank), modules[kind].device_count()
     if index >= count:
-        found = f"only cuda:0 to cuda:{count - 1}" if count else "no CUDA device"
+        found = f"only {kind}:0 to {kind}:{count - 1}" if count else f"no {kind.upper()} device"
         raise NoDevice(
-            f"This process needs cuda:{index}, but torch {torch.__version__} finds {found}. "
+            f"This process needs {kind}:{index}, but torch {torch.__version__} finds {found}. "
             "Choose another device or fewer processes, or use --device cpu."
         )
-    torch.cuda.set_device(index)
-    torch.cuda.init()
-    return torch.device("cuda", index)
+    return make_current(torch.device(kind, index))
+
+
+def make_current(device: torch.device) -> torch.device:
+    """Start a device and make it this thread's current one. Return it with its index."""
+    if device.type == "cpu":
+        return device
+    device, module = torch.device(device.type, device.index or 0), torch.get_device_module(device)
+    if hasattr(module, "set_device"):  # MPS has one device, and neither of these.
+        module.set_device(device.index)
+    if hasattr(module, "init"):
+        module.init()
+    return device
+
+
+def started_accelerator() -> str | None:
+    """Name the accelerator that torch has started in this process, if any. This starts none."""
+    for kind, module in torch_private.device_modules():
+        if hasattr(module, "is_initialized") and module.is_initialized():
+            return kind.upper()
+    return None
 
 
 def make_deterministic() -> None:

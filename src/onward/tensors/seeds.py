@@ -44,11 +44,8 @@ class Generators:
         # NumPy and torch share an algorithm, and would draw the same bits from the same seed.
         numpy.random.seed((seed + _NUMPY_OFFSET) & _WORD)
         random.seed(seed)
-        device_type = self.device.type
-        if device_type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        elif device_type == "mps":
-            torch.mps.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
 
     def get_state(self) -> list[Any]:
         """Return a copy of their states."""

@@ -34,9 +34,18 @@ EXTENSION_FILE: str = torch._C.__file__  # the shared library, which has loaded 
 COMPILER_MODULE = "torch._dynamo"  # Building the first optimizer imports it, which takes long.
 
 
+def device_modules() -> list[tuple[str, Any]]:
+    """Return each type of accelerator with its module, in `torch.accelerator`'s order of choice.
+
+    That itself knows only the first that is built in, and in torch 2.6 starts a driver to find it.
+    """
+    kinds = torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "hpu", "mtia", "mps"
+    return [(kind, getattr(torch, kind)) for kind in kinds if hasattr(torch, kind)]
+
+
 def is_in_bad_fork() -> bool:
-    """Tell whether this process was forked after CUDA had started, and so cannot use it."""
-    return bool(torch.cuda._is_in_bad_fork())
+    """Tell whether this process was forked after its accelerator had started, and so lacks it."""
+    return any(getattr(module, "_is_in_bad_fork", bool)() for _, module in device_modules())
 
 
 # Tensors.

@@ -10,7 +10,7 @@ from onward.config.tree import Config
 from onward.loop.core import Core
 from onward.protocol.messages import RankInfo
 from onward.tensors import torch_private
-from onward.tensors.devices import choose_device, make_deterministic
+from onward.tensors.devices import choose_device, make_deterministic, started_accelerator
 from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
 from onward.tensors.memory import apply_cap
 from onward.worker.run import Run
@@ -35,7 +35,7 @@ class Framework:
         """Name what the script has used that would not work in a fork, if it has."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return "torch.distributed"  # A fork has none of the group's threads.
-        return "CUDA" if torch.cuda.is_initialized() else None
+        return started_accelerator()
 
     def advice_for(self, error: BaseException) -> str | None:
         """Say what to do about an exception of this framework's own, if there is a known cure."""

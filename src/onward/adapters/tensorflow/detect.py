@@ -26,8 +26,10 @@ def check_for_tensorflow(settings: Settings, processes: int = 1) -> None:
             f"A TensorFlow run is one process on one GPU or on the CPU, but {count} were asked "
             "for. Leave out --nproc, --gpus and --nodes, and choose a GPU with --device cuda:N."
         )
-    if settings.device == "mps":
-        raise UsageError("--device is mps, but a TensorFlow run takes cpu, cuda or cuda:N.")
+    if settings.device.partition(":")[0] not in ("auto", "cpu", "cuda"):
+        raise UsageError(
+            f"--device is {settings.device}, but a TensorFlow run takes cpu, cuda or cuda:N."
+        )
     for name, advice in _NO_EFFECT.items():
         if (value := getattr(settings, name)) != getattr(Settings, name):
             raise UsageError(
