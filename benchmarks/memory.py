@@ -2,35 +2,56 @@
 
 An epoch is 2,000 batches of eight point clouds, whose sizes are log-normal. The cap is a real
 limit on the process: what it holds at its first step, plus the least room in which a batch at the
-95th percentile fits. The peers are
-Accelerate's `find_executable_batch_size`, which starts over with a smaller batch, and a loop that
-drops each batch that fails. Rates are per second of the process's CPU time.
+95th percentile fits. A restart gets the same cap, and its time counts. The peers are Accelerate's
+`find_executable_batch_size`, which starts over with a smaller batch, and a loop that drops each
+batch that fails. All begin with glibc's default settings.
 
-The tensors are small, to keep this short. So glibc is told to map each on its own, as it does by
-itself from 32 MiB up. With MALLOC_MMAP_THRESHOLD_=33554432, holes in the heap take up the room.
+Two runs go on at a time, a core each. The counts are the highest of the rounds. The network twice
+as wide has one round, and so no rates.
 """
 
-import os
+import argparse
+from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measuring import heading, last_report, onward, row
+from benchmarks.measuring import heading, last_report, onward, ratio, row
+
+WIDTH = 256
+WAYS = {"Onward": "onward", "dropping": "dropping", "Accelerate": "shrinking"}
+
+
+def train(way, room, width):
+    return last_report(onward() if way == "onward" else [], "clouds.py", way, room, width)
+
+
+def compare(width, rounds):
+    room = train("find", 0, width)["room"]
+    jobs = {name: (way, room, width) for name, way in WAYS.items()}
+    if rounds > 1:
+        jobs["no cap"] = "onward", 0, width
+    with ThreadPoolExecutor(2) as pool:
+        found = [{name: pool.submit(train, *jobs[name]) for name in jobs} for _ in range(rounds)]
+
+    def each(name, key):
+        return [reports[name].result()[key] for reports in found]
+
+    for measure, key in [("samples lost, of 16,000", "lost"), ("out-of-memory errors", "errors")]:
+        counts = (f"{name}: {max(each(name, key)):,}" for name in WAYS)
+        row(f"Width {width}: {measure}", "; ".join(counts))
+    split, restarts = max(each("Onward", "split")), max(each("Onward", "restarts"))
+    row(f"Width {width}: batches that Onward splits; its restarts", f"{split:,}; {restarts}")
+    row(f"Width {width}: Accelerate's last batch size", min(each("Accelerate", "batch_size")))
+    if rounds > 1:
+        free = each("no cap", "rate")
+        shares = (f"{name}: {ratio(each(name, 'rate'), free, paired=True):.2f}" for name in WAYS)
+        row(f"Width {width}: samples per second, against Onward with no cap", "; ".join(shares))
 
 
 def main():
-    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", "65536")
-    cap = last_report([], "clouds.py", "find", 0)["room"]
-    free, ours = (last_report(onward(), "clouds.py", "onward", size) for size in (0, cap))
-    dropping, shrinking = (last_report([], "clouds.py", w, cap) for w in ("dropping", "shrinking"))
-
-    def beside(key, shown):
-        ours_, first, second = (shown(found[key]) for found in (ours, dropping, shrinking))
-        return f"{ours_} (dropping: {first}; Accelerate: {second})"
-
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
     heading()
-    row("Samples lost", beside("lost", str), 0, ours["lost"] == 0)
-    row("Out-of-memory errors in 2,000 steps", beside("errors", str), 15, ours["errors"] <= 15)
-    share = beside("rate", lambda rate: f"{rate / free['rate']:.2f}")
-    row("Samples per second, as a share of no cap", share, 0.9, ours["rate"] >= 0.9 * free["rate"])
-    row("Batches split", f"{ours['split']}; Accelerate ends at {shrinking['batch_size']} a batch")
+    compare(WIDTH, parser.parse_args().rounds)
+    compare(2 * WIDTH, 1)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Trains on point clouds of very unequal sizes in one of several ways, and reports as JSON."""
 
+import bisect
 import json
+import os
 import resource
 import sys
 import time
+from pathlib import Path
 
 import numpy
 import psutil
@@ -12,14 +15,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 STEPS, BATCH = 2000, 8
-way, room = sys.argv[1], int(sys.argv[2])
+way, room, width = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 if way == "onward":
     import onward
 
     run = onward.start()
 
 SIZES = numpy.random.default_rng(0).lognormal(5, 1, STEPS * BATCH).clip(8, 1500).astype(int)
-model = nn.Sequential(nn.Linear(3, 256), nn.ReLU(), nn.Linear(256, 1))
+model = nn.Sequential(nn.Linear(3, width), nn.ReLU(), nn.Linear(width, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 trained, errors = set(), 0
 
@@ -60,20 +63,31 @@ def fits(batch):
     return True
 
 
-def limit(room, used=None):
+def first(name, value):
+    """Return the value that the first process gave, so that a restart gains nothing."""
+    if not os.path.exists(name):
+        Path(name).write_text(json.dumps(value))
+    return json.loads(Path(name).read_text())
+
+
+def limit(room):
     """Leave so many bytes above what the process has, which differs with its imports."""
-    used = used or psutil.Process().memory_info().data
+    used = first("used", psutil.Process().memory_info().data)
     resource.setrlimit(resource.RLIMIT_DATA, (used + room, resource.RLIM_INFINITY))
 
 
 def find_room():
-    """The least room in which a batch at the 95th percentile fits."""
+    """The least room in which a batch at the 95th percentile fits, each try on a whole heap."""
     points = int(numpy.percentile(SIZES.reshape(-1, BATCH).sum(1), 95))
-    used, room = psutil.Process().memory_info().data, 4 << 20
-    while True:
-        limit(room := room + (1 << 18), used)
-        if fits((torch.randn(points, 3), [])):
-            return room
+
+    def is_enough(room):
+        if not os.fork():
+            limit(room)
+            os._exit(not fits((torch.randn(points, 3), [])))
+        return os.wait()[1] == 0
+
+    rooms = range(4 << 20, 64 << 20, 1 << 18)
+    return rooms[bisect.bisect_left(rooms, True, key=is_enough)]
 
 
 def on_onward():
@@ -82,12 +96,12 @@ def on_onward():
     run.track(model=model, optimizer=optimizer)
     for _ in run.epochs(1):
         for batch in train:
-            if room and not run.step:
+            if room and resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
                 limit(room)
             trained.update(run.update(optimizer, loss_fn, batch, count=lambda b: len(b[0])).outputs)
     journal = (run.dir / "journal.jsonl").read_text()
     errors = journal.count('"out_of_memory"')
-    return {"split": journal.count('"split"')}
+    return {"split": journal.count('"split"'), "restarts": journal.count('"failure"')}
 
 
 def dropping():
@@ -110,8 +124,8 @@ def shrinking():
 
 
 step((torch.randn(8, 3), []))  # The first step takes memory for good.
-began = time.process_time()
+began = first("began", time.monotonic())
 ways = {"onward": on_onward, "dropping": dropping, "shrinking": shrinking}
 more = {"room": find_room()} if way == "find" else ways[way]() or {}
-rate = len(trained) / (time.process_time() - began)
+rate = len(trained) / (time.monotonic() - began)
 print(json.dumps({"lost": len(SIZES) - len(trained), "errors": errors, "rate": rate, **more}))

@@ -33,6 +33,22 @@ def test_a_split_is_replayed_after_a_kill_even_if_the_batch_would_now_fit(lab):
     assert "batches split to fit in memory" in output
 
 
+@pytest.mark.slow
+def test_holes_in_the_heap_cost_one_restart_and_no_sample(victim, undisturbed):
+    """The step leaves 480 MB of holes if it can, and then needs 300 MB in one block."""
+    fragmenting = """if True:
+        torch.empty(30 << 20, dtype=torch.uint8)  # Freeing it moves smaller blocks into the heap.
+        blocks = [torch.empty(size << 20, dtype=torch.uint8) for size in [20, 1] * 24]
+        hoard[:] = blocks[1::2]
+        del blocks
+        torch.empty(300 << 20, dtype=torch.uint8)"""
+    output = victim.run(faults={"import": CAP, "forward 2!": fragmenting}).finish()
+
+    assert output.count("holes in the heap") == len(events(victim.folder, "failure")) == 1
+    assert not events(victim.folder, "out_of_memory")
+    assert victim.outcome() == undisturbed
+
+
 @pytest.fixture
 def control_group():
     """A real memory control group of 1.5 GiB below this process's own."""

@@ -50,6 +50,7 @@ class StepSplitter:
             failure = error.with_traceback(None)  # Its frames hold the activations.
         model.zero_grad()
         give_back(self._attempt.device)
+        self._core.leaks.restart_if_to_blame()
         if not (self._is_plain(pieces[0]) or self._adds_up(pieces[0], num_items_in_batch)):
             failure.add_note(
                 "onward: this batch was not split, as the trainer's loss is not known to add up "

@@ -22,7 +22,7 @@ from onward.protocol.messages import Leak
 from onward.state.tracked import Tracked
 from onward.store.free_memory import available_memory
 from onward.store.snapshots import Poisoned
-from onward.tensors.memory import give_back
+from onward.tensors.memory import give_back, map_large_blocks, room_in_address_space
 
 
 class NonFiniteGuard:
@@ -98,6 +98,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _READ_CHILDREN_EVERY = 0.0005, 0.05, 1.0
 # Shares of the room that there was. So much growth explains a failure, and a restart has helped if
 # it has won back as much of the growth.
 _BLAME_AT = 0.25
+_BLAME_HOLES_AT = 0.1  # So much in the heap's holes explains a failure too.
+_HOLES = "holes"  # as the kind of a `Leak`
 _MEASURE_EVERY = 0.04  # of growth, between two measurements of the state
 # A restart is due with this much left: the first, and any later one. Or with a few rises left.
 _RESERVE, _LATER_RESERVE, _RISES_LEFT = 0.1, 0.03, 2.5
@@ -128,6 +130,8 @@ class LeakGuard:
     A cache or a replay buffer looks like a leak until it levels off, so the guard waits for as long
     as it can. It does not count growth that is part of the state, as a restart brings that back. It
     does not restart twice for one step, nor again after a restart that has won nothing back.
+
+    Holes in the heap are won back in the same way, and the next attempt keeps them from forming.
     """
 
     def __init__(self, attempt: Attempt, snapshots: Snapshots) -> None:
@@ -140,6 +144,7 @@ class LeakGuard:
         self._on = attempt.settings.on_leak != "ignore"
         self._earlier = attempt.resume_point.leak
         self._may_blame = True
+        self._is_mapping = False  # whether large blocks are kept out of the heap
         self._first_size: int | None = None  # of the state
         self._saved_growth = 0
 
@@ -150,6 +155,7 @@ class LeakGuard:
         step = self._attempt.position.step
         if self._first_step is None:
             self._first_step = step
+            self._prevent_holes()
         if step - self._first_step < _WARM_UP:
             return
         if now >= self._children_read_at:
@@ -169,11 +175,36 @@ class LeakGuard:
             self._restart_if_due()
 
     def restart_if_to_blame(self) -> None:
-        """Restart if a leak is why a batch has not fitted, as a split would change the result."""
-        if self._earlier and self._earlier.step == self._attempt.position.step:
+        """Restart if a leak or the heap is why a batch has not fitted: a split alters results."""
+        earlier = self._earlier
+        if earlier and earlier.kind != _HOLES and earlier.step == self._attempt.position.step:
             self._may_blame = self._attempt.status.is_leaking = False  # It has not helped.
         if self._on and self._may_blame and (growth := self._growth()):
             self._act(growth)
+        self._prevent_holes()
+        if not self._is_mapping and (room := room_in_address_space()) is not None:
+            holes = _holes_in_heap()
+            if holes > _BLAME_HOLES_AT * (holes + room):
+                self._win_back_holes(holes, room)
+
+    def _prevent_holes(self) -> None:
+        """Keep large blocks out of the heap, if holes in it have ended the attempt before."""
+        if self._earlier and self._earlier.kind == _HOLES:
+            map_large_blocks()
+            self._is_mapping = True
+
+    def _win_back_holes(self, holes: int, room: int) -> None:
+        """Restart with a whole heap, or else at least keep this one from getting worse."""
+        attempt = self._attempt
+        cause = f"holes in the heap hold {format_size(holes)}, with {format_size(room)} left"
+        if attempt.supervised and attempt.settings.on_leak == "restart":
+            raise attempt.end_with(Restart(cause, leak=Leak(attempt.position.step, _HOLES)))
+        map_large_blocks()
+        self._is_mapping = True
+        announce(
+            f"{cause}, so a batch or a sample that would fit may not. Under `onward run`, with "
+            "--on-leak restart, a restart wins them back."
+        )
 
     def _restart_if_due(self) -> None:
         attempt, growth = self._attempt, self._growth()

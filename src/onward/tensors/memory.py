@@ -29,6 +29,8 @@ _PHRASES = (
 )
 # The same words with more after them mean that oneDNN does not support the operation.
 _NOT_MEMORY = "could not create a primitive descriptor"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's `mallopt`
+_LARGE_BLOCK = 128 << 10  # what both begin at, until glibc raises them
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -50,6 +52,27 @@ def give_back(device: torch.device) -> None:
         trim(0)
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+def map_large_blocks() -> None:
+    """Have glibc map each large block on its own from now on, and unmap it when it is freed.
+
+    Left alone, it moves blocks of up to 32 MiB into its heap. That is faster, but tensors of many
+    sizes leave holes there, which a limit on the address space counts and no trimming gives back.
+    """
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            set_option(option, _LARGE_BLOCK)
+
+
+def room_in_address_space() -> int | None:
+    """Return the bytes left under `--memory-cap`, `ulimit -d` or `ulimit -v`, if any is set."""
+    if not psutil.LINUX:
+        return None
+    used = psutil.Process().memory_info()
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    taken = zip(limits, (used.data, used.vms), strict=True)
+    return min((max(limit - size, 0) for limit, size in taken if limit >= 0), default=None)
 
 
 def apply_cap(cap: int, device: torch.device) -> None:
