@@ -13,6 +13,7 @@ TOPICS = [
     "shards",
     "splits",
     "views",
+    "demo",
 ]
 
 for topic in sys.argv[1:] or [*TOPICS, "mirror", "gauntlet", "soak"]:

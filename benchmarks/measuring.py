@@ -60,6 +60,13 @@ def last_report(launcher, script, *arguments, threads=1):
     return last
 
 
+def seconds(*words):
+    """Time a command of this Python's, from its launch to its end."""
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - began
+
+
 def onward(*options):
     return ["-m", "onward", "run", "--device", "cpu", *options]
 
@@ -135,6 +142,13 @@ def ratio(above, below, paired=False):
         freedom = total**2 / sum(variance**2 / degrees for variance, degrees in variances)
         reach = _student(int(freedom + 1e-9)) * math.sqrt(total)
     return Ratio(*(math.exp(middle + shift) for shift in (0, -reach, reach)))
+
+
+def against(above, below, spec=".2f", paired=True):
+    """Put two lists of seconds into words: their ratio, and the two means that it is of."""
+    means = (statistics.geometric_mean(side) for side in (above, below))
+    first, second = (f"{mean:.3g} s" if mean >= 1 else f"{mean * 1000:.3g} ms" for mean in means)
+    return f"{ratio(above, below, paired):{spec}}; {first} against {second}"
 
 
 def _student(freedom):

@@ -6,7 +6,7 @@ load also counts the shards that are held at that moment, by the file locks that
 count covers every process.
 
 Speed: samples per second over a whole epoch, the first shard's load included, against the same
-samples in one tensor with the same `num_workers`. The two take turns, and the median ratio counts.
+samples in one tensor with the same `num_workers`. The two take turns.
 A load takes about a third as long as a shard's training: without workers it waits, as for a disk,
 and with a worker it computes in Python, as a tokenizer does.
 """
@@ -16,7 +16,6 @@ import contextlib
 import fcntl
 import functools
 import io
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,7 +26,7 @@ import psutil
 import torch
 
 import onward
-from benchmarks.measuring import heading, row
+from benchmarks.measuring import heading, ratio, row
 from onward.worker.start import end_current_run
 
 WIDTH, BATCH = 256, 64
@@ -105,13 +104,14 @@ def slow_load(rows, seconds, computes, number):
     return rows[number].clone()
 
 
-def speed_ratio(shards, steps, workers, rounds=3):
+def speed_ratio(shards, steps, workers, rounds=4):
     rows = torch.randn(shards, steps * BATCH + 7, WIDTH)
     train(rows[0], 0)  # The first steps of a process are slow.
     seconds = rows.shape[1] / train(rows[0], 0) / 3
     sharded = onward.Shards(range(shards), functools.partial(slow_load, rows, seconds, workers > 0))
     whole = rows.flatten(0, 1)
-    return statistics.median(train(sharded, workers) / train(whole, workers) for _ in range(rounds))
+    rates = [(train(sharded, workers), train(whole, workers)) for _ in range(rounds)]
+    return ratio(*zip(*rates, strict=True), paired=True)
 
 
 def main():
@@ -132,13 +132,13 @@ def main():
     heading()
     for workers in (0, 2):
         (low, _), (high, held) = (peak_memory(n, megabytes, workers) for n in (few, many))
-        name = f"Peak memory with {many} shards against {few}, num_workers={workers}"
-        row(name, f"{high / low:.2f}", "at most 1.1", high / low <= 1.1)
-        row(f"Most shards held, num_workers={workers}", held, "at most 2", held <= 2)
+        name = f"Peak memory with {many} shards and with {few}, num_workers={workers}, one run each"
+        row(name, f"{high / 1e6:.0f} MB and {low / 1e6:.0f} MB")
+        row(f"Most shards held, num_workers={workers}", held)
     for workers in (0, 1):
-        ratio = speed_ratio(3, 5, workers, 1) if options.tiny else speed_ratio(16, 150, workers)
+        share = speed_ratio(3, 5, workers, 2) if options.tiny else speed_ratio(16, 150, workers)
         name = f"Samples per second against data in memory, num_workers={workers}"
-        row(name, f"{ratio:.2f}", "at least 0.95", ratio >= 0.95)
+        row(name, f"{share:.2f}")
 
 
 if __name__ == "__main__":

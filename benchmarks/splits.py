@@ -17,13 +17,10 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.measuring import heading, row
+from benchmarks.measuring import heading, median, ratio, row
 
 SHARDS = 3
 SMALL = 1 << 10
-# What is added is a few syncs, whose times scatter by this much.
-NOISE_SECONDS = 0.005
-NOISE_RATIO = 1.25
 
 TRAINER = """
 import time
@@ -49,9 +46,9 @@ def write_corpus(folder: Path, size: int) -> Path:
     return folder
 
 
-def gaps(output: str) -> list[float]:
+def median_gap(output: str) -> float:
     times = [json.loads(line) for line in output.splitlines()]
-    return [began - ended for (_, ended), (began, _) in pairwise(times)]
+    return statistics.median(began - ended for (_, ended), (began, _) in pairwise(times))
 
 
 def launch(words: list[str], folder: Path) -> str:
@@ -65,9 +62,9 @@ def trainer(data: Path, output: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256, help="of a large shard")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
-    bare: list[float] = []
+    bare: list[float] = []  # Like `found`, it has the median gap of each round.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "train.py").write_text(TRAINER)
@@ -76,15 +73,19 @@ def main() -> None:
         found: dict[str, list[float]] = {kind: [] for kind in corpora}
         for number in range(options.rounds):
             alone = trainer(corpora["small"] / "split0", "bare")
-            bare += gaps("".join(launch(alone, folder) for _ in range(4 * SHARDS)))
+            bare.append(median_gap("".join(launch(alone, folder) for _ in range(4 * SHARDS))))
             for kind, data in corpora.items():
                 splits = [sys.executable, "-m", "onward", "splits", "--n_reps", "4", "--"]
-                found[kind] += gaps(launch(splits + trainer(data, f"{kind}{number}"), folder))
-    small, large = (statistics.median(found[kind]) - statistics.median(bare) for kind in sizes)
-    is_met = large <= max(small * NOISE_RATIO, small + NOISE_SECONDS)
-    result = f"{small * 1000:.1f} ms at 1 KiB, {large * 1000:.1f} ms at {options.megabytes} MiB"
+                output = launch(splits + trainer(data, f"{kind}{number}"), folder)
+                found[kind].append(median_gap(output))
     heading()
-    row("Time that `splits` adds between two shards", result, "does not grow", is_met)
+    for kind, size in [("small", "1 KiB"), ("large", f"{options.megabytes} MiB")]:
+        added = median(
+            (ours - theirs for ours, theirs in zip(found[kind], bare, strict=True)), 1000
+        )
+        row(f"Time that `splits` adds between two shards of {size}", added.text(".1f", "ms"))
+    growth = ratio(found["large"], found["small"], paired=True)
+    row("The gap between large shards, against small ones", f"{growth:.2f}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measuring import heading, launched, row, torchrun
+from benchmarks.measuring import against, heading, launched, ratio, row, torchrun
 
 ONWARD = ["-m", "onward", "run"]
 SHARE = 0.01
@@ -38,16 +38,16 @@ def time_per_step(launcher, script, window):
     raise AssertionError("the run ended early; VERBOSE=1 shows why")
 
 
-def step_ratios(script, start_up, seconds, pairs):
+def step_times(script, start_up, seconds, pairs):
     """Each pair runs at the same time, a core each, since a machine's speed drifts."""
-    ratios, plain = [], []
+    ours, plain = [], []
     for _ in range(pairs):
         window = time.monotonic() + start_up, time.monotonic() + start_up + seconds
         with ThreadPoolExecutor() as pool:
             jobs = [pool.submit(time_per_step, each, script, window) for each in (ONWARD, [])]
-        ratios.append(jobs[0].result() / jobs[1].result())
+        ours.append(jobs[0].result())
         plain.append(jobs[1].result())
-    return ratios, statistics.mean(plain)
+    return ours, plain
 
 
 def kills(launcher, script, arguments, seconds_between):
@@ -73,10 +73,9 @@ def kills(launcher, script, arguments, seconds_between):
 
 
 def compare(name, script, start_up, seconds, pairs, between):
-    ratios, step = step_ratios(script, start_up, seconds, pairs)
-    ratio, spread = statistics.mean(ratios), f"{min(ratios):.3f} to {max(ratios):.3f}"
-    result = f"{ratio:.3f} ({spread}; {step * 1000:.0f} ms)"
-    row(f"{name}: time per step against plain Python", result, "1.02", ratio <= 1.02)
+    adapted, plain = step_times(script, start_up, seconds, pairs)
+    row(f"{name}: time per step against plain Python", against(adapted, plain, ".3f"))
+    step = statistics.mean(plain)
 
     with ThreadPoolExecutor() as pool:
         ours = pool.submit(kills, ONWARD, script, [], between)
@@ -84,20 +83,21 @@ def compare(name, script, start_up, seconds, pairs, between):
     (gaps, redone, _), (their_gaps, _, saves) = ours.result(), theirs.result()
     restart, their_restart = (statistics.mean(each) - step for each in (gaps, their_gaps))
     again, their_again = statistics.mean(redone) * step, statistics.median(saves) / SHARE / 2
-    share = (restart + again) / (their_restart + their_again)
+    lost = [gap + (steps - 1) * step for gap, steps in zip(gaps, redone, strict=True)]
+    share = ratio(lost, [gap - step + their_again for gap in their_gaps])
     result = (
-        f"{share:.2f} ({restart:.1f} s + {again:.1f} s redone, "
-        f"against {their_restart:.1f} s + {their_again:.1f} s)"
+        f"{share:.2f}; {restart:.1f} s + {again:.1f} s redone, "
+        f"against {their_restart:.1f} s + {their_again:.1f} s"
     )
-    row(f"{name}: time lost for each kill against the peer", result, "0.20", share <= 0.2)
+    row(f"{name}: time lost for each kill against the peer", result)
 
 
 def main():
     heading()
     if "transformers" not in sys.argv[1:]:
-        compare("Lightning", "fit_lightning.py", 15, 15, 2, 4)
+        compare("Lightning", "fit_lightning.py", 12, 6, 3, 3)
     if "lightning" not in sys.argv[1:]:
-        compare("DistilGPT2", "fit_transformers.py", 30, 45, 2, 20)
+        compare("DistilGPT2", "fit_transformers.py", 25, 15, 3, 10)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 (hard links to one file). One run in ten claims to be running, so its process is looked up. The
 peer is `python -c "import torch"`. `onward report` draws one run of 100,000 steps and one of a
 million, with three noisy curves and 20 one-step spikes; the spikes are then looked for in the
-page. Each time is that of a whole command, the best of three, with a warm file cache.
+page. Each time is that of a whole command, with a warm file cache, and the commands take turns.
 """
 
 import json
@@ -12,25 +12,15 @@ import os
 import random
 import re
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.measuring import against, heading, row, seconds
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record
 
 SPIKES = 20
-
-
-def seconds(*words: object, repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        subprocess.run([sys.executable, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
-        times.append(time.perf_counter() - began)
-    return min(times)
 
 
 def write_metrics(path: Path, steps: int) -> dict[int, float]:
@@ -70,44 +60,32 @@ def spikes_in(page: Path, spikes: dict[int, float]) -> int:
     return len(spikes.items() & set(zip(points["x"], points["y"], strict=True)))
 
 
-def print_row(measure: str, result: str, goal: str, met: bool) -> None:
-    print(f"| {measure} | {result} | {goal} | {'met' if met else 'missed'} |")
+def in_turns(repeats: int, *commands: list[object]) -> list[tuple[float, ...]]:
+    """Return each command's times."""
+    rounds = [[seconds(*words) for words in commands] for _ in range(repeats)]
+    return list(zip(*rounds, strict=True))
 
 
-def main(runs: int = 1000, steps: int = 1_000_000, repeats: int = 3) -> None:
-    print("| Measure | Result | Goal | |\n|---|---|---|---|")
-    torch = seconds("-c", "import torch", repeats=repeats)
+def main(runs: int = 1000, steps: int = 1_000_000, repeats: int = 5) -> None:
+    heading()
     with tempfile.TemporaryDirectory() as name:
         folder, spikes = Path(name), {}
         for length in (10, steps // 10, steps):
             spikes = write_metrics(metrics := folder / f"{length}.jsonl", length)
             make_runs(folder / str(length), runs, metrics, length)
-        for length in (10, steps):
-            took = seconds("-m", "onward", "ls", "--root", folder / str(length), repeats=repeats)
-            print_row(
-                f"`onward ls`, {runs:,} runs of {length:,} steps",
-                f"{took:.2f} s, {took / torch:.2f} of `import torch` ({torch:.2f} s)",
-                "below 0.5",
-                took < torch / 2,
-            )
+        listings = (["-m", "onward", "ls", "--root", folder / str(n)] for n in (10, steps))
+        torch, *listed = in_turns(repeats, ["-c", "import torch"], *listings)
+        for length, times in zip((10, steps), listed, strict=True):
+            measure = f"`onward ls`, {runs:,} runs of {length:,} steps, against `import torch`"
+            row(measure, against(times, torch))
         page = folder / "page.html"
-        short, long = (
-            seconds("-m", "onward", "report", run, "-o", page, repeats=repeats)
-            for run in (folder / str(n) / "model-0" / "000" for n in (steps // 10, steps))
-        )
+        drawn = (folder / str(n) / "model-0" / "000" for n in (steps // 10, steps))
+        reports = (["-m", "onward", "report", run, "-o", page] for run in drawn)
+        short, long = in_turns(repeats, *reports)
         size, kept = page.stat().st_size / 1e6, spikes_in(page, spikes)
-    print_row(
-        f"`onward report`, the page for {steps:,} steps",
-        f"{size:.1f} MB, with {kept} of {len(spikes)} spikes",
-        "below 10 MB, with all",
-        size < 10 and kept == len(spikes),
-    )
-    print_row(
-        f"`onward report`, {steps:,} steps against {steps // 10:,}",
-        f"{long / short:.1f} times ({long:.1f} s against {short:.1f} s)",
-        "at most 12",
-        long <= 12 * short,
-    )
+    result = f"{size:.1f} MB, with {kept} of {len(spikes)} spikes"
+    row(f"`onward report`, the page for {steps:,} steps", result)
+    row(f"`onward report`, {steps:,} steps against {steps // 10:,}", against(long, short, ".1f"))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import onward
 samples, steps = int(sys.argv[1]), int(sys.argv[2])
 run = onward.start()
 began = time.perf_counter()
-supervisor = psutil.Process().parent().parent()
+supervisor = next(p for p in psutil.Process().parents() if p.cmdline()[2:4] == ["onward", "run"])
 run.track(model=torch.nn.Linear(8, 8))
 train = run.loader(range(samples), 1, shuffle=True, collate_fn=tuple)
 first = None

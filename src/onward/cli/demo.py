@@ -20,7 +20,7 @@ from onward.report.terminal import print_json
 @click.option("--root", metavar="PATH", help="Where numbered runs go. Default: runs.")
 @json_option
 def command(functions: int, root: str | None, as_json: bool) -> int:
-    """See a training survive kills and too little memory, in about a minute.
+    """See a training survive kills and too little memory, in about half a minute.
 
     Exits with 1 if the kills change the weights, or if a sample is lost.
     """

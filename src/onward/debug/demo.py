@@ -35,8 +35,8 @@ CAN_CAP = sys.platform == "linux"
 _SCRIPT = Path(__file__).with_name("demo_training") / "train.py"
 # A CUDA build of torch would otherwise start the GPU's driver, whose memory counts to the cap.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": ""}
-# Of the memory that training took: too little for the largest batches, and ample for one sample.
-_SHARE_OF_MEMORY = 0.7
+# Of what the forward passes took: too little for the largest batches, and ample for one sample.
+_SHARE_OF_MEMORY = 0.9
 
 
 @dataclass(frozen=True)

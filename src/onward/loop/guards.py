@@ -1,7 +1,6 @@
 """The guards that check a run at each safe point: for non-finite values, and for leaks."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import resource
@@ -22,7 +21,7 @@ from onward.protocol.messages import Leak
 from onward.state.tracked import Tracked
 from onward.store.free_memory import available_memory
 from onward.store.snapshots import Poisoned
-from onward.tensors.memory import give_back, map_large_blocks, room_in_address_space
+from onward.tensors.memory import give_back, holes_in_heap, map_large_blocks, room_in_address_space
 
 
 class NonFiniteGuard:
@@ -183,7 +182,7 @@ class LeakGuard:
             self._act(growth)
         self._prevent_holes()
         if not self._is_mapping and (room := room_in_address_space()) is not None:
-            holes = _holes_in_heap()
+            holes = holes_in_heap()
             if holes > _BLAME_HOLES_AT * (holes + room):
                 self._win_back_holes(holes, room)
 
@@ -251,7 +250,7 @@ class LeakGuard:
         for kind, used in self._used().items():
             trend = self._trends.get(kind)
             if trend and trend.rises >= _RISES:
-                holes = _holes_in_heap() if kind == "capped" else 0
+                holes = holes_in_heap() if kind == "capped" else 0
                 grown, free = used - holes - trend.first, max(self._gauge.free(kind, used), 0)
                 leaked = grown - self._saved_growth
                 # A restore holds a second copy of the state's growth for a moment.
@@ -279,22 +278,6 @@ class LeakGuard:
 
     def close(self) -> None:
         self._gauge.close()
-
-
-class _HeapInfo(ctypes.Structure):
-    _fields_ = (
-        ("before", ctypes.c_size_t * 8),
-        ("free", ctypes.c_size_t),
-        ("top", ctypes.c_size_t),
-    )
-
-
-def _holes_in_heap() -> int:
-    """Count the bytes that glibc holds free for later. A cap counts them, but they are no leak."""
-    if not (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)):
-        return 0
-    ask.restype = _HeapInfo
-    return int(ask().free)
 
 
 class _Gauge:

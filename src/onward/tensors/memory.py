@@ -54,6 +54,22 @@ def give_back(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    )
+
+
+def holes_in_heap() -> int:
+    """Count the bytes that glibc holds free for later. A cap counts them, but they are no leak."""
+    if not (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return 0
+    ask.restype = _HeapInfo
+    return int(ask().free)
+
+
 def map_large_blocks() -> None:
     """Have glibc map each large block on its own from now on, and unmap it when it is freed.
 

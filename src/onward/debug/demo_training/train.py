@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import onward
+from onward.tensors.memory import holes_in_heap
 
 SHORTEST, LONGEST = 60, 2500  # bytes
-CONTEXT, EMBEDDING, WIDTH = 6, 12, 96
+ALPHABET, CONTEXT, EMBEDDING, WIDTH = 128, 4, 8, 48
 PADDING = -100
 
 Batch = tuple[Tensor, Tensor]
@@ -36,7 +37,7 @@ def library_functions(count: int) -> list[bytes]:
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.FunctionDef):
                 text = b"".join(lines[node.lineno - 1 : node.end_lineno])
-                if SHORTEST <= len(text) <= LONGEST:
+                if SHORTEST <= len(text) <= LONGEST and text.isascii():
                     found.append(text)
         if len(found) >= count:
             return found[:count]
@@ -55,9 +56,9 @@ class Model(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(256, EMBEDDING)
+        self.embedding = nn.Embedding(ALPHABET, EMBEDDING)
         self.layers = nn.Sequential(
-            nn.Linear(CONTEXT * EMBEDDING, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 256)
+            nn.Linear(CONTEXT * EMBEDDING, WIDTH), nn.ReLU(), nn.Linear(WIDTH, ALPHABET)
         )
         self.dropout = nn.Dropout(0.05)
 
@@ -68,8 +69,8 @@ class Model(nn.Module):
 
 
 def memory_in_use() -> int:
-    """Return what `--memory-cap` limits. Only Linux has such a figure."""
-    return int(getattr(psutil.Process().memory_info(), "data", 0))
+    """Return what `--memory-cap` has to leave room for. Only Linux has such a figure."""
+    return int(getattr(psutil.Process().memory_info(), "data", 0)) - holes_in_heap()
 
 
 def main() -> None:
