@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Packages are installed with no bytecode, since few of their modules are ever imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-system test-pythons lint bench install
+.PHONY: demo test test-slow test-system test-gpu test-pythons lint bench install
 
 demo: install
 	$(BIN)/onward demo
@@ -18,6 +18,10 @@ test-slow: install
 # Many of these only wait, for Slurm or for a timeout, so there is a worker more than cores.
 test-system: install $(VENV)/open3d
 	$(BIN)/pytest -n 3 --dist loadfile -q -m system
+
+# Installs nothing: it takes torch from $(PYTHON), and Onward from src/. See docs/gpu.md.
+test-gpu:
+	@$(PYTHON) -m tests.gpu $(ARGS)
 
 # What depends on CPython's internals needs only pytest: make test-pythons PYTHONS="python3.13 ..."
 test-pythons:
