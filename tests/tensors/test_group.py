@@ -26,9 +26,9 @@ def test_a_message_that_was_changed_on_its_way_is_not_unpickled(group, monkeypat
         assert group.exchange(value, "a test") == [value]
 
     def spoil(received, own, group):
-        received[0].copy_(own)[40] ^= 1
+        received.copy_(own)[40] ^= 1
 
-    monkeypatch.setattr(dist, "all_gather", spoil)
+    monkeypatch.setattr(dist, "all_to_all_single", spoil)
     monkeypatch.setattr(pickle, "loads", pytest.fail)
     with pytest.raises(dist.DistError, match="does not come from"):
         group.exchange("short", "a test")

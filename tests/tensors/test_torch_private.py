@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import functools
 import os
 import pickle
 import signal
@@ -15,6 +16,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.data import DataLoader, RandomSampler, default_collate, get_worker_info
 
 from onward.tensors import torch_private
@@ -136,6 +141,30 @@ def test_a_fork_is_bad_once_cuda_has_started(uses_cuda):
         finally:
             os._exit(code)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == uses_cuda
+
+
+def test_the_largest_magnitude_of_each_tensor_shows_what_is_not_finite():
+    tensors = [torch.tensor([1, value, 2]).bfloat16() for value in (-3e38, -torch.inf, torch.nan)]
+    norms = torch.stack(torch_private.foreach_norm(tensors, torch.inf, dtype=torch.float32))
+    assert (norms.dtype, norms.isfinite().tolist()) == (torch.float32, [True, False, False])
+
+
+def test_cuda_is_like_itself_and_mps_is_not():
+    devices = map(torch.device, ("cuda", "xpu", "mps", "cpu"))
+    assert list(map(torch_private.is_like_cuda, devices)) == [True, True, False, False]
+
+
+def test_hooks_and_wrappers_add_to_a_step_and_a_scheduler_does_not():
+    optimizer = sgd()
+    before = torch_private.additions_to_step(optimizer)
+    lr_scheduler.StepLR(optimizer, 1)
+    assert torch_private.additions_to_step(optimizer) == before
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(repr)
+    optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+    with register_optimizer_step_pre_hook(len), register_optimizer_step_post_hook(id):
+        found = set(torch_private.additions_to_step(optimizer))
+    assert found - set(before) == {print, repr, len, id, optimizer.step}
 
 
 def test_a_write_through_a_view_raises_the_version():

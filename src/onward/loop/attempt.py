@@ -17,6 +17,7 @@ from onward.runs.handle import FolderHandle
 from onward.runs.lines import Entry
 from onward.store.snapshots import SnapshotFiles
 from onward.tensors.distributed.group import Group
+from onward.tensors.readout import Backlog
 from onward.tensors.seeds import Generators, stream
 
 E = TypeVar("E", bound=BaseException)
@@ -59,6 +60,7 @@ class Attempt:
         # The state that the script is running up to. The core clears it on arrival.
         self.resume_target: SnapshotFiles | None = self.resume_point.saved
         self.ended_by: BaseException | None = None  # set once it is over
+        self.backlog = Backlog()  # It is worked off before any state is saved.
         self._decisions: dict[str, dict[int, list[Entry]]] = defaultdict(dict)
         for decision in self.resume_point.decisions:
             self._remember(decision)

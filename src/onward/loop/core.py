@@ -523,6 +523,8 @@ class Core:
 
     def _run_guards(self) -> None:
         self.show()
+        if backlog := self.attempt.backlog:
+            backlog.work_off(wait=self.probe is not None)
         self.nonfinite.at_safe_point()
         self.leaks.at_safe_point()
         if self.probe:
@@ -632,6 +634,7 @@ class Core:
         """Load the state that is being resumed or, on the way there, an earlier one."""
         assert self.attempt.resume_target
         self._status.alive(Phase.STARTUP)
+        self.attempt.backlog.clear()  # It is about steps that are now undone.
         self.state.restore(earlier or self.attempt.resume_target, point)
         self.state.forget_buffers()
         self.generation += 1
@@ -674,10 +677,13 @@ class Core:
     def add_fingerprint(self, step: int, part: int, value: float) -> None:
         """Note something that a step has computed, for a restart to compare its own with."""
         if self.step_owner is not None and not self.attempt.resume_target:
-            count = self._status.fingerprints
-            offset = count % RING_SIZE * FINGERPRINT.size
-            FINGERPRINT.pack_into(self._ring, offset, step, part, value)
-            self._status.fingerprints = count + 1
+            self.write_fingerprint(step, part, value)
+
+    def write_fingerprint(self, step: int, part: int, value: float) -> None:
+        """Do so for a step that may be over, as its values have only now come from the device."""
+        count = self._status.fingerprints
+        FINGERPRINT.pack_into(self._ring, count % RING_SIZE * FINGERPRINT.size, step, part, value)
+        self._status.fingerprints = count + 1
 
     def _after_optimizer(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if not (self._hand_written.in_update or is_compiling() or self.step_owner is None):

@@ -37,24 +37,27 @@ class NonFiniteGuard:
         self._is_unscaled = attempt.settings.precision == "fp16"  # by hand, and not yet said
         self._skipped_updates = attempt.decisions(Event.NONFINITE_UPDATE)
 
-    def was_skipped(self, update: int) -> bool:
-        """Tell whether the journal says to leave this update out, and count it if so."""
-        for decision in self._skipped_updates.get(self._attempt.position.step, ()):
+    def journalled(self, step: int, update: int) -> str | None:
+        """Return what was non-finite, if the journal says to leave this update out."""
+        for decision in self._skipped_updates.get(step, ()):
             if decision["work"] == update:
-                self._skips.nonfinite(decision["cause"].capitalize())
-                return True
-        return False
+                return str(decision["cause"])
+        return None
 
-    def skip(self, update: int, what: str) -> None:
-        """Leave out an update on all ranks, or raise if spoilt weights are what explains it."""
+    def skip(self, step: int, update: int, what: str, together: bool) -> None:
+        """Journal that an update is left out, or raise if spoilt weights are what explains it.
+
+        All ranks call this. If they do so `together`, each hears about the others' weights.
+        """
         attempt = self._attempt
         own = next(self._tracked.nonfinite_weights(), None)
-        for weight in attempt.group.exchange(own, "run.update"):
+        for weight in attempt.group.exchange(own, "run.update") if together else [own]:
             if weight:
                 raise attempt.end_with(Poisoned(weight, attempt.position.step + 1))
-        attempt.record_decision(Event.NONFINITE_UPDATE, all_know=True, work=update, cause=what)
-        self._skips.nonfinite(what.capitalize())
-        attempt.say(f"skipped: an update of step {attempt.position.step}, as {what} is non-finite")
+        event = Event.NONFINITE_UPDATE
+        attempt.record_decision(event, all_know=True, step=step, work=update, cause=what)
+        self._skips.nonfinite(what.capitalize(), step)
+        attempt.say(f"skipped: an update of step {step}, as {what} is non-finite")
 
     def at_safe_point(self) -> None:
         attempt = self._attempt
@@ -86,7 +89,8 @@ class NonFiniteGuard:
         # What was accumulated for this step may be the very poison, and the step would clear it.
         self._tracked.hand_written.load_state_dict({})
         self._skips.steps_left_out += 1
-        self._skips.nonfinite("A weight")
+        self._attempt.backlog.work_off(wait=True)  # Skips are counted in their order.
+        self._skips.nonfinite("A weight", self._attempt.position.step)
 
 
 _WARM_UP = 2  # steps in which optimizers and caches take their memory

@@ -1,10 +1,11 @@
 """`run.log`: gathers each step's values into one row, and watches the metric of `--best`."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy
 import torch
@@ -15,15 +16,21 @@ from onward.loop.attempt import Attempt
 from onward.loop.images import as_png, is_picture
 from onward.runs.lines import Entry
 from onward.runs.vis import image_path, write_image
+from onward.tensors.readout import Readout, from_bytes, read_out, to_bytes
 from onward.tensors.trees import is_number
 
 _FLUSH_EVERY = 0.25  # seconds
 LONGEST_LIST = 1000
 _READY = frozenset({float, int, str, bool, type(None)})
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class MetricLog:
-    """Collects one row for each step, and hands finished rows to the store a few times a second."""
+    """Collects one row for each step, and hands finished rows to the store a few times a second.
+
+    A value from a GPU stands in its row as a `Readout`, which gives it by its name, and the row
+    is held back until that has arrived. So logging waits only for the metric of `--best`.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -44,14 +51,26 @@ class MetricLog:
         if self._row["step"] != step:
             self.finish_row()
             self._row = {"step": step}
+        on_device = {}
         for name, value in values.items():
-            if type(value) in _READY:
+            if type(value) in _READY or type(value) is Readout:
                 self._row[name] = value
             elif is_picture(value):
                 self._log_image(name, as_png(name, value))
+            elif _is_few_numbers(value) and type(value) in _PLAIN and not value.is_cpu:
+                self._row[name], on_device[name] = None, value
             else:
                 self._row[name] = _held(name, value)
+        if on_device:
+            self._row.update(dict.fromkeys(on_device, self._read_out(on_device)))
         return self._goal is not None and self._goal.metric in values and self._is_new_best()
+
+    def _read_out(self, tensors: dict[str, torch.Tensor]) -> Readout[dict[str, torch.Tensor]]:
+        """Send tensors to the host as they are now, in one copy."""
+        names, values = list(tensors), list(tensors.values())
+        data, layout = to_bytes(values, values[0].device)
+        copy = read_out(data, self._attempt.status)
+        return copy.then(lambda data: dict(zip(names, from_bytes(data, layout), strict=True)))
 
     def _log_image(self, name: str, png: bytes) -> None:
         """Write an image to its file. The row gets only the path, so no snapshot holds it."""
@@ -69,7 +88,7 @@ class MetricLog:
 
     def _is_new_best(self) -> bool:
         assert self._goal
-        value = _plain(self._row.get(self._goal.metric))
+        value = _plain_row(self._row).get(self._goal.metric)
         if is_number(value) and math.isfinite(value) and self._goal.beats(value, self._best):
             self._best = value
             return True
@@ -92,15 +111,18 @@ class MetricLog:
 
     def flush_if_due(self, now: float) -> None:
         if now >= self._flush_at:
-            self.flush()
+            self.flush(wait=False)
 
-    def flush(self) -> None:
-        """Hand every row of an earlier step to the store."""
+    def flush(self, wait: bool = True) -> None:
+        """Hand every row of an earlier step to the store or, without `wait`, those at hand."""
         self._flush_at = time.monotonic() + _FLUSH_EVERY
+        if wait:
+            self._attempt.backlog.work_off(wait=True)
         if self._row["step"] != self._attempt.position.step:
             self.finish_row()
-        if self._finished:
-            rows, self._finished = list(map(_plain_row, self._finished)), []
+        ready = self._finished if wait else itertools.takewhile(_has_arrived, self._finished)
+        if rows := list(map(_plain_row, ready)):
+            del self._finished[: len(rows)]
             for row in rows:
                 self._latest.update(row)
             self._attempt.store.log(rows)
@@ -129,17 +151,21 @@ class MetricLog:
         return [self._goal.metric, self._goal.lower_is_better] if self._goal else None
 
 
+def _is_few_numbers(value: object) -> TypeGuard[torch.Tensor]:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.numel() <= (LONGEST_LIST if value.dim() == 1 else 1)
+
+
 def _held(name: str, value: Any) -> object:
-    """Return the value as it is now. A GPU's tensor is copied there, as reading it waits."""
-    if isinstance(value, torch.Tensor) and value.numel() <= (
-        LONGEST_LIST if value.dim() == 1 else 1
-    ):
-        return _plain(value) if value.is_cpu else value.detach().clone()
+    """Return the value as it is now, in plain numbers or text."""
+    if _is_few_numbers(value):
+        return _plain(value)
     if is_number(value):
         return value.item() if hasattr(value, "item") else float(value)
     is_row = isinstance(value, numpy.ndarray | list | tuple) and len(value) <= LONGEST_LIST
     if is_row and all(map(is_number, value)):
-        return [_plain(_held(name, item)) for item in value]
+        return [_held(name, item) for item in value]
     if isinstance(value, str):
         return str(value)
     shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
@@ -155,7 +181,18 @@ def _plain(value: Any) -> Any:
     return value
 
 
+def _has_arrived(row: Entry) -> bool:
+    if Readout not in map(type, row.values()):
+        return True
+    return all(value.is_ready() for value in row.values() if type(value) is Readout)
+
+
 def _plain_row(row: Entry) -> Entry:
-    if _READY.issuperset(map(type, row.values())):
+    """Return the row in plain values. A name that its readout turns out to lack is left out."""
+    if Readout not in map(type, row.values()):
         return row
-    return {name: _plain(value) for name, value in row.items()}
+    return {
+        name: _plain(value.get()[name]) if type(value) is Readout else value
+        for name, value in row.items()
+        if type(value) is not Readout or name in value.get()
+    }

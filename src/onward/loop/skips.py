@@ -85,9 +85,9 @@ class Skips:
             )
             raise self._attempt.end_with(error)
 
-    def nonfinite(self, what: str) -> None:
+    def nonfinite(self, what: str, step: int) -> None:
         """Count an update or a whole step that is left out, and fail if there are too many."""
-        step, limit = self._attempt.position.step, self._attempt.settings.max_nonfinite
+        limit = self._attempt.settings.max_nonfinite
         self._nonfinite_count += 1
         window = max(_WINDOW, 2 * _SCATTERED * limit)
         recent = self._nonfinite_steps = [

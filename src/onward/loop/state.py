@@ -127,6 +127,7 @@ class State:
 
     def files(self, to_resume_from: bool = True) -> dict[str, StateFile]:
         """Return this rank's state as it is now, by file name. The tensors are not copied yet."""
+        self._attempt.backlog.work_off(wait=True)  # A skip is journalled before anything holds it.
         group = self._attempt.group
         encoder = Encoder()
         sections: dict[str, Node] = {}

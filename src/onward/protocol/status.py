@@ -50,6 +50,7 @@ class WorkerStatus(ctypes.Structure):
         ("began", ctypes.c_int64),  # whether the state is loaded and the training has begun
         ("phase", ctypes.c_int64),
         ("waiting", ctypes.c_int64),  # for the step's batch
+        ("awaits_device", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("epoch", ctypes.c_int64),
         ("last_step", ctypes.c_int64),  # where this loop is expected to end; 0 if unknown
@@ -92,6 +93,15 @@ class WorkerStatus(ctypes.Structure):
             yield
         finally:
             self.alive(before)
+
+    @contextlib.contextmanager
+    def awaiting_device(self) -> Iterator[None]:
+        """Show for the length of a block that the worker only waits for its GPU."""
+        self.awaits_device = True
+        try:
+            yield
+        finally:
+            self.awaits_device = False
 
     def piece_in_flight(self) -> dict[str, Any] | None:
         """Return the facts for an out-of-memory decision, if a piece takes the host's memory."""

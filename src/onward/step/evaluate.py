@@ -138,7 +138,8 @@ class Evaluator:
             self._attempt.generators.seed(seeds[piece.lane] + (piece.part << 20))
             totals.add(order, piece.weigh(count), *unpack(self._precision.call(function, data)))
             outputs = map_tensors(torch.Tensor.cpu, totals.pieces_outputs)
-            found.append(_Evaluated(order, totals.terms(), piece.keys or [], outputs))
+            terms = totals.terms(self._attempt.status)
+            found.append(_Evaluated(order, terms, piece.keys or [], outputs))
             del data  # The next piece needs the memory.
         return found
 

@@ -1,7 +1,6 @@
 """Takes a process through its lanes of a batch: their seeds, their buffers, and their sum."""
 
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +11,9 @@ from onward.loop.core import Core
 from onward.loop.loader import IssuedBatch
 from onward.step.split import Piece, whole_piece, with_data
 from onward.step.strategies import STAND_IN, LanesByRank, Strategy
-from onward.tensors.modules import BufferSlots, is_lazy, silenced
-from onward.tensors.torch_private import foreach_copy
+from onward.tensors.buffers import BufferCopy
+from onward.tensors.modules import silenced
 from onward.tensors.trees import to_device
-from onward.tensors.writing import write_into
 
 
 class LaneRunner:
@@ -25,17 +23,9 @@ class LaneRunner:
         attempt = core.attempt
         self._core, self._attempt, self._tracked = core, attempt, core.tracked
         self._strategy = strategy
-        self._is_alone = attempt.settings.lanes == 1 and attempt.group.size == 1
-        self._at_start, self._after_first_lane = BufferCopy(), BufferCopy()
-
-    def keep_buffers(self) -> None:
-        """Copy the buffers as they are before an update. Each of its lanes starts from them."""
-        state = self._core.state
-        self._at_start.take(state.buffers or state.find_buffers())
-
-    def restore_buffers(self) -> None:
-        """Undo what forward passes have done to the buffers since `keep_buffers`."""
-        self._at_start.put_back()
+        self.is_alone = attempt.settings.lanes == 1 and attempt.group.size == 1
+        self.at_start = BufferCopy(attempt.device)  # Each lane of an update starts from these.
+        self._after_first_lane = BufferCopy(attempt.device)
 
     def whole_pieces(self, batch: Any, issued: IssuedBatch | None) -> list[Piece]:
         """Return this process's share of a batch that is not to be split."""
@@ -50,8 +40,6 @@ class LaneRunner:
 
     def share_out(self, pieces: list[Piece]) -> tuple[LanesByRank, float]:
         """Return the lanes of every rank's pieces, and how many terms they hold in all."""
-        if self._is_alone and len(pieces) == 1:
-            return [[pieces[0].lane]], pieces[0].weight
         ours = [(piece.lane, piece.weight) for piece in pieces]
         weights = self._attempt.group.exchange(ours, "run.update or run.lanes")
         total = math.fsum(weight for own in weights for _, weight in own)
@@ -60,8 +48,8 @@ class LaneRunner:
     def run(
         self, pieces: list[Piece], lanes: LanesByRank, parameters: list[torch.Tensor], number: int
     ) -> Iterator[Piece]:
-        """Yield each piece for its backward pass. Call `keep_buffers` first."""
-        if self._is_alone and len(pieces) == 1 and pieces[0].whole:
+        """Yield each piece for its backward pass. Have `at_start` take the buffers first."""
+        if self.is_alone and len(pieces) == 1 and pieces[0].whole:
             # A batch that is computed in one go draws on from the step's seed: seeding takes time.
             return iter(pieces)
         return self._seeded(self._strategy.schedule(pieces, lanes, parameters), lanes, number)
@@ -72,9 +60,9 @@ class LaneRunner:
             if piece.lane not in begun:
                 # Every lane starts from the step's buffers, as in a process of its own.
                 if len(begun) == 1:
-                    self._after_first_lane.take(self._at_start.slots)
+                    self._after_first_lane.take(self.at_start.slots)
                 if begun:
-                    self.restore_buffers()
+                    self.at_start.put_back()
                 begun.append(piece.lane)
             self._seed(Seed.UPDATE, number, piece.lane, piece.part)
             yield piece
@@ -95,8 +83,9 @@ class LaneRunner:
 
     def _each_by_hand(self, pieces: list[Piece], lanes: LanesByRank) -> Iterator[Any]:
         number = self._core.count(Tally.UPDATE)
-        if not self._is_alone:
-            self.keep_buffers()
+        if not self.is_alone:
+            state = self._core.state
+            self.at_start.take(state.buffers or state.find_buffers())
         for piece in self.run(pieces, lanes, self._tracked.parameters(), number):
             data = to_device(piece.data, self._attempt.device)
             if piece.lane != STAND_IN:
@@ -117,44 +106,3 @@ class HandLanes:
 
     def __iter__(self) -> Iterator[Any]:
         return self._own
-
-
-class BufferCopy:
-    """The modules' buffers as they were at one moment, in memory that is used again."""
-
-    def __init__(self) -> None:
-        self.slots = BufferSlots([])
-        self._held: list[torch.Tensor | None] = []
-        self._buffers: list[torch.Tensor] = []
-        self._copies: list[torch.Tensor] = []
-        self._reusable = False
-
-    def take(self, slots: BufferSlots) -> None:
-        is_same, self.slots = slots is self.slots, slots
-        if is_same and not slots.each:
-            return
-        held = [owner[key] for owner, key in slots.each]
-        if is_same and self._reusable and all(map(operator.is_, held, self._held)):
-            try:
-                foreach_copy(self._copies, self._buffers)
-                return
-            except RuntimeError:  # A buffer has been resized in place.
-                pass
-        self._held = held
-        self._buffers = slots.present()
-        self._copies = [buffer.detach().clone() for buffer in self._buffers]
-        self._reusable = bool(self._buffers) and not any(
-            buffer is not None and (is_lazy(buffer) or buffer.requires_grad) for buffer in held
-        )
-
-    def put_back(self) -> None:
-        for (owner, key), buffer in zip(self.slots.each, self._held, strict=True):
-            owner[key] = buffer
-        for buffer, copy in zip(self._buffers, self._copies, strict=True):
-            # Through `data`, as autograd may still hold the buffer for a backward pass.
-            if buffer.layout != torch.strided:
-                write_into(buffer, copy)
-            elif buffer.shape == copy.shape:
-                buffer.data.copy_(copy)
-            else:
-                buffer.data = copy.clone()

@@ -74,9 +74,9 @@ class Piece:
         return self.weight
 
 
-def weighed(pieces: list[Piece], count: Callable[[Any], Any] | None) -> list[Piece]:
+def weighed(pieces: list[Piece], count: Callable[[Any], Any]) -> list[Piece]:
     """Weigh the pieces, and drop those that have no terms: a mean over none is NaN."""
-    return [piece for piece in pieces if piece.weigh(count)] if count else pieces
+    return [piece for piece in pieces if piece.weigh(count)]
 
 
 def with_data(pieces: list[Piece]) -> list[Piece]:

@@ -20,6 +20,7 @@ from onward.tensors import torch_private
 from onward.tensors.distributed.ordered_sum import OrderedSum
 from onward.tensors.distributed.replica import Replica, Traffic, options_for
 from onward.tensors.distributed.sharding import is_sharded
+from onward.tensors.gradients import NARROW_TYPES
 from onward.tensors.modules import is_lazy, unwrap
 from onward.tensors.trees import map_tensors
 
@@ -64,7 +65,10 @@ class _Distributed(Strategy):
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
-        self._adder = OrderedSum(core.attempt.device)
+        attempt = core.attempt
+        # A GPU's bits vary anyway, unless they are asked not to. Format 1 always kept the order.
+        is_exact = attempt.device.type == "cpu" or attempt.settings.deterministic
+        self._adder = OrderedSum(attempt.device, is_exact or attempt.first_format == 1)
 
     def _sum_afterwards(self, parameters: list[torch.Tensor]) -> None:
         """Add up gradients with no help from DDP. A rank may lack any of them."""
@@ -266,7 +270,10 @@ class Sharded(_Distributed):
         assert sharder
         if not any(map(is_sharded, module.parameters())):
             _refuse_lazy(module)
-            sharder.shard(module, **options_for("fsdp", options))
+            # Under format 1 the weights were gathered in fp32, which gives other bits.
+            precision = self._attempt.settings.precision
+            narrow = NARROW_TYPES.get(precision) if self._attempt.first_format > 1 else None
+            sharder.shard(module, narrow, **options_for("fsdp", options))
             module.register_forward_pre_hook(self._note_forward)
         return module
 

@@ -1,7 +1,9 @@
 """`run.update`: one batch's gradient, and one guarded optimizer step."""
 
+import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,21 +20,26 @@ from onward.loop.loader import IssuedBatch
 from onward.state.tracked import Tracked
 from onward.step.additivity import AdditivityTest, Loss, symptom_of
 from onward.step.lanes import LaneRunner
-from onward.step.result import Result, Totals, as_logged, unpack
+from onward.step.result import Result, Totals, as_logged, late_result, unpack
 from onward.step.split import Piece, Splitter, weighed
+from onward.step.verdict import Verdict, can_skip_by_flag
 from onward.tensors.gradients import (
+    Factor,
     LossScale,
     Precision,
     backward,
     clip_norm,
+    flag_nonfinite,
     inner_optimizers,
     parameters_of,
-    unscale_and_check,
 )
 from onward.tensors.memory import is_out_of_memory
-from onward.tensors.torch_private import mark_stepped
+from onward.tensors.torch_private import is_like_cuda, mark_stepped
 
 Clip = float | Callable[..., object] | None
+
+_LOSS, _GRADIENT = "the loss", "the gradient"  # what the journal may call non-finite
+_is_float = float.__instancecheck__
 
 
 @dataclass(slots=True)
@@ -49,7 +56,13 @@ class Request:
 
 
 class Updater:
-    """Carries out `run.update`. It also keeps the loss scales of fp16, which are state."""
+    """Carries out `run.update`. It also keeps the loss scales of fp16, which are state.
+
+    An update ends in one of two ways. Either the host reads whether all is finite, which on a GPU
+    is one wait, and then steps or undoes. Or, with fused optimizers on a GPU, the device decides by
+    a flag, and the verdict is booked from `Attempt.backlog`: when it has arrived, and in any case
+    before the state is next saved. Both give the same bits.
+    """
 
     def __init__(
         self, core: Core, lanes: LaneRunner, splitter: Splitter, precision: Precision
@@ -57,11 +70,19 @@ class Updater:
         self._core, self._attempt, self._tracked = core, core.attempt, core.tracked
         self._lanes, self._splitter, self._precision = lanes, splitter, precision
         self._group, self._status = core.attempt.group, core.attempt.status
+        self._state = core.state
         self._known: dict[tuple[int, ...], Optimizers] = {}
         self._revision = 0  # of the tracked optimizers, for which `_known` holds
         self._scales: dict[str, LossScale] = {}
         self._pieces: list[Piece] = []  # of the update in hand
         self._is_split = False  # whether any rank has split its share of that update
+        self._late: Verdict | None = None  # of that update, if the host has gone on without it
+        self._is_on_cpu = core.attempt.device.type == "cpu"
+        # Of sharded weights no rank can tell alone whether they are what has spoilt an update.
+        # And under format 1 a script found the gradients of every skipped update cleared.
+        is_sharded = core.attempt.settings.strategy == "fsdp" and self._group.size > 1
+        is_released = core.attempt.first_format == 1
+        self._may_defer = is_like_cuda(core.attempt.device) and not (is_sharded or is_released)
         self._warned: set[str] = set()
         self._warned_of_no_loop = False
         core.state.add_part(Part.LOSS_SCALES, self)
@@ -83,33 +104,48 @@ class Updater:
                 core.skips.failed_updates += 1
             raise
         prefix = optimizers.prefix(core.step_name)
-        rates, fingerprint = optimizers.rates(prefix), result.loss
-        for rate in rates.values():  # A wrong one would show only in the next step's loss.
-            if isinstance(rate, float):
-                fingerprint += rate
-        core.add_fingerprint(core.position.step, core.position.tally[Tally.UPDATE], fingerprint)
-        core.log(as_logged(prefix, result) | rates)
+        rates, step = optimizers.rates(prefix), core.position.step
+        number = core.position.tally[Tally.UPDATE]
+        # The fingerprint has the rates, as a wrong one would show only in the next step's loss.
+        summands = [*filter(_is_float, rates.values())]
+        if not (late := self._late):
+            core.add_fingerprint(
+                step, number, functools.reduce(operator.add, summands, result.loss)
+            )
+            core.log(as_logged(prefix, result) | rates)
+            return result
+
+        def arrived(_: object) -> None:
+            core.write_fingerprint(
+                step, number, functools.reduce(operator.add, summands, result.loss)
+            )
+
+        self._late = None
+        self._attempt.backlog.append(late.readout.then(arrived))
+        names = ["loss", *(name for term in late.terms for name in term.metrics)]
+        logged = late.readout.then(lambda _: as_logged(prefix, result))
+        core.log({f"{prefix}/{name}": logged for name in names} | rates)
         return result
 
     def _update(self, request: Request, optimizers: "Optimizers") -> Result:
         """Clear the gradients, compute them within memory, check them, and step or undo."""
         number, issued, name = self._core.count(Tally.UPDATE), request.issued, optimizers.name
-        parameters = optimizers.parameters()
+        parameters, device = optimizers.parameters(), self._attempt.device
         bystanders = optimizers.bystanders() if optimizers.others else []
         scale = None
         if self._precision.needs_scaling:
             scale = self._scales.setdefault(name, LossScale())
-        factor = scale.scale if scale else 1.0
+        factor = scale.factor() if scale else 1.0
 
         def undo() -> None:
             _clear(parameters + bystanders)
-            self._lanes.restore_buffers()
+            self._lanes.at_start.put_back()
 
         def compute(pieces: list[Piece]) -> Totals:
             return self._accumulate(request, pieces, parameters, number, factor)
 
         _clear(parameters)
-        self._lanes.keep_buffers()
+        self._lanes.at_start.take(self._state.buffers or self._state.find_buffers())
         self._tracked.hand_written.manage(optimizers.members)
         if issued and request.split:
             purpose = Label.TRAINING_LIMIT.format(loader=issued.loader, optimizer=name)
@@ -122,17 +158,29 @@ class Updater:
             own = compute(self._lanes.whole_pieces(request.batch, issued))
 
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
-        finite = unscale_and_check(gradients, factor)
-        if scale and bystanders:
-            unscale_and_check([p.grad for p in bystanders if p.grad is not None], factor)
-        totals = own
-        if self._group.size > 1:
-            by_rank = self._group.exchange((own.terms(), finite), "run.update")
-            terms, verdicts = zip(*by_rank, strict=True)
-            totals, finite = Totals.of(terms), all(verdicts)
+        stray = bystanders and [p.grad for p in bystanders if p.grad is not None]
+        if scale and stray:
+            flag_nonfinite(stray, device, factor)
+        if self._is_on_cpu:
+            totals, finite = own, not flag_nonfinite(gradients, device, factor).item()
+            if self._group.size > 1:
+                by_rank = self._group.exchange((own.terms(self._status), finite), "run.update")
+                terms, verdicts = zip(*by_rank, strict=True)
+                totals, finite = Totals.of(terms), all(verdicts)
+        else:
+            can_defer = bool(gradients) and not stray and self._can_defer(request)
+            verdict = Verdict(self._attempt, own, gradients, factor if scale else None, can_defer)
+            if verdict.can_defer:
+                return self._step_by_flag(request, parameters, verdict, own, scale, factor)
+            totals, finite = verdict.readout.get()
 
         loss, count = totals.loss(), totals.count
-        applied = count > 0 and self._is_sound(loss, finite, number, scale, undo)
+        if not (finite and math.isfinite(loss)):
+            undo()  # The guard is going to look at the weights, and the buffers among them.
+        if self._attempt.backlog:
+            self._attempt.backlog.work_off(wait=True)
+        step = self._core.position.step
+        applied = count > 0 and self._book(step, number, loss, finite, scale, together=True)
         if applied:
             self._step(request, parameters)
         else:
@@ -146,28 +194,81 @@ class Updater:
         self._pieces = []
         return Result(loss, totals.metrics(), own.outputs(), applied, count)
 
+    def _can_defer(self, request: Request) -> bool:
+        """Tell whether the device can leave this update out by itself, should it have to."""
+        return (
+            self._may_defer
+            and self._core.step_owner is not None
+            and not self._attempt.is_resuming
+            and not callable(request.clip)  # It might remember the norms that it has seen.
+            and can_skip_by_flag(request.optimizers, self._attempt.device)
+            and self._lanes.at_start.can_put_back_by_flag()
+        )
+
+    def _step_by_flag(
+        self,
+        request: Request,
+        parameters: list[torch.Tensor],
+        verdict: Verdict,
+        own: Totals,
+        scale: LossScale | None,
+        factor: Factor,
+    ) -> Result:
+        """Queue the step and its undoing, and leave it to the device which of them acts."""
+        step, number = self._core.position.step, self._core.position.tally[Tally.UPDATE] - 1
+        is_replay = bool(self._core.nonfinite.journalled(step, number))
+        found = torch.ones_like(verdict.found()) if is_replay else verdict.found()
+        self._lanes.at_start.put_back_if(found)
+        for optimizer in request.optimizers:
+            vars(optimizer)["found_inf"] = found  # as `GradScaler` hands it over
+        try:
+            self._step(request, parameters)
+        finally:
+            for optimizer in request.optimizers:
+                vars(optimizer).pop("found_inf", None)
+        if scale:
+            scale.run_ahead(factor, verdict.overflowed())
+
+        def values(totals: Totals, finite: bool) -> tuple[float, dict[str, Any], bool]:
+            return totals.loss(), totals.metrics(), finite and not is_replay
+
+        def book(arrived: tuple[Totals, bool]) -> None:
+            if scale:
+                scale.unbooked -= 1
+            self._book(step, number, arrived[0].loss(), arrived[1], scale, together=False)
+
+        self._attempt.backlog.append(verdict.readout.then(book))
+        if is_replay or (scale and scale.may_grow):
+            self._attempt.backlog.work_off(wait=True)
+        self._pieces, self._late = [], verdict
+        count = Totals.of([verdict.terms]).count
+        return late_result(verdict.readout.then(lambda v: values(*v)), own.outputs(), count)
+
     def _accumulate(
         self,
         request: Request,
         pieces: list[Piece],
         parameters: list[torch.Tensor],
         number: int,
-        factor: float,
+        factor: Factor,
     ) -> Totals:
         """Add up the pieces' gradients, each weighted by its share of the loss's terms."""
-        self._pieces = pieces = weighed(pieces, request.count)
-        lanes, total = self._lanes.share_out(pieces)
-        self._is_split = sum(map(len, map(set, lanes))) < sum(map(len, lanes))
+        self._pieces = pieces = weighed(pieces, request.count) if request.count else pieces
+        if self._lanes.is_alone and len(pieces) == 1 and pieces[0].whole:  # the usual step
+            in_turn, total, self._is_split = iter(pieces), pieces[0].weight, False
+        else:
+            lanes, total = self._lanes.share_out(pieces)
+            self._is_split = sum(map(len, map(set, lanes))) < sum(map(len, lanes))
+            in_turn = self._lanes.run(pieces, lanes, parameters, number)
         totals = Totals()
-        for piece, data in self._splitter.each(self._lanes.run(pieces, lanes, parameters, number)):
+        for piece, data in self._splitter.each(in_turn):
             arguments = () if data is None and not _takes_argument(request.loss_fn) else (data,)
             loss, metrics, outputs = unpack(self._precision.call(request.loss_fn, *arguments))
-            share = factor * piece.weight / total
             if piece.whole and getattr(loss, "is_cpu", False):  # The kill may come in `backward`.
                 part = hash((number, piece.lane))
                 self._core.add_fingerprint(self._core.position.step, part, loss.item())
             self._status.backward = True
-            backward(loss if share == 1 else loss * share)
+            backward(loss, piece.weight / total, factor)
             if piece.weight:
                 totals.add((piece.lane, piece.part), piece.weight, loss, metrics, outputs)
             # They hold memory that the next piece needs.
@@ -181,28 +282,35 @@ class Updater:
         symptom = None
         if all(piece.samples == 1 for piece in self._pieces):
             gradients = [p.grad for p in parameters if p.grad is not None]
-            symptom = symptom_of([term.loss for term in own.terms()], gradients)
+            symptom = symptom_of([term.loss for term in own.terms(self._status)], gradients)
         specimen = self._splitter.specimen(self._pieces)
         AdditivityTest(self._core, self._precision).run(purpose, loss, specimen, symptom)
 
-    def _is_sound(
+    def _book(
         self,
+        step: int,
+        number: int,
         loss: float,
         finite: bool,
-        number: int,
         scale: LossScale | None,
-        undo: Callable[[], None],
+        together: bool,
     ) -> bool:
-        """Tell whether to apply the update. If not, lower the loss scale or journal the skip."""
-        if not self._core.nonfinite.was_skipped(number):
-            if finite and math.isfinite(loss):
-                if scale:
-                    scale.succeeded()
-                return True
-            if scale and math.isfinite(loss) and scale.overflowed():
-                return False  # That is how fp16 finds its scale.
-            undo()
-            self._core.nonfinite.skip(number, "the gradient" if math.isfinite(loss) else "the loss")
+        """Tell whether an update is sound. If not, lower the loss scale or journal the skip.
+
+        `together` says that all ranks make this call at the same moment.
+        """
+        guard = self._core.nonfinite
+        if cause := guard.journalled(step, number):
+            if scale and cause == _GRADIENT:
+                scale.good_updates = 0  # as when it was found
+            self._core.skips.nonfinite(cause.capitalize(), step)
+            return False
+        if finite and math.isfinite(loss):
+            if scale:
+                scale.succeeded()
+            return True
+        if not (scale and math.isfinite(loss) and scale.overflowed()):  # So fp16 finds its scale.
+            guard.skip(step, number, _GRADIENT if math.isfinite(loss) else _LOSS, together)
         return False
 
     def _step(self, request: Request, parameters: list[torch.Tensor]) -> None:

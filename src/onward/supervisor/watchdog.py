@@ -32,7 +32,8 @@ _DEBUGGER = re.compile(r'File "[^"]*(/bdb\.py|/pdb\.py|/pydevd[^"]*|/pudb/[^"]*)
 _COMPILER = re.compile(r'File "[^"]*/torch/(_dynamo/convert_frame|_inductor/compile_fx)\.py"')
 # The innermost frame of a rank that only waits for the others. DDP does that in the backward pass.
 _COLLECTIVE = re.compile(
-    r'Current thread.*\n  File "[^"]*/(torch/(distributed/|futures/|autograd/graph)|ordered_sum)'
+    r'Current thread.*\n  File "[^"]*/'
+    r"(torch/(distributed/|futures/|autograd/graph)|onward/tensors/distributed/)"
 )
 
 _PHASE_NAMES = {
@@ -136,9 +137,13 @@ class Watchdog:
         return learned_limit(phase, self._longest[phase], done >= _KNOWN_AFTER, busy, hangs)
 
     def _is_busy(self, workers: list[Worker]) -> bool:
-        """Tell whether the workers have used a tenth of a core since this was first asked."""
+        """Tell whether the workers have used a tenth of a core since this was first asked.
+
+        A wait for a GPU spins, and so does not count.
+        """
         used = 0.0
-        for process in (process for worker in workers for process in worker.processes()):
+        computing = [worker for worker in workers if not worker.status.awaits_device]
+        for process in (process for worker in computing for process in worker.processes()):
             with contextlib.suppress(psutil.Error):
                 used += sum(process.cpu_times()[:4])
         self._cpu = self._cpu or (self._silence, used)
@@ -173,11 +178,15 @@ class Watchdog:
             return None
         children = children or {worker: _child_stacks(worker) for worker in workers}
         not_waiting = [worker for worker in workers if not _COLLECTIVE.search(stacks[worker])]
-        culprit = [*stopped, *not_waiting, *workers][0]
+        # A device may itself be waiting for that of a rank which is stuck in its own code.
+        on_host = [worker for worker in not_waiting if not worker.status.awaits_device]
+        culprit = [*stopped, *on_host, *not_waiting, *workers][0]
         self._hangs[culprit.status.step] += 1
         cause = f"hang {_PHASE_NAMES[Phase(culprit.status.phase)]}: no sign of life for {waited}"
+        if culprit.status.awaits_device:
+            cause += ", in a wait for the GPU"
         report = "".join(stacks[worker] + children[worker] for worker in workers)
-        return Hang(culprit, cause, report, only_waits=not (stopped or not_waiting))
+        return Hang(culprit, cause, report, only_waits=not (stopped or on_host))
 
 
 def _sign_of_life(workers: list[Worker]) -> object:

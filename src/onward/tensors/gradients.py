@@ -6,6 +6,8 @@ that all is finite, and clipping. Last comes the watch on optimizers that the sc
 
 import contextlib
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -22,10 +24,11 @@ from onward.tensors.trees import map_tensors
 from onward.tensors.writing import stored_values
 
 T = TypeVar("T")
+Factor = float | torch.Tensor  # a loss scale; a tensor while only the device knows it
 
-_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
-_FUSED_TYPES = (torch.float32, torch.float64, torch.float16)
+_KERNEL_TYPES = (torch.float32, torch.float64, torch.float16)
 _KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
 
 
@@ -33,7 +36,7 @@ class Precision:
     """Runs forward passes in the type of `--precision`. Weights and updates stay in fp32."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self._dtype = _TYPES.get(name)
+        self._dtype = NARROW_TYPES.get(name)
         self._device = device.type
         self.needs_scaling = name == "fp16"
 
@@ -41,8 +44,17 @@ class Precision:
         """Call the function under autocast, unless the precision is fp32."""
         if self._dtype is None:
             return function(*arguments)
-        with torch.autocast(self._device, self._dtype):
-            return function(*arguments)
+        try:
+            with torch.autocast(self._device, self._dtype):
+                return function(*arguments)
+        except RuntimeError as error:
+            if "unsafe to autocast" not in str(error):
+                raise
+            raise UsageError(
+                "The loss function runs under autocast, where a GPU refuses BCELoss and "
+                "binary_cross_entropy. Give the logits to BCEWithLogitsLoss, or compute the loss "
+                f"from floats within `with torch.autocast({self._device!r}, enabled=False)`."
+            ) from error
 
     def apply_to(self, module: torch.nn.Module) -> None:
         """Put the module's forward pass under autocast also where the script calls it by hand."""
@@ -80,6 +92,7 @@ class LossScale:
     """Keeps fp16 gradients in range. The rule is that of `torch.amp.GradScaler`.
 
     That class cannot abandon a half-done update, which a retry after running out of memory must.
+    While the host has yet to hear how some updates went, the device halves a copy of the scale.
     """
 
     GROWTH_INTERVAL = 2000
@@ -87,6 +100,24 @@ class LossScale:
     def __init__(self, scale: float = 2.0**16, good_updates: int = 0) -> None:
         self.scale = scale
         self.good_updates = good_updates
+        self.unbooked = 0  # updates that `run_ahead` has been told of, and the host not yet
+        self._ahead: Factor = scale
+
+    def factor(self) -> Factor:
+        """Return the scale for the next update."""
+        return self._ahead if self.unbooked else self.scale
+
+    def run_ahead(self, factor: Factor, overflowed: torch.Tensor) -> None:
+        """Follow a flag on the device. Lower `unbooked` once the host has followed too."""
+        if not isinstance(factor, torch.Tensor):
+            factor = torch.full((), factor, dtype=torch.float32, device=overflowed.device)
+        self._ahead = torch.where(overflowed, (factor / 2).clamp(min=1), factor)
+        self.unbooked += 1
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether the unbooked updates could double the scale, which only the host does."""
+        return self.good_updates + self.unbooked >= self.GROWTH_INTERVAL
 
     def succeeded(self) -> None:
         """Count a finite update, and double the scale after enough of them in a row."""
@@ -129,39 +160,69 @@ def inner_optimizers(wrapper: Any, depth: int = 3) -> dict[str, Optimizer]:
     return {path: optimizer for path, optimizer in found.items() if optimizer is not wrapper}
 
 
-def backward(loss: Any) -> None:
-    """Run the backward pass, or explain why this loss has none."""
+def backward(loss: Any, share: float, factor: Factor) -> None:
+    """Run the backward pass of the loss times both, or explain why this loss has none."""
     if not getattr(loss, "requires_grad", False):
         raise UsageError(
             "The loss has no gradient. Return the tensor that the model's output leads to, "
             "without .item() or .detach(), and call run.update outside torch.no_grad()."
         )
+    if type(factor) is torch.Tensor:  # It is a power of two, so it rounds as a float would.
+        factor = factor.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
+        loss = loss * (factor * share)
+    elif factor * share != 1:
+        loss = loss * (factor * share)
     loss.backward()
 
 
 @functools.lru_cache(maxsize=16)
-def _flag_and_inverse(scale: float, device: torch.device) -> tuple[torch.Tensor, ...]:
-    return torch.tensor([0, 1 / scale], dtype=torch.float32, device=device).unbind()
+def _inverse(scale: float, device: torch.device) -> torch.Tensor:
+    return torch.full((), 1 / scale, dtype=torch.float32, device=device)
 
 
-def unscale_and_check(gradients: list[torch.Tensor], scale: float) -> bool:
-    """Divide the gradients by the loss scale, and tell whether all are finite."""
-    if not gradients:
-        return True
-    (kind, dtype, layout, device), *other_kinds = set(map(_KIND, gradients))
-    if dtype in _FUSED_TYPES and not other_kinds:
-        is_plain = kind is torch.Tensor and layout is torch.strided
-        values = gradients if is_plain else list(map(_values, gradients))
+def flag_nonfinite(
+    tensors: list[torch.Tensor], device: torch.device, scale: Factor = 1.0
+) -> torch.Tensor:
+    """Divide tensors by a loss scale. Return 1 on the device if any is not finite, and else 0.
+
+    It takes a kernel or two for each type among them, and does not wait for any.
+    """
+    found = torch.zeros((), dtype=torch.float32, device=device)
+    kinds = list(map(_KIND, tensors))
+    for kind in set(kinds):
+        values = list(itertools.compress(tensors, map(kind.__eq__, kinds)))
+        class_, dtype, layout, place = kind
+        if class_ is not torch.Tensor or layout is not torch.strided:
+            values = list(map(_values, values))
+        if place == device:
+            _check(values, dtype, found, scale)
+        else:  # of a model on several devices, or with weights that are offloaded
+            there = torch.zeros((), dtype=torch.float32, device=place)
+            _check(values, dtype, there, scale.to(place) if torch.is_tensor(scale) else scale)
+            found = torch.maximum(found, there.to(device))
+    return found
+
+
+def _check(
+    values: list[torch.Tensor], dtype: torch.dtype, found: torch.Tensor, scale: Factor
+) -> None:
+    """Do that for dense tensors of one type, on the flag's device."""
+    has_kernel = found.is_cpu or torch_private.is_like_cuda(found.device)
+    is_tensor = isinstance(scale, torch.Tensor)
+    if has_kernel and dtype in _KERNEL_TYPES:
         # The kernel behind `GradScaler`: one call and one pass for all tensors.
-        found, inverse = _flag_and_inverse(scale, device)
+        inverse = scale.reciprocal() if is_tensor else _inverse(scale, found.device)
         torch_private.foreach_check_and_unscale(values, found, inverse)
-        if is_spoilt := found.item():
-            found.zero_()
-        return not is_spoilt
-    values = list(map(_values, gradients))
-    if scale != 1:
+        return
+    if is_tensor or scale != 1:
         torch_private.foreach_div(values, scale)
-    return bool(torch.stack([v.isfinite().all().to(values[0].device) for v in values]).all())
+    if has_kernel and dtype == torch.bfloat16:
+        # CUDA's kernel does not take this type. The largest magnitude cannot overflow.
+        if values := [value for value in values if value.numel()]:
+            largest = torch_private.foreach_norm(values, math.inf, dtype=torch.float32)
+            _check(list(largest), torch.float32, found, 1.0)
+    else:
+        found.masked_fill_(~torch.stack([value.isfinite().all() for value in values]).all(), 1)
 
 
 def clip_norm(parameters: list[torch.Tensor], limit: float) -> None:

@@ -24,6 +24,8 @@ from torch import Tensor, _utils, nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import SequentialLR
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
@@ -64,6 +66,13 @@ foreach_div = torch._foreach_div_
 foreach_mul = torch._foreach_mul_
 # The kernel of `GradScaler`: (tensors, a flag that it sets if any is not finite, a factor).
 foreach_check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
+foreach_norm = torch._foreach_norm  # Returns a norm for each tensor.
+
+
+def is_like_cuda(device: torch.device) -> bool:
+    """Tell whether a device has kernels for lists, and with them streams and pinned memory."""
+    return device.type in _get_foreach_kernels_supported_devices()
+
 
 DispatchMode = TorchDispatchMode  # While one is entered, it is handed every operation to carry out.
 
@@ -137,6 +146,23 @@ def mark_stepped(optimizer: Optimizer) -> None:
 def takes_step_hooks(optimizer: object) -> bool:
     """Tell whether it has hooks of its own. Some wrappers never call `Optimizer.__init__`."""
     return "_optimizer_step_post_hooks" in getattr(optimizer, "__dict__", ())
+
+
+def additions_to_step(optimizer: Optimizer) -> list[object]:
+    """List the hooks that a step calls, and whatever but a scheduler has replaced the method."""
+    found: list[object] = [
+        *_global_optimizer_pre_hooks.values(),
+        *_global_optimizer_post_hooks.values(),
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+    ]
+    if step := vars(optimizer).get("step"):
+        # `functools.wraps` passes the scheduler's mark on to a wrapper around its own.
+        is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and (
+            getattr(step, "__wrapped__", None) is type(optimizer).step
+        )
+        found += [] if is_schedulers else [step]
+    return found
 
 
 def active_scheduler(scheduler: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy
 import torch
 import xxhash
 
-from onward.tensors.torch_private import sparse_count, version_of
+from onward.tensors.torch_private import is_like_cuda, sparse_count, version_of
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 _SEQUENCES = (list, tuple)
@@ -56,7 +56,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=batch.is_pinned())
+        # A blocking copy waits for the device. From pageable memory CUDA has read it all on return.
+        return batch.to(device, non_blocking=is_like_cuda(device))
     if callable(getattr(batch, "to", None)):  # graphs, packed sequences, tokenizer output
         moved = batch.to(device)
         return batch if moved is None else moved

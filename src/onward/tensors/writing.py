@@ -20,6 +20,12 @@ def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.layout == torch.strided else sparse_parts(tensor)[-1]
 
 
+def in_a_row(tensor: torch.Tensor) -> torch.Tensor:
+    """View a contiguous tensor with one dimension, such that it can be viewed as another type."""
+    # That needs a stride of 1, while a single value counts as contiguous with any.
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
 def write_into(live: torch.Tensor, saved: torch.Tensor) -> bool:
     """Give a tensor the values of another of its shape and type. False if that cannot be done."""
     if (live.shape, live.dtype, live.layout) != (saved.shape, saved.dtype, saved.layout):

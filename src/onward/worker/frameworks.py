@@ -50,7 +50,7 @@ class Framework:
         device = choose_device(settings.device, rank_info.local_rank, rank_info.size)
         if rank_info.size == 1 and settings.strategy != "fsdp":
             return device, Group()
-        backend = choose_backend(settings.backend, device)
+        backend = choose_backend(settings.backend, device, settings.strategy == "fsdp")
         rank, size, address = rank_info.rank, rank_info.size, rank_info.address
         return device, DistributedGroup(rank, size, address, backend, supervised, rank_info.key)
 

@@ -9,16 +9,19 @@ import socket
 import struct
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from onward.errors import UsageError
+from onward.tensors.buffers import Flat, can_flatten
+from onward.tensors.distributed.mesh import Mesh
 
 T = TypeVar("T")
 
-_BUFFER_SIZE = 512  # bytes; nearly every message fits, and so takes a single collective
+_HEAD_SIZE = 512  # bytes; nearly every message fits, and so takes a single collective
 _SIGNATURE_SIZE = 16
 _LENGTH = struct.Struct("<Q")
 # A rank may wait for another for as long as that one works. The watchdog judges hangs.
@@ -28,8 +31,8 @@ _SUPERVISED_TIMEOUT = datetime.timedelta(days=7)
 class Group:
     """The ranks that train together. This base class is a single process, which waits for nobody.
 
-    `exchange` and `broadcast` are collectives: all ranks must call them together and in the same
-    order. The code that calls them is the same for one rank and for many.
+    `exchange`, `broadcast` and `gather` are collectives: all ranks must call them together and in
+    the same order. The code that calls them is the same for one rank and for many.
     """
 
     rank = 0
@@ -50,6 +53,10 @@ class Group:
     def broadcast(self, tensors: list[torch.Tensor], source: int) -> None:
         """Overwrite the tensors with those of one rank."""
 
+    def gather(self, data: torch.Tensor, width: int) -> torch.Tensor:
+        """Return every rank's bytes as rows of this width, on their device. NCCL does not wait."""
+        return torch.nn.functional.pad(data, (0, width - len(data)))[None]
+
     def close(self) -> None:
         """Leave the process group, if Onward has made it."""
 
@@ -57,9 +64,10 @@ class Group:
 class DistributedGroup(Group):
     """Joins the ranks through `torch.distributed`, in the script's process group if it has one.
 
-    `exchange` pickles each value with its tag, and gathers them on the CPU over gloo. A message
-    that is too long for the standing buffers takes a second collective. Gloo lets anybody connect,
-    so with a `key` each message is signed, and is unpickled only if its signature is right.
+    `exchange` pickles each value with its tag, and sends it straight to every other rank: over
+    the sockets of a `Mesh` if all are on one machine, and else over gloo. A message that is too
+    long for that takes a second collective. Gloo lets anybody connect, so with a `key` each
+    message is signed, and is unpickled only if its signature is right.
     """
 
     def __init__(
@@ -79,13 +87,14 @@ class DistributedGroup(Group):
         # Messages stay on the CPU, so that sending one does not wait for the GPU.
         is_gloo = dist.get_backend() == "gloo"
         self._control = dist.group.WORLD if is_gloo else dist.new_group(None, timeout, "gloo")
-        self._device = "cuda" if dist.get_backend() == "nccl" else None  # NCCL takes no other.
-        self._buffers = self._new_buffers(_BUFFER_SIZE)
-
-    def _new_buffers(self, size: int) -> tuple[bytearray, bytearray, Any, Any]:
-        own, all_ = bytearray(size), bytearray(size * self.size)
-        views = (torch.frombuffer(data, dtype=torch.uint8) for data in (own, all_))
-        return own, all_, next(views), list(next(views).split(size))
+        self._has_nccl = has_nccl()
+        self._flat: Flat | None = None  # of the last broadcast
+        self._mesh: Mesh | None = None
+        if self.size > 1:
+            patience = None if supervised else dist.default_pg_timeout.total_seconds()
+            self._mesh = Mesh.connect(
+                self.rank, partial(self.exchange, tag="onward.start"), patience
+            )
 
     def exchange(self, value: T, tag: str) -> list[T]:
         is_failing = isinstance(sys.exception(), Exception)
@@ -93,10 +102,11 @@ class DistributedGroup(Group):
         if self._key:
             data = self._signature(data) + data
         data = _LENGTH.pack(len(data)) + data
-        received = self._gather(data, self._buffers)
-        longest = _LENGTH.size + max(_LENGTH.unpack_from(part)[0] for part in received)
-        if longest > _BUFFER_SIZE:
-            received = self._gather(data, self._new_buffers(longest))
+        head = data[:_HEAD_SIZE].ljust(_HEAD_SIZE)
+        received = self._mesh.swap(head) if self._mesh else self._swap(head)
+        longest = _LENGTH.size + max(map(_LENGTH.unpack_from, received))[0]
+        if longest > _HEAD_SIZE:
+            received = self._swap(data.ljust(longest))
         messages = [pickle.loads(self._message_in(part)) for part in received]
         tags, failing, values = zip(*messages, strict=True)
         if len(set(tags)) > 1:
@@ -118,27 +128,61 @@ class DistributedGroup(Group):
     def _signature(self, message: bytes | memoryview) -> bytes:
         return hashlib.blake2b(message, key=self._key, digest_size=_SIGNATURE_SIZE).digest()
 
-    def _gather(self, data: bytes, buffers: Any) -> list[memoryview]:
-        own, all_, own_tensor, all_tensors = buffers
-        size = len(own)
-        own[: min(len(data), size)] = data[:size]
-        dist.all_gather(all_tensors, own_tensor, self._control)
-        return [memoryview(all_)[start : start + size] for start in range(0, len(all_), size)]
+    def _swap(self, data: bytes) -> list[memoryview]:
+        """Give every rank these bytes over gloo, and return theirs, which must be as many."""
+        size, received = len(data), bytearray(len(data) * self.size)
+        all_ = torch.frombuffer(received, dtype=torch.uint8)
+        own = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        if size > _HEAD_SIZE:
+            dist.all_gather(list(all_.split(size)), own, self._control)
+        else:  # This takes one hop, where gloo's all-gather goes round a ring.
+            dist.all_to_all_single(all_, own.repeat(self.size), group=self._control)
+        return [memoryview(received)[at : at + size] for at in range(0, len(received), size)]
 
     def broadcast(self, tensors: list[torch.Tensor], source: int) -> None:
         if not tensors:
             return
-        # As bytes, so that tensors of every type travel in one collective.
-        parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors]
-        joined = torch.cat([part.to(self._device or parts[0].device) for part in parts])
-        dist.broadcast(joined, source)
+        staged = tensors
+        if self._flat and self._flat.is_of(tensors):
+            if self.rank == source:
+                self._flat.gather()
+        else:
+            device = self._carrier(tensors[0].device)
+            staged = [t if can_flatten(t, device) else _dense_copy(t, device) for t in tensors]
+            self._flat = Flat(staged)
+        dist.broadcast(self._flat.joined.view(torch.uint8), source)
         if self.rank != source:
-            for tensor, part in zip(tensors, joined.split([len(p) for p in parts]), strict=True):
-                tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+            self._flat.scatter()
+            for tensor, copy in zip(tensors, staged, strict=True) if staged is not tensors else ():
+                if copy is not tensor:
+                    tensor.data.copy_(copy)
+
+    def gather(self, data: torch.Tensor, width: int) -> torch.Tensor:
+        own = super().gather(data.to(self._carrier(data.device)), width)[0]
+        rows = own.new_empty(self.size, width)
+        dist.all_gather(list(rows), own)
+        return rows.to(data.device)
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        """Return the device on which the backend sends a tensor that is on this one."""
+        if self._has_nccl:
+            return torch.device("cuda", torch.cuda.current_device())
+        return device if device.type == "cuda" else torch.device("cpu")
 
     def close(self) -> None:
+        if self._mesh:
+            self._mesh.close()
         if self._is_ours and dist.is_initialized():
             dist.destroy_process_group()
+
+
+def has_nccl() -> bool:
+    """Tell whether the process group sends a GPU's tensors by NCCL."""
+    return "cuda:nccl" in dist.get_backend_config()
+
+
+def _dense_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
 
 
 def _diverged(tags: Sequence[str]) -> UsageError:
@@ -151,10 +195,12 @@ def _diverged(tags: Sequence[str]) -> UsageError:
     )
 
 
-def choose_backend(name: str, device: torch.device) -> str:
+def choose_backend(name: str, device: torch.device, is_sharded: bool = False) -> str:
     """Resolve `--backend` for this device."""
     if name == "auto":
-        return "nccl" if device.type == "cuda" else "gloo"
+        name = "nccl" if device.type == "cuda" else "gloo"
     if name == "nccl" and device.type != "cuda":
         raise UsageError(f"--backend nccl needs CUDA, but the device is {device}. Use gloo.")
-    return name
+    # FSDP2 may offload gradients, whose norm is then summed on the CPU. Otherwise the name stays
+    # plain, as scripts and libraries compare `get_backend()` with it.
+    return "cpu:gloo,cuda:nccl" if name == "nccl" and is_sharded else name

@@ -2,7 +2,8 @@
 
 An all-reduce adds in an order that depends on the number of ranks and on where a value lies in
 its bucket. So each rank collects one slice from every rank, adds those up in order, and passes
-the sum round: the same traffic as a ring all-reduce.
+the sum round. For a rank that is the traffic of a ring all-reduce, but several times as much of it
+crosses between machines. So it is done only where the bits can be the same.
 """
 
 import queue
@@ -12,24 +13,28 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
+from onward.tensors.distributed.group import has_nccl
+
 
 class OrderedSum:
     """Sums flat tensors over the ranks in the background: on a CUDA stream, or in a thread."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_exact: bool) -> None:
+        """Without `is_exact`, the sum is a plain all-reduce."""
         self._size = dist.get_world_size()
-        self._stream = torch.cuda.Stream(device) if dist.get_backend() == "nccl" else None
+        self._keeps_order = is_exact and self._size > 2  # Two numbers have one sum in any order.
+        self._stream = torch.cuda.Stream(device) if has_nccl() else None
         self._jobs: queue.SimpleQueue[tuple[torch.Tensor, Future[torch.Tensor]]]
         self._jobs = queue.SimpleQueue()
         self._group = None
-        if self._size > 2 and not self._stream:
+        if self._keeps_order and not self._stream:
             # Gloo's calls block, so a thread makes them, on a group that nothing else uses.
             self._group = dist.new_group()
             threading.Thread(target=self._work, name="onward-sum", daemon=True).start()
 
     def start(self, flat: torch.Tensor) -> Future[torch.Tensor]:
         """Sum in place, while the caller goes on. All ranks must start the same sums in order."""
-        if self._size <= 2:  # Two numbers have the same sum in either order.
+        if not self._keeps_order:
             work = dist.all_reduce(flat, async_op=True)
             return work.get_future().then(lambda done: _once(done, flat))  # type: ignore[no-any-return]
         future: Future[torch.Tensor] = Future(devices=[flat.device] if flat.is_cuda else None)

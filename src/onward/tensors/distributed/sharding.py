@@ -1,5 +1,6 @@
 """FSDP2: modules whose weights are cut by rows, and the tensors that hold one rank's rows."""
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -53,14 +54,29 @@ class Sharder:
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._mesh = init_device_mesh(device.type, (self.ranks,))
 
-    def shard(self, module: nn.Module, **options: Any) -> None:
-        """Shard a module so that one block is whole at a time. `blocks=` overrules `_blocks`."""
-        from torch.distributed.fsdp import fully_shard
+    def shard(self, module: nn.Module, narrow: torch.dtype | None, **options: Any) -> None:
+        """Shard a module so that one block is whole at a time. `blocks=` overrules `_blocks`.
+
+        Unless `mp_policy=` says otherwise, weights are gathered in the `narrow` type. Autocast
+        would else make a copy of each, which autograd holds until the backward pass.
+        """
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         blocks = options.pop("blocks", None)
-        for part in [*(_blocks(module) if blocks is None else blocks), module]:
+        parts, wide = [*(_blocks(module) if blocks is None else blocks), module], []
+        narrowed = options
+        if narrow and "mp_policy" not in options:
+            # Autocast narrows the inputs where that is safe, and not, say, a diffusion's time step.
+            policy = MixedPrecisionPolicy(narrow, torch.float32, cast_forward_inputs=False)
+            narrowed = {**options, "mp_policy": policy}
+            wide = [layer for layer in module.modules() if _has_statistics(layer)]
+            if self._device.type == "cpu":
+                for layer in module.modules():
+                    if _is_norm(layer) and layer not in wide:
+                        layer.register_forward_pre_hook(functools.partial(_narrow_input, narrow))
+        for part in dict.fromkeys([*wide, *parts]):
             part.register_forward_hook(_without_views)
-            fully_shard(part, mesh=self._mesh, **options)
+            fully_shard(part, mesh=self._mesh, **(options if part in wide else narrowed))
 
     def wrap(self, rows: torch.Tensor, shape: list[int]) -> torch.Tensor:
         """Make a sharded tensor of this shape from this rank's rows."""
@@ -71,6 +87,24 @@ class Sharder:
         return DTensor.from_local(
             rows, self._mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
         )
+
+
+def _is_norm(layer: nn.Module) -> bool:
+    """Tell whether a layer looks like a norm: with no children, and only gains to learn."""
+    weights = list(layer.parameters(recurse=False))
+    is_leaf = next(layer.children(), None) is None
+    is_known = isinstance(layer, nn.LayerNorm | nn.RMSNorm)
+    return bool(weights) and is_leaf and (is_known or all(w.dim() == 1 for w in weights))
+
+
+def _has_statistics(layer: nn.Module) -> bool:
+    """Tell whether it has running statistics, which stay in fp32 and need weights that match."""
+    return _is_norm(layer) and getattr(layer, "running_mean", None) is not None
+
+
+def _narrow_input(narrow: torch.dtype, layer: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    """Match a norm's input to its weights. A GPU's autocast widens both, and the CPU's neither."""
+    return map_tensors(lambda t: t.to(narrow) if t.is_floating_point() else t, inputs)
 
 
 def _without_views(module: nn.Module, inputs: object, outputs: Any) -> Any:
