@@ -1,14 +1,17 @@
 """`run.update` and `run.evaluate`, also where memory runs out or numbers go wrong."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pad_sequence
 
 import onward
+from onward.tensors.gradients import Precision, flag_nonfinite
 from onward.tensors.memory import is_out_of_memory
 from onward.worker.start import end_current_run
 from tests.faults.harness import events
@@ -332,3 +335,25 @@ def test_clipping_takes_sparse_gradients(start, with_dense):
     assert model[0].weight.grad.is_sparse
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.to_dense(), theirs.grad)
+
+
+@pytest.mark.parametrize("bad", [None, torch.inf, torch.nan])
+def test_gradients_of_every_type_are_unscaled_and_checked_together(bad):
+    kinds = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
+    for spoilt in kinds if bad else [None]:
+        tensors = [torch.tensor([8, bad if k == spoilt else 6e4]).to(k) for k in kinds]
+        others = [torch.empty(0, dtype=torch.bfloat16), torch.full((2,), 8.0).to_sparse()]
+        assert flag_nonfinite(tensors + others, torch.device("cpu"), 4.0) == bool(bad)
+        assert [tensor[0] for tensor in [*tensors, others[1]]] == [2] * 6
+
+
+def test_a_loss_that_a_gpu_refuses_under_autocast_is_explained():
+    with FakeTensorMode(), warnings.catch_warnings(action="ignore"):  # of having no CUDA
+        chance = torch.rand(3, device="cuda")
+
+        def loss_fn():
+            torch.set_autocast_enabled("cuda", True)
+            return F.binary_cross_entropy(chance, chance)
+
+        with pytest.raises(onward.UsageError, match="BCEWithLogitsLoss"):
+            Precision("bf16", chance.device).call(loss_fn)

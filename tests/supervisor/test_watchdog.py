@@ -8,6 +8,8 @@ import pytest
 from onward.protocol.status import Phase, WorkerStatus
 from onward.supervisor import watchdog as module
 from onward.supervisor.watchdog import Watchdog, learned_limit
+from onward.tensors import readout
+from onward.tensors.distributed import mesh
 
 
 class Bench:
@@ -131,3 +133,33 @@ def test_the_hang_limit_is_patient_with_whatever_may_be_slow_but_alive():
         (Phase.STARTUP, True, False, 0),
     ]:
         assert learned_limit(phase, 0.1, is_known, busy, hangs) >= 4 * usual
+
+
+def test_a_spinning_wait_for_the_gpu_does_not_count_as_computing(bench):
+    for awaits_device, limit in [(False, 150), (True, 30)]:
+        watched = bench()
+        spinning = SimpleNamespace(cpu_times=lambda clock=watched.clock: [clock.now])
+        watched.workers[0].processes = lambda process=spinning: [process]
+        watched.status.awaits_device = awaits_device
+        assert limit < watched.seconds_until_overdue() <= limit + 1
+
+
+@pytest.mark.parametrize(
+    ("places", "culprit", "only_waits"),
+    [(["device", "script", "ranks"], 1, False), (["ranks", "device", "device"], 1, True)],
+)
+def test_a_rank_that_waits_for_its_gpu_is_blamed_only_if_none_is_stuck_in_its_own_code(
+    bench, monkeypatch, places, culprit, only_waits
+):
+    files = {"device": readout.__file__, "script": __file__, "ranks": mesh.__file__}
+    watched = bench(len(places))
+    for rank, (worker, place) in enumerate(zip(watched.workers, places, strict=True)):
+        worker.status.awaits_device = place == "device"
+        watched.workers[rank] = type("Worker", (), vars(worker) | {"file": files[place]})
+    monkeypatch.setattr(module, "_status", lambda worker: "running")
+    monkeypatch.setattr(module, "_main_stacks", lambda w, _: f'Current thread\n  File "{w.file}"')
+    assert watched.seconds_until_overdue()
+
+    hang = watched.watchdog.examine(watched.workers)
+    assert (hang.worker, hang.only_waits) == (watched.workers[culprit], only_waits)
+    assert ("GPU" in hang.cause) == only_waits

@@ -1,11 +1,15 @@
 import contextlib
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
 import torch.distributed as dist
 
 from onward.tensors.distributed.group import DistributedGroup
+from onward.tensors.distributed.mesh import Mesh
 
 
 @pytest.fixture
@@ -32,3 +36,36 @@ def test_a_message_that_was_changed_on_its_way_is_not_unpickled(group, monkeypat
     monkeypatch.setattr(pickle, "loads", pytest.fail)
     with pytest.raises(dist.DistError, match="does not come from"):
         group.exchange("short", "a test")
+
+
+def meshes(ranks, change=lambda rank, value: value):
+    """Connect ranks that are threads. `change` alters what one of them is told."""
+    barrier, values = threading.Barrier(ranks, timeout=60), [None] * ranks
+
+    def exchange(rank, value):
+        values[rank] = value
+        barrier.wait()
+        found = [change(rank, each) for each in values]
+        barrier.wait()
+        return found
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(lambda r: Mesh.connect(r, partial(exchange, r), 60), range(ranks)))
+
+
+def test_a_mesh_gives_the_messages_in_the_order_of_the_ranks_and_notices_a_lost_one():
+    connected = meshes(4)
+    with ThreadPoolExecutor(4) as pool:
+        received = list(pool.map(Mesh.swap, connected, [b"aa", b"bb", b"cc", b"dd"]))
+    assert list(map(b"".join, received)) == [b"aabbccdd"] * 4
+    for mesh in connected[1:]:
+        mesh.close()
+    with contextlib.closing(connected[0]), pytest.raises(dist.DistError, match="Another rank"):
+        connected[0].swap(b"aa")
+
+
+def test_there_is_no_mesh_if_one_rank_is_on_another_machine():
+    def elsewhere(rank, value):
+        return f"{value}-absent" if rank == 2 and isinstance(value, str) else value
+
+    assert meshes(3, elsewhere) == [None] * 3

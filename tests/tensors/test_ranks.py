@@ -6,10 +6,13 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from onward.errors import UsageError
 from onward.state.file import StateFile
+from onward.tensors.distributed.group import choose_backend
 from onward.tensors.distributed.replica import options_for
+from onward.worker.run import core_of
 
 
 def test_each_wrapper_gets_its_own_options():
@@ -48,3 +51,39 @@ def test_the_threads_follow_the_lanes_on_one_process_too(start, monkeypatch, lan
     monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
     start(lanes=lanes)
     assert chosen == [threads]
+
+
+@pytest.mark.parametrize(
+    ("precision", "first_format", "own_policy", "gathered"),
+    [
+        ("bf16", 2, False, torch.bfloat16),
+        ("fp16", 2, False, torch.float16),
+        ("bf16", 2, True, torch.float32),
+        ("bf16", 1, False, torch.float32),
+    ],
+)
+def test_sharded_weights_are_gathered_narrow_so_that_autocast_keeps_no_copy(
+    start, precision, first_format, own_policy, gathered
+):
+    run = start(strategy="fsdp", precision=precision)
+    core_of(run).attempt.first_format = first_format
+    block = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 5), nn.BatchNorm1d(5))
+    options = {"mp_policy": MixedPrecisionPolicy()} if own_policy else {}
+    model = run.prepare(nn.Sequential(block, nn.Linear(5, 1)), **options)
+    seen, saved = [], []
+    block.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].dtype))
+    block[1].register_forward_hook(lambda layer, *_: seen.append(layer.weight.dtype))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = model(torch.randn(3, 4)).sum()
+
+    (weight,) = [tensor for tensor in saved if tensor.shape == (4, 5)]
+    is_held = weight.untyped_storage().nbytes() > 0
+    assert (seen, is_held) == ([gathered, torch.float32], gathered == torch.float32)
+    loss.backward()
+    assert {p.grad.dtype for p in model.parameters()} == {torch.float32}
+
+
+def test_offloaded_shards_get_a_backend_for_the_cpu_and_other_runs_the_plain_name():
+    cuda = torch.device("cuda")
+    assert choose_backend("auto", cuda, is_sharded=True) == "cpu:gloo,cuda:nccl"
+    assert choose_backend("auto", cuda) == "nccl"

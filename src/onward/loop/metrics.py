@@ -88,7 +88,7 @@ class MetricLog:
 
     def _is_new_best(self) -> bool:
         assert self._goal
-        value = _plain_row(self._row).get(self._goal.metric)
+        value: Any = _plain_row(self._row).get(self._goal.metric)
         if is_number(value) and math.isfinite(value) and self._goal.beats(value, self._best):
             self._best = value
             return True

@@ -208,13 +208,12 @@ def _check(
 ) -> None:
     """Do that for dense tensors of one type, on the flag's device."""
     has_kernel = found.is_cpu or torch_private.is_like_cuda(found.device)
-    is_tensor = isinstance(scale, torch.Tensor)
     if has_kernel and dtype in _KERNEL_TYPES:
         # The kernel behind `GradScaler`: one call and one pass for all tensors.
-        inverse = scale.reciprocal() if is_tensor else _inverse(scale, found.device)
+        inverse = scale.reciprocal() if torch.is_tensor(scale) else _inverse(scale, found.device)
         torch_private.foreach_check_and_unscale(values, found, inverse)
         return
-    if is_tensor or scale != 1:
+    if torch.is_tensor(scale) or scale != 1:
         torch_private.foreach_div(values, scale)
     if has_kernel and dtype == torch.bfloat16:
         # CUDA's kernel does not take this type. The largest magnitude cannot overflow.

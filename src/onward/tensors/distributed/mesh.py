@@ -63,7 +63,7 @@ class Mesh:
         except OSError as error:
             raise DistError(f"Another rank does not answer: {error}") from None
         received.insert(self._rank, data)
-        return list(map(memoryview, received))
+        return [memoryview(part) for part in received]
 
     def close(self) -> None:
         for peer in self._peers:
