@@ -17,6 +17,7 @@ from onward.worker.start import end_current_run
 from tests.device.models import gpt2, resnet50, step_counts
 from tests.faults.harness import events, read_lines
 from tests.loop.workload import Noisy, digest, network, outcome
+from tests.scripts.forks import Scripts
 
 NONFINITE = "nonfinite_update"
 
@@ -71,11 +72,7 @@ def test_a_result_that_is_on_its_way_is_a_result_like_any_other(start):
         assert looks[step](result) == looks[step](expected)
 
 
-class Interrupted(Exception):
-    pass
-
-
-def train(run, kind, spoilt, waits=False, fail_at=None):
+def train(run, kind, spoilt, waits=False):
     """Batch norm, a schedule, clipping, a kept result, and a script that asks now and then."""
     model = run.prepare(network())
     optimizer = kind(model.parameters())
@@ -97,8 +94,6 @@ def train(run, kind, spoilt, waits=False, fail_at=None):
                 run.state[run.step] = result.applied
             result = run.update(optimizer, loss_fn, batch, clip=1.0)
             scheduler.step()
-            if run.step == fail_at:
-                raise Interrupted
     end_current_run()
     skips = [(entry["step"], entry["cause"]) for entry in events(run.dir, NONFINITE)]
     return outcome(run.dir), skips
@@ -138,17 +133,29 @@ def test_the_loss_scale_falls_and_grows_as_if_the_host_had_waited(start, tmp_pat
     assert {b / a for a, b in itertools.pairwise(on_host)} == {0.5, 1, 2}
 
 
-def test_a_skip_is_journalled_before_a_checkpoint_holds_it_and_a_resume_replays_it(start, tmp_path):
-    spoilt = {3: "loss", 6: "gradient"}
-    expected = train(start(dir=tmp_path / "calm"), adamw, spoilt)
-    with pytest.raises(Interrupted):
-        train(start(save_every="4steps"), adamw, spoilt, fail_at=7)
-    end_current_run()
-    order = [entry["step"] for entry in events(tmp_path / "run", NONFINITE, "checkpoint")]
-    assert order[:2] == [3, 4]
-    found, skips = train(start(), adamw, {})  # The fault has passed, and the journal still holds.
-    assert skips == expected[1]
-    assert found | {"metrics": None} == expected[0] | {"metrics": None}
+def test_a_skip_is_journalled_before_a_checkpoint_holds_it_and_a_resume_replays_it(tmp_path):
+    body = """
+        def loss_fn(batch):
+            is_spoilt = run.step in (3, 5) and not os.path.exists(f"spoilt-{run.step}")
+            open(f"spoilt-{run.step}", "w").close()  # Only the journal can repeat it.
+            return model(batch[0]).square().mean() * (torch.nan if is_spoilt else 1)
+
+        fused = torch.optim.AdamW(model.parameters(), fused=True)
+        run.track(fused=fused)
+        for _ in run.epochs(2):
+            for batch in train:
+                fault(run.step)
+                result = run.update(fused, loss_fn, batch)
+                if run.step == 5:
+                    run.state["applied"] = result.applied
+        report(model, run.state)
+    """
+    scripts = Scripts(tmp_path)
+    calm, killed = (scripts.run(body, kills, save_every="4steps") for kills in ([], [7]))
+    assert (killed.launches, killed.report) == (2, calm.report)
+    assert killed.report[1] == {"applied": False}
+    entries = events(killed.folder / "run", NONFINITE, "checkpoint")
+    assert [entry["step"] for entry in entries] in ([3, 4, 5, 8], [3, 5, 4, 8])  # The disk may lag.
 
 
 def test_a_named_checkpoint_within_the_step_follows_the_skip_too(start):
