@@ -17,7 +17,7 @@ def test_a_frozen_weight_is_copied_only_when_it_has_changed(start, tmp_path):
     state.trusts_frozen = True
     (file,) = state.files().values()
     slot.write_bytes(bytes(file.layout.size))
-    buffer = Buffer(slot, run.device)
+    buffer = Buffer(slot)
     buffer.fill(file)
 
     def refill():

@@ -188,6 +188,7 @@ struct Queue {
   std::deque<Copy> copies;
   int64_t done = 0;
   bool was_polled = false;
+  double clock = 0;  // in ms, once all is done. Only copies take time, at 10 GB/s.
 
   int64_t end() const { return done + copies.size(); }
 
@@ -233,6 +234,7 @@ void launch(DeviceIndex index) {
 struct Event {
   Stream stream;
   int64_t mark;
+  double time;
 };
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
@@ -275,14 +277,22 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
     Lock lock(*mutex);
     destroyEvent(*event, 0);
-    *event = new Event{stream, queue_of(stream).end()};
+    *event = new Event{stream, queue_of(stream).end(), queue_of(stream).clock};
   }
   void destroyEvent(void* event, DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);
   }
-  void block(void* handle, const Stream&) const override {
+  double elapsedTime(void* from, void* to, DeviceIndex) const override {
+    auto *first = static_cast<Event*>(from), *second = static_cast<Event*>(to);
+    Lock lock(*mutex);
+    for (Event* event : {first, second})
+      TORCH_CHECK(queue_of(event->stream).done >= event->mark, "SIM error: device not ready");
+    return second->time - first->time;
+  }
+  void block(void* handle, const Stream& stream) const override {
     Lock lock(*mutex);
     auto* event = static_cast<Event*>(handle);
+    if (event) queue_of(stream).clock = std::max(queue_of(stream).clock, event->time);
     // The default stream has read its sources already.
     if (event && event->stream.id()) queue_of(event->stream).run_to(event->mark);
   }
@@ -429,6 +439,7 @@ Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
     ++launches;
     Held unread = stream.id() ? block_of(from.storage().data_ptr()) : nullptr;
     if (unread) ++unread->readers;
+    queue_of(stream).clock += to.nbytes() / 1e7;
     queue_of(stream).copies.push_back({unread ? source : source.clone(), target, unread});
     return to;
   }

@@ -75,6 +75,43 @@ def test_failures_on_either_machine_are_named_and_leave_no_trace(lab, victim, tw
     assert not (lab.folder / "runs").exists(), "machine 1 has made a folder of its own"
 
 
+def steps_of(victim, event):
+    return [entry["step"] for entry in events(victim.folder, event)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.system)])
+def test_restarts_go_on_from_memory_with_no_checkpoint(lab, victim, strategy, tmp_path_factory):
+    # However little time has passed, each attempt takes a snapshot after its first step.
+    faults = {"forward 3 @1": "kill()", "forward 7 @0": "kill()"}
+    hosts, options = Loopback(lab), ["--strategy", strategy, "--save-every", "1h"]
+    launches = [hosts.victim(number, 2, *options, faults=faults) for number in (0, 1)]
+    outputs = [launched.finish() for launched in launches]
+
+    first, second = steps_of(victim, "restart")
+    assert 0 < first < second, outputs[0]
+    assert steps_of(victim, "checkpoint") == [12]
+    calm = ["--lanes", "2"] if strategy == "ddp" else [*options, "--nproc", "2"]
+    assert shared(victim) == calm_outcome(tmp_path_factory.mktemp("calm"), *calm)
+
+
+@system
+def test_shards_that_are_gone_with_their_machine_come_from_the_disk(lab, victim, tmp_path_factory):
+    faults = {"updated 0": "run.save()", "forward 5 @2": "kill()", "forward 9 @1": "pause('never')"}
+    hosts, options = Loopback(lab), ["--strategy", "fsdp", "--save-every", "1h"]
+    first = hosts.victim(0, 2, *options, faults=faults)
+    second = hosts.victim(1, 2, *options, "--nproc", "2", faults=faults)
+    second.wait_for_output("paused until never")
+    second.end()
+    first.wait_for_output("lost contact with machine 1")
+    hosts.victim(1, 2, *options, "--nproc", "2", faults=faults).finish()
+    first.finish()
+
+    from_memory, from_disk = steps_of(victim, "restart")
+    assert from_memory > from_disk == 1, first.output
+    assert shared(victim) == calm_outcome(tmp_path_factory.mktemp("calm"), *options, "--nproc", "3")
+
+
 def test_a_taken_port_is_refused_before_a_folder_is_made(lab):
     hosts, script = Loopback(lab), lab.write("train.py", "")
     with socket.create_server((hosts.host, hosts.port)):

@@ -5,6 +5,8 @@ import re
 import pytest
 
 import onward
+from tests.faults.harness import events
+from tests.faults.hosts import Loopback
 
 SCRIPT = """
 import os, sys, torch, onward
@@ -42,3 +44,13 @@ def test_it_goes_on_as_its_plain_twin_does_also_on_another_number_of_ranks(lab):
     saved = onward.load(lab.folder / "run")
     assert sorted(saved["zero"]["state"]) == [0, 1, 2, 3]
     assert saved["zero"]["state"][3]["step"] == 16
+
+
+@pytest.mark.system
+def test_each_machine_restarts_from_the_shares_in_its_own_memory(lab):
+    hosts, words = Loopback(lab), ["--dir", "run", "--save-every", "1h", "zero.py", "1"]
+    lab.write("zero.py", SCRIPT.replace("torch.randn(32, 4), 4", "torch.randn(32, 4), 2"))
+    for launched in [hosts.onward(number, 2, *words) for number in (0, 1)]:
+        assert "same True" in launched.finish()
+    restart, checkpoint = events(lab.folder / "run", "restart", "checkpoint")
+    assert 0 < restart["step"] <= 5 < checkpoint["step"]

@@ -33,6 +33,7 @@ from onward.supervisor.cluster.encoding import decode, encode
 from onward.supervisor.cluster.messages import MemberState, NodeInfo, Request
 from onward.supervisor.cluster.rendezvous import Participant, Rendezvous
 from onward.supervisor.cluster.round import Round
+from onward.supervisor.cluster.transfer import Transfer
 from onward.supervisor.failures import AttemptOutcome, Failure, FailureKind
 from onward.supervisor.ranks import LOOPBACK, listen
 from tests.faults.harness import wait_for
@@ -76,6 +77,25 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setattr(gate, "_MOST_UNKNOWN", 16)
     with contextlib.ExitStack() as stack:
         yield Site(tmp_path, stack)
+
+
+def test_a_machine_fetches_the_offered_files_and_no_others(site, tmp_path):
+    contents = {"large": os.urandom((9 << 20) + 1), "small": b"state"}
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    site.gate.offered = {name: tmp_path / name for name in contents}
+
+    def fetch(sizes):
+        with contextlib.closing(Transfer((LOOPBACK, site.port), Credentials(1), sizes)) as transfer:
+            wait_for(lambda: transfer.is_done)
+            return {name: path.read_bytes() for name, path in transfer.files().items()}
+
+    assert fetch({name: len(content) for name, content in contents.items()}) == contents
+    with pytest.raises(ConnectionError, match="no longer has"):
+        fetch({"small": 6})
+    site.gate.begin_round(Rendezvous((2, 2), 0))
+    with pytest.raises(ConnectionError, match="no longer has small"):
+        fetch({"small": 5})
 
 
 def rest_of(connection):

@@ -309,6 +309,7 @@ class Core:
         self._close_loop(EndReason.FINISHED)
 
     def _close_loop(self, reason: EndReason) -> None:
+        self.snapshots.settle()
         self._script.end_loop(with_iterators=reason == EndReason.FINISHED)
         self.tracked.reopen()
         self.loop = None
@@ -625,9 +626,7 @@ class Core:
         saved = self.attempt.resume_target
         self.state.confirm(saved)
         self.attempt.resume_target = self._resume_pass = None
-        # All ranks must agree on this, and those of other machines are not given the memory.
-        is_on_one_machine = self.attempt.resume_point.rank_info.machines == 1
-        self.snapshots.begin(is_restart=bool(saved and saved.in_memory and is_on_one_machine))
+        self.snapshots.begin(is_restart=bool(saved and saved.in_memory))
         self._status.alive(Phase.SCRIPT)
 
     def _restore(self, point: str, earlier: SnapshotFiles | None = None) -> None:

@@ -2,22 +2,18 @@
 
 import math
 import time
-from pathlib import Path
-from typing import TypeVar
+from dataclasses import dataclass
 
 from onward.config.units import format_duration
 from onward.errors import INTERRUPTED, CheckpointError
 from onward.loop.attempt import Attempt
-from onward.loop.drift import DriftGuard
+from onward.loop.capture import Capture, Filled
 from onward.loop.metrics import MetricLog
 from onward.loop.state import State
 from onward.protocol.status import Phase
 from onward.runs.source_watch import Imports
-from onward.state.file import Buffer, StateFile, identify, without_garbage_collection
 from onward.store.slots import Snapshot
-from onward.store.snapshots import SnapshotFiles
-
-T = TypeVar("T")
+from onward.tensors.host_copy import Stopwatch, can_pin
 
 SHARE_OF_TIME = 0.01
 _LOOK_AGAIN = 0.05  # seconds, after finding no free slot
@@ -27,12 +23,31 @@ _SHORT_WAIT = 1.0
 _PATIENCE = (15.0, 3600.0)
 
 
+@dataclass
+class _Pending:
+    """An extra snapshot whose copy from a device is under way."""
+
+    filled: Filled
+    stopwatch: Stopwatch | None  # around its start
+    seconds: float  # the same by the host's clock
+
+    def cost(self) -> float:
+        """Return the seconds that it has cost the training, once the copy is done."""
+        filled, on_device = self.filled, self.stopwatch.seconds() if self.stopwatch else None
+        start = (self.seconds if on_device is None else on_device) - filled.seconds_pinning
+        return max(start, filled.seconds_to_launch) + filled.seconds_at_fence
+
+
 class Snapshots:
     """Decides at each safe point whether to take a snapshot, save a checkpoint, or stop.
 
     A snapshot is *filled* (the state is copied into a slot of the store) and then *published*.
     They are spaced so as to take `SHARE_OF_TIME`. One that is due to be saved waits for a free
     slot; any other is put off. The ranks exchange their wishes, so that all act together.
+
+    A snapshot that nothing waits for is an *extra* one. Its copy from a device goes on beside the
+    next step, and it is *pending* until a safe point finds that done. The store may yet find it
+    torn, so no stop and no save relies on one.
     """
 
     def __init__(self, attempt: Attempt, state: State, metrics: MetricLog) -> None:
@@ -48,7 +63,8 @@ class Snapshots:
         self._save_step = self._save_epoch = math.inf
         self._last_chance = attempt.resume_point.save_at  # a step
         self._began = time.monotonic()
-        self._reserve: Snapshot | None = None  # filled but not published; see `_at_end_of_pass`
+        self._reserve: Filled | None = None  # filled but not published; see `_at_end_of_pass`
+        self._pending: _Pending | None = None
         self._pass_ended_at: float | None = None
         self._gap = math.inf  # from a pass's end to the next safe point, the last time
 
@@ -64,6 +80,8 @@ class Snapshots:
 
     def at_safe_point(self, pass_ended: bool) -> None:
         """Take a snapshot if one is due, and raise `SystemExit` after it if a stop is asked for."""
+        if self._pending:
+            self._publish_pending(wait=False)
         now = time.monotonic()
         if self._pass_ended_at is not None:
             self._gap, self._pass_ended_at, self._reserve = now - self._pass_ended_at, None, None
@@ -108,19 +126,26 @@ class Snapshots:
         """Stop in a long validation, if asked to, with the state from just before it."""
         if not on_all_ranks and self._group.size > 1:
             return
+        if self._pending:
+            self._publish_pending(wait=False)
         is_long = self._pass_ended_at and time.monotonic() - self._pass_ended_at > _SHORT_WAIT
         wish = (self._status.stop if is_long else 0, self._reserve is not None)
         stops, reserves = zip(*self._group.exchange(wish, "an evaluation"), strict=True)
         if self._reserve and all(reserves) and max(stops):
-            self._store.publish(self._reserve, True)
+            self._capture.publish(self._reserve, True)
             self._revision, self.save_requested = self._position.revision, False
             self._stop(max(stops))
 
     def publish_reserve(self) -> None:
         """Save the end of the last pass, as the run has failed for good in what follows it."""
         reserve, self._reserve = self._reserve, None
-        if reserve and reserve.step == self._position.step:
-            self._store.publish(reserve, True)
+        if reserve and reserve.snapshot.step == self._position.step:
+            self._capture.publish(reserve, True)
+
+    def settle(self) -> None:
+        """Finish a pending snapshot without the other ranks, as the loop or the attempt ends."""
+        if self._pending and self._capture.salvage(self._pending.filled):
+            self._finish_pending(self._pending)
 
     def request_save(self) -> None:
         """Ask for a checkpoint at the next safe point."""
@@ -135,13 +160,13 @@ class Snapshots:
 
     def take_waiting(self) -> None:
         """Take a snapshot now, waiting for a slot if need be."""
-        if snapshot := self._fill(wait=True):
-            self._store.publish(snapshot, self._is_save_due())
+        if filled := self._fill(wait=True):
+            self._capture.publish(filled, self._is_save_due())
 
     def save_named(self, name: str) -> None:
         """Capture the state at once, as a checkpoint that no run goes on from."""
-        if not self._attempt.is_resuming and (snapshot := self._fill(wait=True, name=name)):
-            self._store.publish(snapshot, True)
+        if not self._attempt.is_resuming and (filled := self._fill(wait=True, name=name)):
+            self._capture.publish(filled, True)
 
     def flush(self) -> str | None:
         """Wait for the disk, on all ranks. Returns what is wrong if something is not on it."""
@@ -171,6 +196,7 @@ class Snapshots:
             trouble = self.flush()
 
     def close(self) -> None:
+        self.settle()
         self._capture.close()
 
     def _is_stale(self) -> bool:
@@ -200,19 +226,45 @@ class Snapshots:
         self._reserve = self._fill(wait=self._gap == math.inf and not can_restart)
 
     def _take(self, save: bool) -> None:
-        began = time.monotonic()
-        snapshot = self._fill(wait=save or self._only_at_epochs)
+        began, is_extra = time.monotonic(), not (save or self._only_at_epochs)
+        device = self._attempt.device
+        stopwatch = Stopwatch(device) if is_extra and can_pin(device) else None
+        filled = self._fill(wait=not is_extra, is_extra=is_extra)
         if save:
             self.save_requested = False
             self._plan_next_save()
-        if snapshot:
-            self._store.publish(snapshot, save)
+        if filled and not filled.is_under_way:
+            self._capture.publish(filled, save)
+        if filled and not is_extra:
             self._revision = self._position.revision
-        if snapshot and save:
+        if filled and (save or filled.is_on_disk):
             return  # It may have waited for the disk, which says nothing about the next one.
-        now = time.monotonic()
-        pause = max((now - began) * (1 / SHARE_OF_TIME - 1), 0 if snapshot else _LOOK_AGAIN)
-        self._snapshot_at = now + min(pause, self._attempt.settings.save_every.seconds or math.inf)
+        seconds = time.monotonic() - began
+        if not filled:
+            self._plan_next_snapshot(seconds, _LOOK_AGAIN)
+        elif not filled.is_under_way:
+            self._plan_next_snapshot(seconds - filled.seconds_pinning)  # That happens only once.
+        else:
+            if stopwatch:
+                stopwatch.stop()
+            self._pending, self._snapshot_at = _Pending(filled, stopwatch, seconds), math.inf
+
+    def _publish_pending(self, wait: bool) -> None:
+        if self._pending and self._capture.is_over(self._pending.filled, wait):
+            self._finish_pending(self._pending)
+
+    def _finish_pending(self, pending: _Pending) -> None:
+        self._pending, cost = None, pending.seconds
+        if not pending.filled.is_dropped:
+            self._capture.publish(pending.filled, False)
+            cost = pending.cost()
+        self._plan_next_snapshot(cost)
+
+    def _plan_next_snapshot(self, cost: float, least_pause: float = 0) -> None:
+        """Leave so much time after a snapshot that its `cost` in seconds is the share allowed."""
+        pause = max(cost * (1 / SHARE_OF_TIME - 1), least_pause)
+        longest = self._attempt.settings.save_every.seconds or math.inf
+        self._snapshot_at = time.monotonic() + min(pause, longest)
 
     def _plan_next_save(self) -> None:
         every, position = self._attempt.settings.save_every, self._position
@@ -224,8 +276,12 @@ class Snapshots:
         if self._last_chance is not None and position.step < self._last_chance:
             self._save_step = min(self._save_step, self._last_chance)
 
-    def _fill(self, wait: bool, name: str | None = None) -> Snapshot | None:
+    def _fill(self, wait: bool, name: str | None = None, is_extra: bool = False) -> Filled | None:
         """Copy the state into the store without publishing it. None if there is no room now."""
+        if self._pending and name:  # Rank 0 may be alone in asking for this one.
+            self.settle()
+        elif self._pending:
+            self._publish_pending(wait=True)
         self._reserve = None
         self._metrics.flush()
         if files := self._imports.new_files():
@@ -235,7 +291,7 @@ class Snapshots:
         snapshot = Snapshot(
             position.step, position.epoch, time.time(), at_epoch_end, name, self._metrics.latest()
         )
-        return snapshot if self._capture.take(snapshot, wait) else None
+        return self._capture.take(snapshot, wait, is_extra)
 
     def _stop_in_epoch(self, code: int) -> None:
         """Stop with the newest snapshot, which under `--resume-at epoch` is of an epoch's top."""
@@ -251,118 +307,3 @@ class Snapshots:
             self._attempt.say(f"stopped and saved at step {step}; run the loop again to go on")
             raise KeyboardInterrupt  # as in any other cell
         raise exit
-
-
-class Capture:
-    """Copies the state of all ranks into files that it claims from the store."""
-
-    def __init__(self, attempt: Attempt, state: State) -> None:
-        self._attempt, self._state = attempt, state
-        self._store, self._group = attempt.store, attempt.group
-        self._is_sharded = attempt.settings.strategy == "fsdp"
-        self._drift = DriftGuard(attempt, state.tracked)
-        self._buffers: dict[Path, Buffer] = {}
-
-    def size(self) -> int:
-        """Return the size of a checkpoint in bytes. Raises for state that cannot be stored."""
-        return sum(self._exchange(self.own_size()))
-
-    @without_garbage_collection()
-    def own_size(self) -> int:
-        """Return this rank's share of that size."""
-        files = self._state.files()
-        for file in files.values():
-            file.release()
-        return sum(file.layout.size for file in files.values())
-
-    @without_garbage_collection()
-    def take(self, snapshot: Snapshot, wait: bool) -> bool:
-        """Claim files and fill them. Returns whether that is done, so that they can be published.
-
-        All ranks call this together. Only a named snapshot of replicated state needs rank 0 alone,
-        so that a script may ask for it there alone.
-        """
-        is_solo = snapshot.name is not None and not self._is_sharded
-        if is_solo and not self._group.is_rank_zero:
-            return False
-        files = self._state.files(to_resume_from=snapshot.name is None)
-        try:
-            with self._attempt.status.during(Phase.SAVE):
-                if not is_solo and self._has_large_files():
-                    return self._take_shards(snapshot, files, wait)
-                if is_solo or self._group.size == 1:
-                    return self._take_here(snapshot, files, wait)
-                return self._take_gathered(snapshot, files, wait)
-        finally:
-            for file in files.values():
-                file.release()
-
-    def _has_large_files(self) -> bool:
-        """Tell whether the ranks beyond 0 hold too much to send it to rank 0."""
-        return self._is_sharded or self._state.tracked.has_shares
-
-    def _take_here(self, snapshot: Snapshot, files: dict[str, StateFile], wait: bool) -> bool:
-        claimed = self._claim(snapshot, {n: file.layout.size for n, file in files.items()}, wait)
-        return claimed is not None and self._conclude(snapshot, [self._fill(claimed, files, wait)])
-
-    def _take_gathered(self, snapshot: Snapshot, files: dict[str, StateFile], wait: bool) -> bool:
-        """Send each rank's own state, which is little, to rank 0, which holds all the rest."""
-        self._drift.check()
-        is_rank_zero = self._group.is_rank_zero
-        for theirs in self._exchange({} if is_rank_zero else files):
-            files = {**files, **theirs}
-        return self._exchange(is_rank_zero and self._take_here(snapshot, files, wait))[0]
-
-    def _take_shards(self, snapshot: Snapshot, files: dict[str, StateFile], wait: bool) -> bool:
-        """Have each rank copy its own file. The snapshot counts once all of them have."""
-        all_sizes = self._exchange({n: file.layout.size for n, file in files.items()})
-        sizes = {name: size for own in all_sizes for name, size in own.items()}
-        if not (claimed := self._exchange(self._claim(snapshot, sizes, wait))[0]):
-            return False
-        return self._conclude(snapshot, self._exchange(self._fill(claimed, files, wait)))
-
-    def _claim(self, snapshot: Snapshot, sizes: dict[str, int], wait: bool) -> SnapshotFiles | None:
-        # The store's memory is out of reach for shards on other machines.
-        machines = self._attempt.resume_point.rank_info.machines
-        in_memory = machines == 1 or not self._has_large_files()
-        try:
-            return self._store.claim(sizes, wait, in_memory)
-        except OSError as error:
-            self._store.give_up(snapshot, error)
-            return None
-
-    def _conclude(self, snapshot: Snapshot, outcomes: list[bool | OSError]) -> bool:
-        if errors := [outcome for outcome in outcomes if isinstance(outcome, OSError)]:
-            self._store.give_up(snapshot, errors[0])
-        return all(outcome is True for outcome in outcomes)
-
-    def _fill(
-        self, claimed: SnapshotFiles, files: dict[str, StateFile], wait: bool
-    ) -> bool | OSError:
-        try:
-            if not claimed.in_memory:
-                for name, file in files.items():
-                    file.write(claimed.files[name])
-                return True
-            buffers = {name: self._buffer(claimed.files[name]) for name in files}
-        except OSError as error:
-            return error
-        if not wait and not all(buffer.warm for buffer in buffers.values()):
-            return False
-        for name, file in files.items():
-            buffers[name].fill(file)
-        return True
-
-    def _exchange(self, value: T) -> list[T]:
-        return self._group.exchange(value, "a snapshot")
-
-    def _buffer(self, path: Path) -> Buffer:
-        if path in self._buffers and self._buffers[path].identity != identify(path):
-            self._buffers.pop(path).close()
-        if path not in self._buffers:
-            self._buffers[path] = Buffer(path, self._attempt.device)
-        return self._buffers[path]
-
-    def close(self) -> None:
-        while self._buffers:
-            self._buffers.popitem()[1].close()

@@ -178,7 +178,8 @@ class State:
         own_file, own_decoder = file, decoder
         if 0 < group.rank < file.tree[Tree.RANKS]:  # A rank that is new begins as a copy of rank 0.
             own_file = self._open(saved, rank_file(group.rank))
-            own_decoder = Decoder(own_file.tree, own_file.tensor, device)
+            read_shard = own_file.sharded_reader(self.sharder)
+            own_decoder = Decoder(own_file.tree, own_file.tensor, device, read_shard)
         if self.sharder and not file.tree[Tree.SHARDED]:
             raise UsageError("--strategy is fsdp, but this run was begun without. Leave it out.")
         self.changes, self._misfit = [], None
@@ -231,8 +232,7 @@ class State:
         path = saved.files[name]
         if path not in self._files:
             is_capped = resource.getrlimit(resource.RLIMIT_DATA)[0] >= 0
-            others = saved.files if name == STATE_FILE else None
-            self._files[path] = StoredStateFile(path, others, read_only=is_capped)
+            self._files[path] = StoredStateFile(path, saved.files, read_only=is_capped)
         return self._files[path]
 
     def forget_files(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Protocol, assert_never
 
 from onward.runs.lines import Entry
 from onward.store.slots import Snapshot
-from onward.store.snapshots import SnapshotFiles
+from onward.store.snapshots import ClaimedFiles, ShardStore, SnapshotFiles
 
 
 class Store(Protocol):
@@ -23,6 +23,10 @@ class Store(Protocol):
 
     A snapshot takes three steps: `claim` files, fill them, and then `publish` or `give_up`.
     """
+
+    @property
+    def shards(self) -> ShardStore | None:
+        """This machine's memory for its shards. The first rank of each machine may call it."""
 
     def newest(self) -> SnapshotFiles | None:
         """Return the newest sound state, in memory or on disk, or None if nothing is saved.
@@ -46,7 +50,7 @@ class Store(Protocol):
     def watch_sources(self, files: list[Path]) -> None:
         """Name files that the script has imported, so that an edit of them is reported."""
 
-    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
+    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> ClaimedFiles | None:
         """Reserve files of these sizes for a snapshot. Called at a safe point.
 
         Without `wait`, returns None unless there is room right now. Without `in_memory`, the
@@ -123,9 +127,19 @@ class Flush:
     pass
 
 
-StoreRequest = Newest | Began | Log | LogEvent | WatchSources | Claim | Publish | GiveUp | Flush
+@dataclass(frozen=True)
+class ClaimShards:
+    sizes: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class PublishShards:
+    snapshot: Snapshot
+
+
 # These get no answer, so that training does not wait for them.
-OneWayRequest = Log | WatchSources | Publish
+OneWayRequest = Log | WatchSources | Publish | PublishShards
+StoreRequest = OneWayRequest | Newest | Began | LogEvent | Claim | ClaimShards | GiveUp | Flush
 
 
 def dispatch(request: StoreRequest, store: Store) -> SnapshotFiles | str | None:
@@ -149,6 +163,11 @@ def dispatch(request: StoreRequest, store: Store) -> SnapshotFiles | str | None:
             store.give_up(snapshot, error)
         case Flush():
             return store.flush()
+        case ClaimShards(sizes):
+            return store.shards.claim(sizes) if store.shards else None
+        case PublishShards(snapshot):
+            assert store.shards
+            store.shards.publish(snapshot)
         case _:
             assert_never(request)
     return None
@@ -159,6 +178,7 @@ class StoreClient:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.shards = _ShardClient(self._ask, connection.send)
 
     def newest(self) -> SnapshotFiles | None:
         files: SnapshotFiles | None = self._ask(Newest())
@@ -176,8 +196,8 @@ class StoreClient:
     def watch_sources(self, files: list[Path]) -> None:
         self._connection.send(WatchSources(files))
 
-    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
-        files: SnapshotFiles | None = self._ask(Claim(sizes, wait, in_memory))
+    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> ClaimedFiles | None:
+        files: ClaimedFiles | None = self._ask(Claim(sizes, wait, in_memory))
         return files
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:
@@ -198,14 +218,32 @@ class StoreClient:
         return answer
 
 
+class _ShardClient:
+    """Sends each call of `ShardStore` to this machine's supervisor."""
+
+    def __init__(
+        self, ask: Callable[[StoreRequest], Any], tell: Callable[[OneWayRequest], None]
+    ) -> None:
+        self._ask, self._tell = ask, tell
+
+    def claim(self, sizes: Mapping[str, int]) -> ClaimedFiles | None:
+        files: ClaimedFiles | None = self._ask(ClaimShards(sizes))
+        return files
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self._tell(PublishShards(snapshot))
+
+
 class NonZeroRankStore:
-    """Passes events on to the journal and does nothing else, as rank 0 logs and saves for all.
+    """Passes on events and shards and does nothing else, as rank 0 logs and saves for all.
 
     A rank has to journal its own decisions, since no other knows of them in time.
     """
 
-    def __init__(self, write_event: Callable[[str, Entry], None]) -> None:
-        self._write_event = write_event
+    def __init__(
+        self, write_event: Callable[[str, Entry], None], shards: ShardStore | None = None
+    ) -> None:
+        self._write_event, self.shards = write_event, shards
 
     def log_event(self, event: str, facts: Entry) -> None:
         self._write_event(event, facts)
@@ -222,7 +260,7 @@ class NonZeroRankStore:
     def log(self, rows: list[Entry]) -> None:
         pass
 
-    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
+    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> ClaimedFiles | None:
         return None
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:

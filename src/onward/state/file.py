@@ -6,15 +6,15 @@ A state file is one rank's part of a snapshot or a checkpoint, laid out as safet
 import contextlib
 import ctypes
 import errno
-import functools
 import gc
 import json
 import math
 import mmap
 import os
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from onward.format import Tree
 from onward.runs.paths import rank_file
 from onward.store.layout import TREE, Layout, Spec, lay_out, read_header
 from onward.tensors.distributed.sharding import Sharder, rows_of
+from onward.tensors.host_copy import HostCopy, Pair, can_be_late, pin, unpin
 
 # Tensors of any other type are stored as their bytes.
 DTYPE_NAMES = {
@@ -113,6 +114,7 @@ class StateFile:
 
     def write(self, path: Path) -> None:
         """Write straight to disk, holding no more than one tensor in host memory."""
+        _wait_for(tensor.device for tensor in self.tensors.values())
         with path.open("wb") as file:
             file.write(self.layout.header)
             for name in self.layout.offsets:
@@ -146,16 +148,17 @@ def _view(memory: mmap.mmap, offset: int, dtype: torch.dtype, shape: Sequence[in
 class Buffer:
     """Maps one file of the snapshot store's memory into a worker, to be filled many times.
 
-    A large one is *warm* once a thread has faulted its pages in, and pinned them for CUDA.
+    A large one is *warm* once a thread has faulted its pages in. The first `fill` from a device
+    pins them.
     """
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path) -> None:
         with path.open("r+b") as file:
-            self.identity = identify(path)
+            self._path, self._identity = path, _identify(path)
             self._mapping = mmap.mmap(file.fileno(), 0)
         self._bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
-        self._device = device
-        self._pinned = False
+        self._pinned_for: torch.device | None = None
+        self.seconds_pinning = 0.0  # zero until it has been tried
         self._layout: Layout | None = None
         self._views: list[torch.Tensor] = []
         self._stamps: Mapping[str, object] = {}  # of the tensors that it holds
@@ -168,6 +171,14 @@ class Buffer:
     def warm(self) -> bool:
         return not (self._warming and self._warming.is_alive())
 
+    @property
+    def is_stale(self) -> bool:
+        """Tell whether the store has given the file up, or resized it."""
+        try:
+            return _identify(self._path) != self._identity
+        except OSError:
+            return True
+
     def _warm(self) -> None:
         """Fault the pages in. A first touch takes many times as long as the copy itself."""
         madvise = ctypes.CDLL(None, use_errno=True).madvise
@@ -179,12 +190,12 @@ class Buffer:
                 if ctypes.get_errno() != errno.EINVAL:  # which an older kernel gives
                     return  # The store has shrunk the file, and a touch would be a SIGBUS.
                 self._bytes.numpy()[start : start + _CHUNK : mmap.PAGESIZE] = 0
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-            self._pinned = int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) == 0
 
-    def fill(self, state_file: StateFile) -> None:
-        """Copy a state file in. When this returns, the script may change its tensors again."""
+    def fill(self, state_file: StateFile, late: Collection[str] = ()) -> HostCopy | None:
+        """Copy a state file in, and return what is still on its way from a device, if anything.
+
+        The script may change its tensors again at once, or those named `late` after the fence.
+        """
         if self._warming:
             self._warming.join()
         layout = state_file.layout
@@ -199,26 +210,51 @@ class Buffer:
         self._mapping[layout.offsets[TREE] : layout.offsets[TREE] + len(state_file.text)] = (
             state_file.text
         )
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # The script may compute on streams of its own.
         held, self._stamps = self._stamps, {}
+        on_devices: dict[str, Pair] = {}
         for view, (name, tensor) in zip(self._views, state_file.tensors.items(), strict=True):
-            if name not in held or held[name] != state_file.stamps.get(name):
-                view.copy_(tensor, non_blocking=self._pinned)
+            if name in held and held[name] == state_file.stamps.get(name):
+                continue
+            if tensor.is_cpu:
+                view.copy_(tensor)
+            else:
+                on_devices[name] = view, tensor
+        late = set(late) - state_file.stamps.keys()  # A stamp would vouch for a torn copy.
+        copy = self._copy_from_devices(on_devices, late) if on_devices else None
         self._stamps = state_file.stamps
-        if self._pinned:
-            torch.cuda.synchronize(self._device)
+        return copy
+
+    def _copy_from_devices(self, pairs: dict[str, Pair], late: set[str]) -> HostCopy | None:
+        devices = dict.fromkeys(tensor.device for _, tensor in pairs.values())
+        if not self.seconds_pinning:
+            began, device = time.perf_counter(), next(iter(devices))
+            self._pinned_for = device if pin(self._bytes, device) else None
+            self.seconds_pinning = time.perf_counter() - began
+        if self._pinned_for:
+            later = {n: pair for n, pair in pairs.items() if n in late and can_be_late(pair[1])}
+            return HostCopy([pair for name, pair in pairs.items() if name not in later], later)
+        _wait_for(devices)
+        for view, tensor in pairs.values():
+            view.copy_(tensor)
+        return None
 
     def close(self) -> None:
-        """Unpin. The mapping itself ends with the last reference to it."""
+        """Unpin, without which the memory is not freed. The mapping ends with its last user."""
         if self._warming:
             self._warming.join()
-        if self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())
-            self._pinned = False
+        if self._pinned_for:
+            unpin(self._bytes, self._pinned_for)
+            self._pinned_for = None
 
 
-def identify(path: Path) -> tuple[int, int]:
+def _wait_for(devices: Iterable[torch.device]) -> None:
+    """Wait for all streams of these devices, as the script may compute on some of its own."""
+    for device in set(devices):
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+
+
+def _identify(path: Path) -> tuple[int, int]:
     """Return what changes when the file behind a path is another, or has another size."""
     status = os.stat(path)
     return status.st_ino, status.st_size
@@ -239,6 +275,7 @@ class StoredStateFile:
         against a limit on the data segment.
         """
         self._path, self._files = path, files or {}
+        self._of_rank: dict[int, StoredStateFile] = {}
         with path.open("rb") as file:
             access = mmap.ACCESS_READ if read_only else mmap.ACCESS_COPY
             self._mapping = mmap.mmap(file.fileno(), 0, access=access)
@@ -269,16 +306,24 @@ class StoredStateFile:
             held = rows_of(rank, self.tree[Tree.RANKS], self.tree[Tree.SHARDED][name][0])
             start, stop = max(held.start, wanted.start), min(held.stop, wanted.stop)
             if start < stop:
-                parts.append(
-                    self.of_each_rank[rank]._own(name)[start - held.start : stop - held.start]
-                )
+                parts.append(self._file_of(rank)._own(name)[start - held.start : stop - held.start])
         return torch.cat(parts)
 
-    @functools.cached_property
+    @property
     def of_each_rank(self) -> list["StoredStateFile"]:
-        """The files of all the ranks that took this snapshot, in their order."""
-        names = map(rank_file, range(self.tree[Tree.RANKS]))
-        return [StoredStateFile(self._files.get(n) or self._path.with_name(n)) for n in names]
+        """The files of the ranks that took this snapshot, in their order.
+
+        Of one that is spread over several machines, only those on this one. The ranks are then the
+        same as before, so each finds its share in its own file.
+        """
+        ranks = range(self.tree[Tree.RANKS])
+        return [self._file_of(r) for r in ranks if not self._files or rank_file(r) in self._files]
+
+    def _file_of(self, rank: int) -> "StoredStateFile":
+        if rank not in self._of_rank:
+            path = self._files.get(name := rank_file(rank)) or self._path.with_name(name)
+            self._of_rank[rank] = StoredStateFile(path)
+        return self._of_rank[rank]
 
     def _own(self, name: str) -> torch.Tensor:
         entry = self._entries[name]

@@ -1,10 +1,13 @@
 """Lays out a state file. It is a safetensors file in memory too, so saving it converts nothing."""
 
 import json
+import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import xxhash
 
 from onward.format import StateFileMetadata
 
@@ -53,6 +56,31 @@ def read_header(content: memoryview) -> tuple[dict[str, Any], int]:
     """Return the header's entries by name, and the offset at which the data begins."""
     (length,) = struct.unpack_from("<Q", content)
     return json.loads(bytes(content[8 : 8 + length])), 8 + length
+
+
+def checksum_rows(size: int) -> int:
+    """Return into how many rows a tensor of so many bytes is cut for its checksum.
+
+    Each row is summed as 64-bit integers. That is exact in any order, so a device and the host
+    agree, and it takes a device one kernel and no memory to speak of.
+    """
+    return math.gcd(size // 8, 256)
+
+
+def checksum_of(row_sums: Any) -> int:
+    return xxhash.xxh3_64_intdigest(row_sums.tobytes())
+
+
+def torn_tensors(content: memoryview, checksums: Mapping[str, int]) -> Iterator[str]:
+    """Name the tensors whose copy does not have the checksum that their device gave."""
+    import numpy
+
+    entries, header_size = read_header(content) if checksums else ({}, 0)
+    for name, expected in checksums.items():
+        start, end = (header_size + offset for offset in entries[name]["data_offsets"])
+        rows = numpy.frombuffer(content[start:end], "<i8").reshape(checksum_rows(end - start), -1)
+        if checksum_of(rows.sum(1)) != expected:
+            yield name
 
 
 # By type: a NumPy type of the same width, and the bits that are all set in NaN and infinity.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onward.store.layout import torn_tensors
 from onward.store.memory_files import HAS_MEMORY_FILES, memory_file
 
 
@@ -22,6 +23,16 @@ class Snapshot:
     # A named snapshot may come from the middle of a step, so no run goes on from it.
     name: str | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
+    # By file and name, for the tensors that were copied while training went on. See `HostCopy`.
+    checksums: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def torn_in(self, contents: Mapping[str, memoryview]) -> frozenset[str]:
+        """Name the tensors in these files that the script has changed under their copy."""
+        return frozenset(
+            name
+            for file, content in contents.items()
+            for name in torn_tensors(content, self.checksums.get(file, {}))
+        )
 
 
 class Slot:

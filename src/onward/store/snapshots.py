@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol, Self
 
 from onward.config.units import format_size
 from onward.errors import CheckpointError, OnwardError
@@ -44,9 +45,27 @@ class SnapshotFiles:
     step: int = 0
     time: float = 0.0
 
-    def by_name(self) -> "SnapshotFiles":
+    def by_name(self) -> Self:
         """Return files on disk under their plain names, which other machines can open too."""
         return replace(self, files={name: path.resolve() for name, path in self.files.items()})
+
+
+@dataclass(frozen=True)
+class ClaimedFiles(SnapshotFiles):
+    """Gives the files to fill, and what a worker needs to know to fill them beside its training."""
+
+    is_spare: bool = False  # whether there is a second slot, so that these may take their time
+    tears: tuple[frozenset[str], ...] = ()  # for each snapshot that was torn, the tensors at fault
+
+
+class ShardStore(Protocol):
+    """Keeps, in one machine's memory, its ranks' files of snapshots that span several machines."""
+
+    def claim(self, sizes: Mapping[str, int]) -> ClaimedFiles | None:
+        """Reserve files of these sizes, if there is room right now. May raise `Poisoned`."""
+
+    def publish(self, snapshot: Snapshot) -> None:
+        """Hand over the claimed files, once the ranks of all machines have filled theirs."""
 
 
 class SnapshotStore:
@@ -61,8 +80,9 @@ class SnapshotStore:
         empty     It holds nothing to go on from. `claim` makes it claimed.
         claimed   A worker fills it. `publish` makes it checking; if the worker dies, it is empty.
         checking  A thread scans its weights. With NaN or infinity it is empty, and `claim` and
-                  `flush` raise `Poisoned` until `newest` is called. If a save is asked for or
-                  due it is saving, and otherwise ready.
+                  `flush` raise `Poisoned` until `newest` is called. It is empty too if a tensor
+                  has changed under its copy. If a save is asked for or due it is saving, and
+                  otherwise ready.
         saving    Another thread writes it to disk. Then it is ready, even if the disk refused.
         ready     `flush` or `flush_async` makes it saving, and `claim` makes it claimed.
 
@@ -77,6 +97,7 @@ class SnapshotStore:
         """With a `process`, which it takes over, the slots' files are written by that."""
         self._folder, self._process = folder, process
         self._writer = CheckpointWriter(folder, process)
+        self.shards: ShardStore | None = None  # set by the coordinator of several machines
         self._slots = [Slot(), Slot()]
         self._slots_fitted = (0, 0.0)  # for which size, and when
         self._claimed: Slot | Path | None = None
@@ -84,6 +105,7 @@ class SnapshotStore:
         self._saved_serial = 0
         self._flushed_serial = 0  # the newest snapshot when `flush_async` was last called
         self._poisoned: Poisoned | None = None
+        self._tears: tuple[frozenset[str], ...] = ()
         self._changed = threading.Condition()
         self._jobs_left = 0
         # Two threads, so that a slow disk does not hold up the next snapshot's check.
@@ -97,8 +119,11 @@ class SnapshotStore:
 
     # Going on from saved state
 
-    def newest(self) -> SnapshotFiles | None:
-        """Return the state to go on from, in memory or else on disk. None for a new run."""
+    def newest(self, spread: SnapshotFiles | None = None) -> SnapshotFiles | None:
+        """Return the state to go on from, in memory or else on disk. None for a new run.
+
+        `spread` is a snapshot of which all machines hold their shards. It counts if it is newer.
+        """
         with self._changed:
             self._changed.wait_for(lambda: not any(slot.being_checked for slot in self._slots))
             self._poisoned = None
@@ -107,6 +132,9 @@ class SnapshotStore:
                 return SnapshotFiles(slot.files, True, slot.snapshot.step, slot.snapshot.time)
             self._wait_until_idle()
             self._poisoned = None  # A draft on disk may have been checked only now.
+        saved_step = self._folder.record.saved_step
+        if spread and (saved_step is None or spread.step > saved_step):
+            return spread
         if found := self._writer.checkpoints.newest_sound(self._report_damage):
             path, manifest = found
             self._check_fixed(path, manifest.fixed)
@@ -167,7 +195,7 @@ class SnapshotStore:
 
     # Taking a snapshot: claim its files, fill them, publish it
 
-    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> SnapshotFiles | None:
+    def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> ClaimedFiles | None:
         """Return files of these sizes to fill, and drop an earlier claim that was not published.
 
         Without `wait`, return None unless a slot is free right now, or with no slots a save is due.
@@ -185,11 +213,12 @@ class SnapshotStore:
             if slot := slot_to_fill(self._slots):
                 slot.resize(sizes)
                 self._claimed = slot
-                return SnapshotFiles(slot.files, in_memory=True)
+                is_spare = len(self._slots) > 1
+                return ClaimedFiles(slot.files, True, is_spare=is_spare, tears=self._tears)
             if self._slots or not self._is_free() or not (wait or self._writer.due):
                 return None
             self._claimed = draft = self._writer.checkpoints.draft()
-            files = SnapshotFiles({name: draft / name for name in sizes}, in_memory=False)
+            files = ClaimedFiles({name: draft / name for name in sizes}, in_memory=False)
             return files if in_memory else files.by_name()
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:
@@ -312,12 +341,14 @@ class SnapshotStore:
     def _check(self, slot: Slot, snapshot: Snapshot, save: bool) -> None:
         # Mapping takes as long as the check, so a save reuses it.
         contents = _map_files(slot.files)
-        finite = self._is_finite(snapshot, contents)
+        if torn := snapshot.torn_in(contents):
+            self._tears += (torn,)
+        is_sound = not torn and self._is_finite(snapshot, contents)
         with self._changed:
-            slot.snapshot = snapshot if finite else None
+            slot.snapshot = snapshot if is_sound else None
             save = save or slot.serial <= self._flushed_serial
             is_only_job = self._jobs_left == 1  # A save that is merely due does not queue up.
-            slot.busy = finite and (save or (self._writer.due and is_only_job))
+            slot.busy = is_sound and (save or (self._writer.due and is_only_job))
             if slot.busy:
                 self._submit(self._writes, partial(self._save, slot, contents))
 

@@ -127,6 +127,7 @@ class OpenRun:
         self.suspect_until = 0  # as in `ResumePoint`
         self.save_at: int | None = None  # as in `ResumePoint`
         self.leak: Leak | None = None  # as in `ResumePoint`
+        self.spread: SnapshotFiles | None = None  # as in `SnapshotStore.newest`
         self.full_size = 0  # the ranks of all machines, with those that are away
         self.settled_run_info: RunInfo | None = None  # once the script has called `start`
         self._announced: Path | None = None
@@ -210,7 +211,7 @@ class OpenRun:
         if not self._resume_point:
             decisions = list(self.folder.journal.decisions)
             self._resume_point = ResumePoint(
-                self.store.newest(),
+                self.store.newest(self.spread),
                 decisions,
                 self.suspect_until,
                 save_at=self.save_at,

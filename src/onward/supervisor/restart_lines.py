@@ -1,7 +1,7 @@
 """Tells the user of each restart: its cause, what it lost, and whether the redone steps matched."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onward.config.units import counted, format_duration
 from onward.format import Event
@@ -67,6 +67,8 @@ class RestartReporter(Observer):
         saved = point.saved
         if saved and not self._pending:
             self._worker_group.say(f"going on from step {saved.step}")
+        if self._pending:  # Several machines know what they go on from only once they have met.
+            self._pending = replace(self._pending, resumed_at=saved.step if saved else 0)
         self._hint_at_slow_set_up()
         self._journal_restart()
         self._working_since = time.time()

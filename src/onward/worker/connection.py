@@ -172,6 +172,8 @@ class SupervisorConnection:
         resuming = bool(core and core.attempt.is_resuming)
         crash = explain(error, bool(core and core.tracked.frozen), resuming)
         with contextlib.suppress(OSError, ValueError):
+            if core:
+                core.snapshots.settle()
             if core and (crash.exit_code or not core.attempt.settings.max_restarts):
                 core.snapshots.publish_reserve()
             if core and crash.exit_code:

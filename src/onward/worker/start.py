@@ -210,7 +210,7 @@ def _join(
         point = replace(run_info.finished, rank_info=point.rank_info)
         store = NonZeroRankStore(lambda event, facts: None)
     elif point.rank_info.rank:
-        store = NonZeroRankStore(store.log_event)
+        store = NonZeroRankStore(store.log_event, store.shards)
     device, group = framework.set_up(settings, point.rank_info, supervised=True)
     if earlier and earlier.attempt.group.size > 1:
         group = earlier.attempt.group  # It is the one to end the process group.

@@ -2,15 +2,19 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from onward.config.settings import Settings
 from onward.errors import OnwardError, UsageError
 from onward.format import Event
 from onward.protocol.messages import ResumePoint
-from onward.runs.paths import step_name
+from onward.runs.paths import STATE_FILE, step_name
+from onward.store.shard_slots import ShardSlots, SnapshotId
+from onward.store.slots import affordable_slots
+from onward.store.snapshots import SnapshotFiles
 from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.cluster.admission import rank_layout_of, requirements_of
 from onward.supervisor.cluster.authentication import Credentials
@@ -44,9 +48,16 @@ _OUTCOME_PATIENCE = 120.0
 class Coordinator:
     """Gathers the machines for each attempt, assigns it to them, and combines their outcomes.
 
-    Each attempt is one round of the rendezvous. The other machines cannot read this one's memory,
-    so the newest snapshot is first written as a checkpoint, and every rank loads that. They have no
-    say in what follows a failure: they report how their part has ended, and come to the next round.
+    Each attempt is one round of the rendezvous. The other machines have no say in what follows a
+    failure: they report how their part has ended, and come to the next round.
+
+    An attempt goes on from one of three places:
+
+    - A snapshot that is whole in this machine's store. The others fetch it through the gate.
+    - A *spread* one, of which each machine's `ShardSlots` has the files of its own ranks. The
+      others fetch only rank 0's file, which has all that is not sharded.
+    - A checkpoint, if it is newer, if a machine is gone with its shards, or if one has no memory
+      for what it would fetch.
     """
 
     def __init__(self, worker_group: WorkerGroup, settings: Settings, host: str, port: int) -> None:
@@ -58,6 +69,9 @@ class Coordinator:
         self._agent = RendezvousAgent(worker_group.reaper, inside)
         self._round: Round[CoordinatorState, MemberState] | None = None
         self._numbers: list[int] = []  # of the machines in the last attempt
+        self._shards = ShardSlots()
+        self._spread: SnapshotId | None = None  # the newest that all machines of that attempt hold
+        self._layout: list[tuple[int, int]] = []  # those machines, each with its processes
         self._generation = ""
         self._broken = 0  # rounds in a row that ended before the machines had met
 
@@ -72,7 +86,6 @@ class Coordinator:
         """Run one attempt on all machines. See `WorkerGroup.attempt`."""
         if cold:
             self._generation = uuid.uuid4().hex
-        open_run.store.flush_async()  # The others can read only what is on disk.
         with self._agent.open_round() as store:
             return self._attempt(store, open_run, program, accepted, cold, observer)
 
@@ -89,7 +102,11 @@ class Coordinator:
         node_infos = self._gather(open_run, round_, store)
         if not node_infos:
             return AttemptOutcome(again=True)
-        resume_point = self._resume_point_on_disk(open_run)
+        spread = self._confirm_spread(open_run, node_infos)
+        resume_point: ResumePoint | None = open_run.resume_point()
+        offered = _to_fetch(open_run.resume_point().saved, spread)
+        if not (offered and _have_room(node_infos, offered)):
+            resume_point, offered = self._resume_point_on_disk(open_run), {}
         if not resume_point:
             return AttemptOutcome(again=True)
         rank_layout = rank_layout_of(node_infos, 0, self._host, self._port, self._gate.secret)
@@ -98,6 +115,7 @@ class Coordinator:
             rank_layout.size + (self._nodes[1] - len(node_infos)) * rank_layout.local_size
         )
         self._report_machines(node_infos, open_run, resume_point)
+        self._gate.offered = offered
         number = open_run.folder.journal.attempts + 1
         assignment = Assignment(
             program,
@@ -107,13 +125,48 @@ class Coordinator:
             number,
             self._generation,
             open_run.current_run_info(),
+            _sizes(offered),
+            spread,
         )
-        members = MemberPeers(round_, self._gate, node_infos, self._worker_group, open_run)
+        members = MemberPeers(
+            round_, self._gate, node_infos, self._worker_group, open_run, self._shards
+        )
         round_.post(members=tuple(self._numbers), assignment=assignment)
         own = self._worker_group.attempt(
             open_run, program, accepted, rank_layout, cold, members, observer
         )
-        return members.conclude(own)
+        outcome = members.conclude(own)
+        common = self._shards.held().intersection(*members.held())
+        self._spread = max(common, key=lambda name: (name.step, name.time), default=None)
+        self._keep_spread(open_run)
+        return outcome
+
+    def _keep_spread(self, open_run: OpenRun) -> None:
+        """Let the run go on from the spread snapshot, if there is one, and drop all others."""
+        name, files = self._spread, self._shards.go_on_from(self._spread)
+        open_run.spread = SnapshotFiles(files, True, name.step, name.time) if name else None
+
+    def _confirm_spread(
+        self, open_run: OpenRun, node_infos: Sequence[NodeInfo]
+    ) -> SnapshotId | None:
+        """Return the spread snapshot if the attempt goes on from it with these machines.
+
+        They have to be the same as before, and still hold it, with room for rank 0's file.
+        """
+        before, self._layout = self._layout, [(n.machine, n.processes) for n in node_infos]
+        if not self._spread or open_run.resume_point().saved is not open_run.spread:
+            return None
+        is_held = all(self._spread in node.held for node in node_infos[1:])
+        has_room = _have_room(node_infos, _to_fetch(open_run.spread, self._spread))
+        if not (before == self._layout and is_held and has_room):
+            self._spread = None
+            self._keep_spread(open_run)
+            open_run.refresh_resume_point()
+            self._worker_group.say(
+                "not every machine can go on from the snapshot in memory, "
+                "so the run goes back to its newest checkpoint"
+            )
+        return self._spread
 
     def _open_round(self, open_run: OpenRun) -> Round[CoordinatorState, MemberState]:
         """End the last round, post what it takes to join a new one, and join it."""
@@ -153,6 +206,7 @@ class Coordinator:
                 return None
             if say_at and not round_.members and time.monotonic() > say_at:
                 say_at = None
+                open_run.store.flush_async()  # The wait may be long, and this machine the next.
                 least, most = self._nodes
                 count = f"{least} to {most}" if most > least else str(least)
                 self._worker_group.say(
@@ -191,9 +245,8 @@ class Coordinator:
             time.sleep(_DISK_PAUSE)
         folder = open_run.folder.paths.checkpoints / step_name(resume_point.saved.step)
         files = {name: folder / name for name in resume_point.saved.files}
-        return replace(
-            resume_point, saved=replace(resume_point.saved, files=files, in_memory=False)
-        )
+        # It stays `in_memory`, by which all ranks alike tell a restart from a launch.
+        return replace(resume_point, saved=replace(resume_point.saved, files=files))
 
     def _report_machines(
         self, node_infos: Sequence[NodeInfo], open_run: OpenRun, resume_point: ResumePoint
@@ -220,6 +273,22 @@ class Coordinator:
         self._agent.close()
 
 
+def _to_fetch(saved: SnapshotFiles | None, spread: SnapshotId | None) -> dict[str, Path]:
+    """Return the files that the other machines need of this one's memory."""
+    if not (saved and saved.in_memory):
+        return {}
+    return {STATE_FILE: saved.files[STATE_FILE]} if spread else saved.files
+
+
+def _sizes(files: Mapping[str, Path]) -> dict[str, int]:
+    return {name: path.stat().st_size for name, path in files.items()}
+
+
+def _have_room(node_infos: Sequence[NodeInfo], files: Mapping[str, Path]) -> bool:
+    size = sum(_sizes(files).values())
+    return all(affordable_slots(size, node.free_memory) for node in node_infos[1:])
+
+
 class MemberPeers(Peers):
     """Follows the other machines through one attempt, for machine 0's worker group."""
 
@@ -230,9 +299,10 @@ class MemberPeers(Peers):
         node_infos: Sequence[NodeInfo],
         worker_group: WorkerGroup,
         open_run: OpenRun,
+        shards: ShardSlots,
     ) -> None:
         self._round, self._worker_group, self._open_run = round_, worker_group, open_run
-        self._gate = gate
+        self._gate, self._shards = gate, shards
         self._numbers = [node.machine for node in node_infos if node.machine]
         self._outcomes: dict[int, AttemptOutcome] = {}  # in the order in which they were heard of
         self._lost: list[int] = []
@@ -253,6 +323,7 @@ class MemberPeers(Peers):
     def tick(self) -> bool:
         round_, open_run, stopper = self._round, self._open_run, self._worker_group.stopper
         self._gate.attend(open_run.folder.paths.root)  # The script may have chosen another folder.
+        open_run.store.shards = self._shards  # That has a store of its own.
         for member in self._member_states():
             self._journal_events(member)
             if member.stop and not stopper.stop:
@@ -321,7 +392,13 @@ class MemberPeers(Peers):
             time.sleep(POLL_INTERVAL)
         self._round.post(over=True)
         self._wait_for_outcomes()
+        if self._lost:
+            self._open_run.store.flush_async()
         return combine(list(self._outcomes.values()), self._loss())
+
+    def held(self) -> list[frozenset[SnapshotId]]:
+        """List the snapshots that each machine has reported with its outcome."""
+        return [member.held for member in self._member_states()]
 
     def _wait_for_outcomes(self) -> None:
         deadline = time.monotonic() + _OUTCOME_PATIENCE

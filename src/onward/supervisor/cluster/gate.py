@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from asyncio import StreamReader, StreamWriter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from onward.supervisor.cluster.authentication import (
     write_secret,
 )
 from onward.supervisor.cluster.encoding import decode, encode
+from onward.supervisor.cluster.messages import ReadRequest
 from onward.supervisor.cluster.rendezvous import Participant, Rendezvous
 from onward.supervisor.ranks import LOOPBACK
 
@@ -47,7 +48,7 @@ class Gate:
     """Serves the port on a thread of its own. Two kinds of connection come to it.
 
     A supervisor begins with `HELLO`, proves the secret, and then has its requests answered by the
-    round's `Rendezvous`.
+    round's `Rendezvous`, or reads the files in `offered`.
 
     A worker comes for PyTorch's `TCPStore`, whose client knows of no secret. So the gate asks the
     machines at that address, over their signed connections, whether one of their own processes has
@@ -61,6 +62,7 @@ class Gate:
         self, listener: socket.socket, store_port: int, say: Callable[[str], None]
     ) -> None:
         self.secret = os.urandom(SIZE)
+        self.offered: Mapping[str, Path] = {}  # of the snapshot that this round goes on from
         self._store_port, self._say = store_port, say
         self._turned_away: str | None = None  # the address of the first that was
         self._has_told = False  # of that
@@ -101,6 +103,7 @@ class Gate:
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._server.close)
         self._run(self._change_to(None))
+        self._run(self._loop.shutdown_default_executor())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -111,7 +114,7 @@ class Gate:
     # On the gate's thread
 
     async def _change_to(self, rendezvous: Rendezvous | None) -> None:
-        self._rendezvous = rendezvous
+        self._rendezvous, self.offered = rendezvous, {}
         for task in self._connections:
             task.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
@@ -182,11 +185,15 @@ class Gate:
         requests = Signer(derive(self.secret, "requests", nonces))
         replies = Signer(derive(self.secret, "replies", nonces))
         participant = Participant()
-        self._machines.add(machine)
         try:
             while True:
                 size = Signer.size_after(await reader.readexactly(LENGTH.size))
                 request = decode(requests.check(await reader.readexactly(size)))
+                if isinstance(request, ReadRequest):  # on a thread, so that heartbeats go on
+                    writer.write(await asyncio.to_thread(self._read, request, replies))
+                    await writer.drain()
+                    continue
+                self._machines.add(machine)
                 for port, is_own in request.own_ports.items():
                     machine.questions.pop(port).set_result(is_own)
                 reply = rendezvous.answer(participant, request, time.monotonic())
@@ -196,6 +203,13 @@ class Gate:
         finally:
             self._machines.discard(machine)
             rendezvous.leave(participant)
+
+    def _read(self, request: ReadRequest, replies: Signer) -> bytes:
+        """Return a signed part of an offered file. It is empty for any other name."""
+        if not (path := self.offered.get(request.name)):
+            return replies.sign(b"")
+        with path.open("rb") as file:
+            return replies.sign(os.pread(file.fileno(), request.size, request.start))
 
     async def _is_a_workers(self, address: str, port: int) -> bool:
         """Find out whether a connection from there was made by a process of one of the machines."""

@@ -19,6 +19,9 @@ from onward.runs.journal import DECISIONS
 from onward.runs.launch import Launch
 from onward.runs.lines import Entry
 from onward.runs.paths import RunPaths
+from onward.store.free_memory import available_memory
+from onward.store.memory_files import HAS_MEMORY_FILES
+from onward.store.shard_slots import ShardSlots
 from onward.supervisor.cluster import admission
 from onward.supervisor.cluster.authentication import STORAGE_PATIENCE, Credentials
 from onward.supervisor.cluster.messages import (
@@ -31,6 +34,7 @@ from onward.supervisor.cluster.messages import (
     NodeInfo,
 )
 from onward.supervisor.cluster.round import POLL_INTERVAL, Round
+from onward.supervisor.cluster.transfer import Transfer
 from onward.supervisor.failures import AttemptOutcome, Failure
 from onward.supervisor.group import Observer, Peers, WorkerGroup
 from onward.supervisor.ranks import RankLayout, process_count, resolve
@@ -58,9 +62,9 @@ class _Leave(Exception):
 class Member(Peers):
     """Takes part in one round of the rendezvous after another, until the run ends.
 
-    In each round it checks that it may join, meets the others, waits for an `Assignment`, runs its
-    workers, and posts their outcome. The round is over when machine 0 begins another or falls
-    silent. While the workers run, this is their group's `Peers`.
+    In each round it checks that it may join, meets the others, waits for an `Assignment`, fetches
+    what it lacks of the snapshot, runs its workers, and posts their outcome. The round is over when
+    machine 0 begins another or falls silent. While the workers run, this is their group's `Peers`.
     """
 
     def __init__(self, worker_group: WorkerGroup, launch: Launch, host: str, port: int) -> None:
@@ -72,6 +76,8 @@ class Member(Peers):
         self._host, self._port, self._credentials = host, port, Credentials(self._number)
         self._requirements: JoinRequirements | None = None  # the last one that was checked
         self._generation: str | None = None
+        self._shards = ShardSlots()
+        self._transfer: Transfer | None = None  # until the workers have loaded its files
         self._say_at: float | None = time.monotonic() + _QUIET_WAIT
 
     def serve(self) -> int:
@@ -80,7 +86,8 @@ class Member(Peers):
             self._round: Round[MemberState, CoordinatorState] = Round(
                 self._host, self._port, self._credentials, MemberState(self._number)
             )
-            self._open_run, self._has_joined = RemoteRun(self._launch, self._round), False
+            self._open_run = RemoteRun(self._launch, self._round, self._shards)
+            self._has_joined = False
             try:
                 with contextlib.suppress(_RoundOver):
                     self._take_part()
@@ -90,6 +97,7 @@ class Member(Peers):
                 return leave.exit_code
             finally:
                 self._round.close()
+                self._free_fetched()
             if self._round.refusal:
                 raise self._round.refusal
             time.sleep(_ROUND_PAUSE)
@@ -106,7 +114,7 @@ class Member(Peers):
         round_.post_as(str(self._number))
         self._has_joined = True
         outcome = self._attempt(self._wait(lambda: self._coordinator.assignment), rank_layout)
-        round_.post(outcome=round_.own_state.outcome or outcome)
+        round_.post(outcome=round_.own_state.outcome or outcome, held=self._shards.held())
         self._say_at = time.monotonic() + _QUIET_WAIT
         if self._is_cut_off and not (self._coordinator.over or self._coordinator.hung):
             self._worker_group.say("lost contact with machine 0")
@@ -119,9 +127,9 @@ class Member(Peers):
             lambda: self._open_run.coordinator and self._number not in self._coordinator.members
         )
         self._check(self._coordinator.requirements)
-        node = NodeInfo(
-            self._number, process_count(self._worker_group.settings(self._open_run)), self._address
-        )
+        processes = process_count(self._worker_group.settings(self._open_run))
+        free = available_memory() if HAS_MEMORY_FILES else 0
+        node = NodeInfo(self._number, processes, self._address, free, self._shards.held())
         self._round.join(node)
         node_infos = self._wait(lambda: self._round.members)
         return admission.rank_layout_of(
@@ -144,6 +152,11 @@ class Member(Peers):
         self._requirements = requirements
 
     def _attempt(self, assignment: Assignment, rank_layout: RankLayout) -> AttemptOutcome:
+        try:
+            self._open_run.files = self._gather_snapshot(assignment)
+        except OSError as error:
+            cause = f"machine {self._number} could not fetch the snapshot from machine 0: {error}"
+            return AttemptOutcome(failure=Failure(cause, 0, (), caused_by_peer=True))
         cold, self._generation = assignment.generation != self._generation, assignment.generation
         if cold:
             self._report_differences(assignment.preview)
@@ -161,6 +174,23 @@ class Member(Peers):
         if outcome.failure and not outcome.failure.caused_by_peer:
             self._worker_group.log_report(outcome.failure)
         return outcome
+
+    def _gather_snapshot(self, assignment: Assignment) -> dict[str, Path]:
+        """Return the files in this machine's memory to go on from: its own, and machine 0's."""
+        own = self._shards.go_on_from(assignment.spread)
+        if not assignment.offered:
+            return own
+        address = resolve(self._host)[1], self._port
+        self._transfer = transfer = Transfer(address, self._credentials, assignment.offered)
+        self._wait(lambda: transfer.is_done or self._coordinator.over)
+        if not transfer.is_done:
+            raise ConnectionError("the attempt has ended")
+        return own | transfer.files()
+
+    def _free_fetched(self) -> None:
+        if self._transfer:
+            self._transfer.close()
+            self._transfer = None
 
     def _report_differences(self, theirs: RunInfo) -> None:
         """Name the config keys and settings in which machine 0 overrules this one."""
@@ -198,7 +228,9 @@ class Member(Peers):
             self._worker_group.expect_regroup()
         self._round.post(regroup=coordinator.regroup, overdue=self._worker_group.is_overdue)
         if coordinator.hung and not self._round.own_state.outcome:
-            self._round.post(outcome=self._worker_group.examine())
+            self._round.post(outcome=self._worker_group.examine(), held=self._shards.held())
+        if all(worker.began for worker in self._worker_group.workers):
+            self._free_fetched()
         return coordinator.over or self._is_cut_off
 
     @property
@@ -265,10 +297,13 @@ class RemoteRun:
     is_saving = False
     latest_metrics: Mapping[str, object] = MappingProxyType({})
 
-    def __init__(self, launch: Launch, round_: Round[MemberState, CoordinatorState]) -> None:
+    def __init__(
+        self, launch: Launch, round_: Round[MemberState, CoordinatorState], shards: ShardSlots
+    ) -> None:
         self._launch, self._round = launch, round_
         self._own = self.settings_with({})
-        self.store = NonZeroRankStore(RemoteJournal(round_).log_event)
+        self.store = NonZeroRankStore(RemoteJournal(round_).log_event, shards)
+        self.files: dict[str, Path] = {}  # of the snapshot to go on from, if they are in memory
 
     @property
     def coordinator(self) -> CoordinatorState | None:
@@ -304,7 +339,10 @@ class RemoteRun:
         return RunPaths(self.coordinator.requirements.root).log(self._assignment.attempt, rank)
 
     def resume_point(self) -> ResumePoint:
-        return self._assignment.resume_point
+        point = self._assignment.resume_point
+        if point.saved and self.files:
+            return replace(point, saved=replace(point.saved, files=self.files))
+        return point
 
     def preview(self) -> RunInfo:
         return self._for_here(self._assignment.preview, self._own)

@@ -10,6 +10,7 @@ from pathlib import Path
 from onward.protocol.messages import ResumePoint, RunInfo
 from onward.runs.lines import Entry
 from onward.runs.record import Command
+from onward.store.shard_slots import SnapshotId
 from onward.supervisor.failures import AttemptOutcome
 from onward.supervisor.stopping import StopRequest
 from onward.supervisor.task import Program
@@ -27,6 +28,8 @@ class NodeInfo:
     machine: int
     processes: int
     address: str  # machine 0's, as this one knows it
+    free_memory: int = 0  # bytes
+    held: frozenset[SnapshotId] = frozenset()  # the snapshots of which it has its shards
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,15 @@ class Reply:
     waiting: int  # machines that could be let in
     # Connections from the machine's address that may be its workers', by their ports there.
     unknown_ports: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    """Asks for a part of one of `Assignment.offered`. The answer is the bare bytes."""
+
+    name: str
+    start: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,9 @@ class Assignment:
     attempt: int
     generation: str  # A worker can restart warm as long as this stays the same.
     preview: RunInfo
+    # For a snapshot in memory: the sizes of the files to fetch from machine 0, by name,
+    offered: dict[str, int] = field(default_factory=dict)
+    spread: SnapshotId | None = None  # and its name, if each machine holds its own shards.
 
 
 @dataclass(frozen=True)
@@ -111,4 +126,5 @@ class MemberState:
     regroup: bool = False  # It knows that the workers will leave.
     overdue: bool = False  # Its workers have been silent for too long.
     outcome: AttemptOutcome | None = None
+    held: frozenset[SnapshotId] = frozenset()  # as in `NodeInfo`; posted with the outcome
     refusal: str | None = None  # why it cannot take part
