@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import against, heading, row, seconds
+from onward.config.layers import dump
 from onward.runs.paths import RunPaths
 from onward.runs.record import Command, Record
 
@@ -50,6 +51,9 @@ def make_runs(root: Path, count: int, metrics: Path, steps: int) -> None:
             updated=time.time(),
         )
         paths.record.write_bytes(record.render())
+        sections = {f"part{n}": {f"key{k}": k for k in range(12)} for n in range(5)}
+        sections["part0"] |= {"lr": 1 / (number + 1), "depth": number % 7}
+        paths.config.write_text(dump(sections))
         os.link(metrics, paths.metrics)
 
 

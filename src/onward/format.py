@@ -109,6 +109,9 @@ class Event:
     REDONE: Final = "redone"
     REQUEUE: Final = "requeue"
     MOVED: Final = "moved"
+    # For `onward fork`.
+    FORKED: Final = "forked"
+    CAUGHT_UP: Final = "caught_up"
     # For `--mirror`.
     FETCHED: Final = "fetched"
     MIRRORED: Final = "mirrored"
@@ -633,7 +636,9 @@ RECORD = Fields(
     host="host",
     pid="pid",
     updated="updated",
+    parent="parent",
 )
+PARENT = Fields(path="path", created="created", step="step")
 COMMAND = Fields(kind="kind", words="words", cwd="cwd", options="options")
 
 # `sweep.json`.

@@ -16,10 +16,11 @@ from click.testing import CliRunner
 from rich.cells import cell_len
 
 from onward.cli.main import onward
+from onward.config.layers import dump
 from onward.errors import UsageError
 from onward.runs.logs import LogReader
 from onward.runs.provenance import record_launch
-from onward.runs.record import Command
+from onward.runs.record import Command, Parent
 from onward.worker.start import end_current_run
 from tests.report.folders import event, make_run
 
@@ -67,6 +68,46 @@ def runs(tmp_path, monkeypatch):
         updated=old,
     )
     return first, second
+
+
+def test_ls_has_a_column_for_each_key_that_differs(runs):
+    titles, base, other = (line.split() for line in call("ls").splitlines())
+    assert (titles[-3:], base[-2:], other[-2:]) == (
+        ["UPDATED", "lr", "clip"],
+        ["0.1", "inf"],
+        ['"0.1"', "-"],
+    )
+    assert [run["config"] for run in as_json("ls")] == [{"lr": 0.1, "clip": "inf"}, {"lr": "0.1"}]
+    assert call("ls", "base").split()[7] == "UPDATED" and "lr" not in call("ls", "base")
+
+
+def test_ls_compares_values_and_shows_no_secret(runs):
+    for number, run in enumerate(runs):
+        config = {
+            "net": {"layers": [{"size": number}], "note": f"a: b\n\x1b[2J{number}", "on": True},
+            "api_key": f"hunter2hunter{number}",
+            "onward": {"name": str(number), "seed": number},
+        }
+        run.config.write_text(dump(config))
+    with runs[0].config.open("a") as file:
+        file.write("# edited\nbase: &size 1.0e-3\nlr: *size\n")
+    with runs[1].config.open("a") as file:
+        file.write("base: 0.001\nlr: 1e-3\n")
+    make_run(runs[0].root.with_name("002_torn")).config.write_text("a: [")
+
+    assert [run["config"] for run in as_json("ls")][1:] == [
+        {"net.layers.0.size": 1, "net.note": "a: b\n\x1b[2J1", "onward.seed": 1},
+        {},
+    ]
+    assert len(call("ls").splitlines()) == 4 and "\x1b" not in call("ls")
+
+
+def test_show_names_a_forks_parent(runs):
+    parent = Parent(str(runs[0].root), 1.7e9, 7)
+    make_run(runs[0].root.with_name("002"), parent=parent, step=4)
+    assert "net/000_base, forked at step 7; it has yet to replay" in call("show", "2")
+    assert as_json("show", "2")["parent"] == {"name": "net/000_base", **vars(parent)}
+    assert as_json("show", "0")["parent"] is None
 
 
 def test_ls_tells_state_progress_and_best(runs):

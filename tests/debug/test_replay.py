@@ -1,4 +1,4 @@
-from onward.debug.replay import changes_after, compare_rows, decisions_for, raised_at
+from onward.debug.replay import compare_rows, decisions_for, raised_at
 
 
 def journal(*pairs):
@@ -25,11 +25,6 @@ def test_only_an_exception_at_that_step_leads_to_a_post_mortem():
     assert not raised_at([raised], 2)
     assert not raised_at([raised, hung], 3)
     assert not raised_at([], 3)
-
-
-def test_only_changes_after_the_checkpoint_are_a_reason_to_warn():
-    events = [{"event": "changed", "step": s, "key": "lr", "old": "1", "new": "2"} for s in (4, 6)]
-    assert changes_after(events, 4) == ["lr changed from 1 to 2 at step 6"]
 
 
 def test_values_are_shown_beside_the_runs_own():

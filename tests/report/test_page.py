@@ -2,11 +2,13 @@ import json
 import os
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from onward.errors import UsageError
 from onward.report.page import write_page
+from onward.runs.record import Parent, read_record
 from tests.report.folders import event, make_run
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>&amp;</b><!-- /*include plotly*/ %{x}"
@@ -179,3 +181,20 @@ def test_what_users_wrote_stays_text(show, tmp_path):
     assert tab.text_content(".legendtext") == f"{name} <i>"
     assert tab.inner_text("#config").count(MARKUP) == 2
     assert tab.locator("main img, main b, main i").count() == 0
+
+
+@pytest.mark.system
+def test_a_forks_curve_parts_from_its_parents_at_a_labelled_line(show, tmp_path):
+    parent, fork = trained(tmp_path / "old", 0.1), trained(tmp_path / "new", 0.01)
+    origin = Parent(str(parent.root), read_record(parent.record).created, 400)
+    fork.record.write_bytes(replace(read_record(fork.record), parent=origin).render())
+
+    tab = show(parent, fork)
+    starts = tab.evaluate("document.querySelector('.chart').data.map(t => [t.name, t.x[0]])")
+    assert ["old train", 0] in starts and ["new train", 399] in starts
+    assert tab.locator(".annotation-text").first.text_content() == "new forks"
+    assert "Forked from old at step 400" in tab.inner_text("#runs")
+
+    tab = show(fork)
+    assert tab.evaluate("document.querySelector('.chart').data[0].x[0]") == 0
+    assert tab.locator(".annotation-text").first.text_content() == "forked from old"

@@ -1,5 +1,6 @@
 """One call of another library's training method, as one loop of a run. Adapters build on it."""
 
+import contextlib
 import enum
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -11,11 +12,14 @@ from onward.adapters.buckets import Buckets
 from onward.adapters.patches import Patches
 from onward.adapters.reading import Reading
 from onward.config.settings import Settings, flag
-from onward.errors import announce
+from onward.errors import OnwardError, announce
 from onward.format import FitKey, Part
 from onward.loop.core import Core, EndReason, Scope
 from onward.protocol.messages import RankInfo
 from onward.protocol.status import Phase
+from onward.runs.paths import RunPaths
+from onward.runs.record import read_record
+from onward.store.snapshots import SnapshotFiles
 from onward.tensors.devices import make_current, make_deterministic
 from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
 from onward.tensors.memory import apply_cap
@@ -100,6 +104,7 @@ class Fit:
         self.patches = Patches()
         self.reading = Reading(core, self.patches, self.batches_ahead)
         self.saved: dict[str, Any] = {}  # of this fit, by an earlier attempt, until it has arrived
+        self.is_inherited = False  # whether that was the parent's, whose files are not ours
         self.batches = 0  # that the trainer has used in this epoch
         self.result: Any = None
         self._own_checkpoint: list[Any] | None = None
@@ -256,6 +261,7 @@ class Fit:
             if saved and saved[FitKey.LOOP] == self._number:
                 self.saved, self._has_saved_start = saved, True
                 self.reading.expect(saved[FitKey.LOADERS])
+                self.is_inherited = _is_from_parent(files, self.attempt.folder.pinned)
 
     @property
     def saved_moment(self) -> dict[str, Any]:
@@ -407,6 +413,14 @@ class Fit:
         self.set_trainer_state(state[FitKey.TRAINER])
         self.set_moment(top or state[FitKey.NOW])
         self.batches, self.result = state[FitKey.BATCHES], state[FitKey.RESULT]
+
+
+def _is_from_parent(saved: SnapshotFiles, run: RunPaths) -> bool:
+    """Tell whether a state was saved before this run was forked from another."""
+    with contextlib.suppress(OnwardError):
+        record = read_record(run.record)
+        return record.parent is not None and saved.time < record.created
+    return False
 
 
 def _stamp(checkpoint: Any) -> list[Any]:

@@ -104,7 +104,8 @@ class LightningFit(Fit):
                 f"The Trainer has {wanted} devices, but the run has {self.attempt.group.size} "
                 "processes. Launch it with `onward run`, and leave out --nproc."
             )
-        self._files.go_on(self.saved[FitKey.TRAINER]["files"] if self.saved else None)
+        is_ours = self.saved and not self.is_inherited
+        self._files.go_on(self.saved[FitKey.TRAINER]["files"] if is_ours else None)
         patches.around(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load)
         patches.around(trainer, "_run_stage", self._run_stage)
         return method(trainer, *arguments, **keywords)

@@ -98,7 +98,7 @@ class TransformersFit(Fit):
         own = asked if asked is True and not self.saved else self.own_checkpoint(asked)
         if self.saved:  # It has been done.
             patches.set(trainer.args, "eval_on_start", False)
-            folders = self.saved[FitKey.TRAINER]["log_folders"]
+            folders = [] if self.is_inherited else self.saved[FitKey.TRAINER]["log_folders"]
             for board, folder in zip(self._boards(), folders, strict=False):
                 board.logging_dir = board.logging_dir or folder
         patches.after(trainer, "get_train_dataloader", self._watch)

@@ -9,6 +9,7 @@ import click
 from onward.cli.looking import complete_run, json_option, root_of, root_option
 from onward.config.units import parse_duration
 from onward.errors import UsageError, announce
+from onward.report.differences import differing
 from onward.report.listing import ORDERS, in_order, listed, listing_lines, run_name
 from onward.report.terminal import print_json, print_lines
 from onward.runs.find import all_runs
@@ -36,7 +37,7 @@ def command(
     root: Path | None,
     as_json: bool,
 ) -> None:
-    """List runs, with their state, progress and best metric.
+    """List runs, with their state, progress, best metric and the config keys that differ.
 
     A PATTERN is a folder with runs in it, or a part of a run's name, in which * matches anything.
     """
@@ -49,10 +50,11 @@ def command(
     runs = [listed(read_status(folder), name) for folder, name in found.items()]
     runs = [run for run in runs if run.state in (states or STATES) and run.updated >= earliest]
     runs = in_order(runs, sort, reverse)[:limit]
+    configs = differing([Path(run.path) for run in runs])
     if as_json:
-        print_json([vars(run) for run in runs])
+        print_json([vars(run) | {"config": own} for run, own in zip(runs, configs, strict=True)])
     elif runs:
-        print_lines(listing_lines(runs))
+        print_lines(listing_lines(runs, configs))
     elif found or patterns:
         announce("no run matches")
     else:

@@ -19,6 +19,7 @@ _COMMANDS = (
     "demo",
     "diff",
     "export",
+    "fork",
     "logs",
     "ls",
     "replay",

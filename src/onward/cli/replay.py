@@ -6,11 +6,9 @@ import click
 
 from onward.cli.looking import complete_run, root_option
 from onward.debug.replay import replay
-from onward.errors import UsageError
 from onward.report.progress import ProgressDisplay
 from onward.runs.find import find_run
 from onward.runs.paths import RunPaths
-from onward.runs.sweep import read_membership
 
 
 @click.command()
@@ -35,9 +33,4 @@ def command(run: str, step: int, debug: bool, root: Path | None) -> int:
     RUN is a path, a number, a prefix, a name or `latest`, which is the default.
     """
     folder = find_run(run, root, step).absolute()
-    if (found := read_membership(folder)) and (found.trial or found.number):
-        raise UsageError(
-            f"{folder} is one of several runs that its script makes, and the script cannot be "
-            "launched for that one alone. Run it by itself with the same values, and replay that."
-        )
     return replay(RunPaths(folder), step, debug, ProgressDisplay())

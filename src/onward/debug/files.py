@@ -31,14 +31,6 @@ class FileFindings:
     unsteady: list[str] = field(default_factory=list)  # They differ with no kill too.
 
 
-def own_entries(run: RunPaths) -> list[Path]:
-    """List the files and folders at the top of a run folder that are not Onward's."""
-    ours = {run.record, run.config, run.journal, run.metrics, run.lock, run.holder, run.loops}
-    ours |= {run.stop_request, run.fingerprints, run.checkpoints, run.logs, run.source}
-    ours |= {run.tensorboard, run.vis, run.shard, run.config_copy, run.secret}
-    return sorted(set(run.root.iterdir()) - ours)
-
-
 def compare_files(
     first: RunPaths, second: RunPaths, killed: RunPaths, ignored: Sequence[str] = ()
 ) -> FileFindings:
@@ -71,7 +63,7 @@ def compare_files(
 
 
 def _names(run: RunPaths) -> Iterator[str]:
-    for entry in own_entries(run):
+    for entry in run.own_entries():
         is_folder = entry.is_dir() and not entry.is_symlink()
         for path in sorted(entry.rglob("*")) if is_folder else [entry]:
             if path.is_file():

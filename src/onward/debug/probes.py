@@ -34,11 +34,12 @@ from onward.introspect import frames
 from onward.introspect.iterators import is_supported
 from onward.introspect.variables import Variables
 from onward.loop.core import Core, Probe, Scope
-from onward.protocol.status import Phase, WorkerStatus
+from onward.protocol.status import Phase
 from onward.runs.lines import LineWriter, read_entries
 from onward.state.objects import state_of
 from onward.worker.crash import explain
 from onward.worker.open_files import write_out_open_files
+from onward.worker.stage_end import end_script
 
 # While gradients wait for an optimizer step, a pass may go on to so many times its length.
 _PATIENCE_FOR_GRADIENTS = 8
@@ -97,7 +98,7 @@ class Replayer(Probe):
         self._core.metrics.flush()
         facts = {"done": is_done, "exit_code": exit_code}
         self._core.attempt.store.log_event(Event.REPLAYED, facts)
-        _end_script(self._core.attempt.status)
+        end_script(self._core.attempt.status)
 
 
 class _PostMortem(pdb.Pdb):
@@ -201,7 +202,7 @@ class Tracer(Probe):
         self._take(reason)
         self._core.attempt.group.exchange(None, "a safe point")
         write_out_open_files()
-        _end_script(self._core.attempt.status)
+        end_script(self._core.attempt.status)
 
     def _record(self, within: str | None) -> Reading:
         """Add a reading to the trace, and die if a kill is due."""
@@ -272,15 +273,6 @@ def _of_all(readings: list[Reading]) -> Reading:
                 if found != first.tracked[name].get(path):
                     tracked[name][f"{path}/(rank {rank})"] = found
     return replace(first, tracked=tracked, resumable=all(each.resumable for each in readings))
-
-
-def _end_script(status: WorkerStatus) -> NoReturn:
-    """Exit, but not by an exception: the script might catch it, and export half-trained weights."""
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    status.alive(Phase.DONE)
-    os._exit(0)
 
 
 def make_probe(core: Core, text: str) -> Probe:

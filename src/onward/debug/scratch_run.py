@@ -13,7 +13,6 @@ from onward.errors import FINISHED, OnwardError
 from onward.format import RunState
 from onward.jobs.kinds import job_for
 from onward.protocol.messages import PROBE_VARIABLE
-from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.supervisor.group import WorkerGroup
 from onward.supervisor.open_run import OpenRun
@@ -64,26 +63,18 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def scratch_run(
-    launch: Launch,
-    orders: ProbeOrders,
-    display: Display,
-    prepare: Callable[[RunFolder], None] = lambda folder: None,
-    environment: Mapping[str, str] | None = None,
-) -> RunOver:
+def scratch_run(launch: Launch, orders: ProbeOrders, display: Display) -> RunOver:
     """Supervise a launch in the folder that it names, and return how it has ended.
 
-    Unlike `supervise`, it prints nothing about that. `prepare` is called with the opened folder
-    before the first attempt, and `environment` is added to the workers'.
+    Unlike `supervise`, it prints nothing about that.
     """
     # Through the environment, the orders reach the worker of any kind of job.
-    variables = {**(environment or {}), PROBE_VARIABLE: render_orders(orders)}
+    variables = {PROBE_VARIABLE: render_orders(orders)}
     with _environment(variables), contextlib.closing(WorkerGroup(display)) as worker_group:
         open_run = OpenRun(
             launch.with_flags(_SETTINGS), worker_group.workers[0].status, say=lambda text: None
         )
         try:
-            prepare(open_run.folder)
             job_for(launch.command).run(launch.command, Supervisor(worker_group, open_run))
         except RunOver as over:
             return over

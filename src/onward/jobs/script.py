@@ -46,7 +46,8 @@ def run(command: Command, supervisor: Supervisor) -> None:
 def _knows_adapters(supervisor: Supervisor) -> bool:
     """Tell whether the run was begun by a release with adapters. Others go on as they began."""
     entries = read_journal(supervisor.folder.pinned.journal)
-    return Header.FORMAT in next((e for e in entries if e["event"] == Event.LAUNCH), {})
+    first = next((e for e in entries if e["event"] == Event.LAUNCH), {})
+    return Header.FORMAT in first and supervisor.folder.record.first_format > 1  # as for a fork
 
 
 def find_script(command: Command) -> Path:

@@ -61,7 +61,7 @@ class OpenLoop:
 
 
 class Probe:
-    """Looks into a worker for `onward check` or `onward replay`, and may shorten its loops.
+    """Looks into a worker for `onward check`, `replay` or `fork`, and may shorten its loops.
 
     This base class does nothing. The answers of a subclass must follow from the position, so that
     they are the same on all ranks and after a restart.
@@ -69,6 +69,9 @@ class Probe:
 
     def at_safe_point(self) -> None:
         """Look at the state. At a loop's end, this comes before the save."""
+
+    def before_step(self) -> None:
+        """Act after a safe point that lies before a step or an epoch, and not at a pass's end."""
 
     def after_loop(self) -> None:
         """Act once the end of a loop is saved, before the script goes on."""
@@ -477,6 +480,8 @@ class Core:
         try:
             self._run_guards()
             self.snapshots.at_safe_point(pass_ended)
+            if self.probe and not pass_ended:
+                self.probe.before_step()
         except OnwardError as error:
             attempt.ended_by = error
             raise

@@ -159,6 +159,7 @@ class ResumePoint:
     save_at: int | None = None
     leak: Leak | None = None  # the latest of this launch
     has_moved_on: bool = False  # whether this is of another run than the template has started
+    stage_end: int | None = None  # the step at which a fork's workers save and end
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 
 const DASHES = ["solid", "dot", "dash", "dashdot"];
 const FEW_POINTS = 60;
+const MOST_LABELS = 6;
 
 const colourOf = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const seriesColour = (index) => `--series-${index % 8}`;
@@ -13,6 +14,16 @@ const literal = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").repl
 function incidentColour(kind) {
   if (["changed", "stopped", "requeued", "machines"].includes(kind)) return "--muted";
   return /^(skipped|out of memory)/.test(kind) ? "--warn" : "--bad";
+}
+
+const parentOf = (runs, { facts }) =>
+  runs.find((other) => other.facts !== facts && other.facts.created === facts.parent?.created);
+const parentLabel = (runs, run) => parentOf(runs, run)?.label ?? run.facts.parent.name;
+
+// The part of a curve from its last point before a step.
+function tail(step, { x, y }) {
+  const first = Math.max(x.findLastIndex((each) => each < step), 0);
+  return { x: x.slice(first), y: y.slice(first) };
 }
 
 class Charts {
@@ -64,14 +75,16 @@ class Charts {
   draw(node, measure) {
     const traces = [];
     const marks = [];
+    const forks = [];
     const here = this.runs.flatMap((run) => run.curves.filter((curve) => curve.measure === measure));
     const loaders = this.loaders.filter((loader) => here.some((curve) => curve.loader === loader));
     this.runs.forEach((run, number) => {
       const curves = run.curves.filter((curve) => curve.measure === measure);
       traces.push(...curves.flatMap((curve) => this.curveTraces(run, number, curve, loaders)));
       if (curves.length) marks.push(...this.marks(run, number));
+      if (curves.length && run.facts.parent) forks.push(this.fork(run, number));
     });
-    Plotly.react(node, [...traces, this.markTrace(marks)], this.layout(marks), {
+    Plotly.react(node, [...traces, this.markTrace(marks)], this.layout(marks, forks), {
       responsive: true,
       displayModeBar: false,
       showTips: false,
@@ -87,10 +100,12 @@ class Charts {
     const name = literal(isAlone ? curve.loader || curve.name : `${run.label} ${curve.loader}`);
     const shared = { name, legendgroup: name, mode: "lines", line: { color, dash, width: 2 } };
     const hovertemplate = "%{y:.5~g} at step %{x:,}";
-    const traces = [{ ...shared, ...curve.points, hovertemplate }];
+    // What a fork shares with a parent on this page is drawn once, in the parent's colour.
+    const own = (points) => parentOf(this.runs, run) ? tail(run.facts.parent.step, points) : points;
+    const traces = [{ ...shared, ...own(curve.points), hovertemplate }];
     if (curve.means && this.options.smooth) {
       Object.assign(traces[0], { line: { color, width: 1 }, opacity: 0.3, showlegend: false });
-      traces.push({ ...shared, ...curve.means, hoverinfo: "skip" });
+      traces.push({ ...shared, ...own(curve.means), hoverinfo: "skip" });
     } else if (curve.means) {
       traces[0].line = { color, width: 1 };
     } else if (curve.points.x.length <= (isAlone ? FEW_POINTS : 2)) {
@@ -121,6 +136,15 @@ class Charts {
     });
   }
 
+  fork(run, number) {
+    const isAlone = this.runs.length === 1;
+    return {
+      step: run.facts.parent.step,
+      colour: colourOf(isAlone ? "--text" : seriesColour(number)),
+      text: literal(isAlone ? `forked from ${parentLabel(this.runs, run)}` : `${run.label} forks`),
+    };
+  }
+
   markTrace(marks) {
     return {
       x: marks.map((mark) => mark.step),
@@ -137,10 +161,12 @@ class Charts {
     };
   }
 
-  layout(marks) {
+  layout(marks, forks) {
     const [line, muted] = [colourOf("--line"), colourOf("--muted")];
     const axis = { gridcolor: line, linecolor: line, zeroline: false, automargin: true };
     const { log } = this.options;
+    const upright = (step, opacity, style) =>
+      ({ type: "line", layer: "below", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, opacity, line: style });
     return {
       margin: { l: 44, r: 6, t: 6, b: 24 },
       paper_bgcolor: "rgba(0,0,0,0)",
@@ -167,16 +193,20 @@ class Charts {
       yaxis: { ...axis, type: log ? "log" : "linear", exponentformat: "e" },
       // Incidents and non-finite values have no height, so they get an axis of their own.
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-      shapes: (marks.length > FEW_POINTS ? [] : marks).map(({ step, colour }) => ({
-        type: "line",
-        layer: "below",
-        x0: step,
-        x1: step,
+      shapes: [
+        ...(marks.length > FEW_POINTS ? [] : marks).map(({ step, colour }) =>
+          upright(step, 0.45, { color: colour, width: 1, dash: "dot" })),
+        ...forks.map(({ step, colour }) => upright(step, 0.8, { color: colour, width: 1.5, dash: "dash" })),
+      ],
+      annotations: forks.slice(0, MOST_LABELS).map(({ step, colour, text }, place) => ({
+        text,
+        x: step,
         yref: "paper",
-        y0: 0,
-        y1: 1,
-        opacity: 0.45,
-        line: { color: colour, width: 1, dash: "dot" },
+        y: 0.96 - 0.07 * place,
+        xanchor: step > 0.7 * this.allSteps[1] ? "right" : "left",
+        yanchor: "top",
+        showarrow: false,
+        font: { color: colour },
       })),
     };
   }

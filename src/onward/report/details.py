@@ -397,6 +397,8 @@ def _classify(entry: Entry) -> tuple[str, str] | None:
             return "mirror outage", fact("cause", "")
         case Event.FETCHED:
             return "fetched", f"from {fact('url')}"
+        case Event.CAUGHT_UP if entry.get("cause"):
+            return "replay differed", fact("cause", "")
         case Event.MOVED:
             return "changed", f"folder: {fact('old')} -> {fact('new')}"
         case Event.CHANGED:

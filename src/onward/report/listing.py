@@ -1,21 +1,34 @@
 """Describes each run in one line, for `onward ls`, at a cost that does not grow with its length."""
 
 import contextlib
+import json
+import math
 import os
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import click
+
+from onward.config.units import counted
+from onward.errors import printable
 from onward.format import Event
-from onward.report.terminal import STATE_COLOURS, Cell, Column, age, number, table
+from onward.report.terminal import STATE_COLOURS, Cell, Column, age, number, table, width
 from onward.runs.lines import parse_line
+from onward.runs.record import Parent
 from onward.runs.remote import is_url
 from onward.runs.series import split_name
 from onward.runs.status import RunStatus
 
 _TAIL = 4096  # bytes of `metrics.jsonl` in which to look for the latest loss
+_MOST_KEYS = 30  # of the config, as columns
+_FIRST_KEYS = 4  # These are worth more than a run's age, in a narrow terminal.
+_WIDEST_VALUE = 24
+_WORD = re.compile(r"(?!(true|false|null|nan|inf)$)(?=[^\W\d]|/)[\w./:@+-]+")
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,7 @@ class Listed:
     updated: float
     host: str
     trouble: str | None
+    parent: dict[str, Any] | None  # of a fork: its `name`, `path` and `created`, and the `step`
 
     @property
     def best_value(self) -> float | None:
@@ -95,7 +109,16 @@ def listed(status: RunStatus, name: str) -> Listed:
         updated=record.updated,
         host=record.host,
         trouble=status.trouble,
+        parent=_parent(record.parent, status.paths.root, name) if record.parent else None,
     )
+
+
+def _parent(parent: Parent, folder: Path, name: str) -> dict[str, Any]:
+    """Describe a fork's parent. One that lies beside it is named as the fork is."""
+    place, own_name = os.path.split(parent.path)
+    is_beside = place == str(folder.parent)
+    shown = os.path.join(os.path.dirname(name), own_name) if is_beside else parent.path
+    return {"name": shown, **vars(parent)}
 
 
 def _latest_loss(path: Path) -> float | None:
@@ -123,18 +146,22 @@ def in_order(runs: Sequence[Listed], order: str, reverse: bool) -> list[Listed]:
     return having + [run for run in runs if key(run) is None]
 
 
-def listing_lines(runs: Sequence[Listed]) -> list[str]:
+def listing_lines(runs: Sequence[Listed], configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Lay out the runs, with a column for each key of `configs` as far as there is room."""
+    uses = Counter(key for config in configs for key in config)
+    keys = [key for key, _ in uses.most_common(_MOST_KEYS)]
     columns = [
         Column("RUN", keep_end=True),
         Column("STATE"),
         Column("STEP", is_number=True),
         Column("LOSS", is_number=True, drop_order=2),
         Column("BEST", drop_order=1),
-        Column("RESTARTS", is_number=True, drop_order=3),
-        Column("AGE", is_number=True, drop_order=4),
-        Column("UPDATED", is_number=True, drop_order=5),
+        Column("RESTARTS", is_number=True, drop_order=_FIRST_KEYS + 3),
+        Column("AGE", is_number=True, drop_order=_FIRST_KEYS + 4),
+        Column("UPDATED", is_number=True, drop_order=_FIRST_KEYS + 5),
+        *(Column(k, drop_order=n + (3 if n < _FIRST_KEYS else 6)) for n, k in enumerate(keys)),
     ]
-    now = time.time()
+    now, is_cut = time.time(), width() < math.inf
     rows: list[list[str | Cell]] = [
         [
             run.name,
@@ -145,7 +172,22 @@ def listing_lines(runs: Sequence[Listed]) -> list[str]:
             str(run.restarts),
             age(now - run.created) if run.created else "-",
             f"{age(now - run.updated)} ago" if run.updated else "-",
+            *(_shown(config[key], is_cut) if key in config else "-" for key in keys),
         ]
-        for run in runs
+        for run, config in zip(runs, configs, strict=True)
     ]
-    return table(columns, rows)
+    lines = table(columns, rows)
+    titles = f"{click.unstyle(lines[0])}  "
+    if hidden := len(uses) - sum(f"  {printable(key)}  " in titles for key in keys):
+        lines.append(f"({counted(hidden, 'more key')} in --json)")
+    return lines
+
+
+def _shown(value: object, is_cut: bool) -> str:
+    """Format a config's value. Text is quoted where it could pass for something else."""
+    is_plain = type(value) in (int, float) or (isinstance(value, str) and _WORD.fullmatch(value))
+    text = str(value) if is_plain else json.dumps(value, ensure_ascii=False, default=str)
+    if is_cut and len(text) > _WIDEST_VALUE:
+        half = _WIDEST_VALUE // 2 - 1  # Paths and names differ at either end.
+        return f"{text[:half]}..{text[-half:]}"
+    return text

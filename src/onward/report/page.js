@@ -82,6 +82,7 @@ function overview(run) {
       run.seconds.length > 0 && stat("Time", run.duration),
     ),
     make("p.muted", make("code", run.command), run.command && " · ", date(created), host && ` · ${host}`),
+    run.facts.parent && make("p.muted", `Forked from ${parentLabel(runs, run)} at step ${figure(run.facts.parent.step)}`),
     run.warnings.map((warning) => make("p.warning", warning)),
   );
 }

@@ -63,6 +63,10 @@ def _overview(details: RunDetails) -> Iterator[str]:
             facts["step"] = run.progress + (f", epoch {run.epoch}" if run.epoch else "")
         elif run.epoch:
             facts["epoch"] = str(run.epoch)
+        if parent := run.parent:
+            is_behind = run.step < parent["step"]
+            replay = "; it has yet to replay up to there" if is_behind else ""
+            facts["parent"] = f"{parent['name']}, forked at step {parent['step']:,}{replay}"
         if best := run.best:
             facts["best"] = f"{best['metric']} {number(run.best_value)} at step {best.get('step')}"
         heard = terminal.age(time.time() - (run.updated or run.created))

@@ -32,6 +32,7 @@ from onward.runs.provenance import LaunchPaths, record_edits, record_launch, rec
 from onward.runs.record import Record, read_record
 from onward.runs.secrets import References
 from onward.runs.source_watch import SourceWatch, named_files
+from onward.runs.stages import Stage, stage_at
 
 _MOST_NAMED = 5
 _LONGEST_STEM = 60  # characters, of up to four bytes each
@@ -61,6 +62,7 @@ class RunFolder:
 
     def __init__(self, root: Path, launch: Launch, say: Callable[[str], None]) -> None:
         self.launch = launch
+        self.stage: Stage | None = None  # that a fork is in; see `enter_stage`
         self.moves = 0  # how often `follow` has found the folder under another name
         self._known_as = root
         self.references = launch.export_secrets()
@@ -114,13 +116,14 @@ class RunFolder:
         self.metrics = MetricsFile(self.pinned)
         self.pinned.logs.mkdir(exist_ok=True)
         self.take_stop_request()  # One that is there already was meant for an earlier launch.
-        if self.record.saved_step is None:
+        self._check_replay()
+        if self.record.saved_step is None and not self.record.parent:
             # With nothing saved the run starts from its beginning, and is bound by nothing.
             self.record = replace(self.record, fixed={})
             self.journal.drop_decisions(0)
         self._keywords = self.record.keywords
         self._resolve_settings({})
-        if self.record.launches:
+        if self.record.launches or (self.record.parent and self._config):
             self._compare_config()
         self._name_new_variables()
         self.journal.write(Event.LAUNCH, format=FORMAT, command=self._arguments, pid=os.getpid())
@@ -128,8 +131,48 @@ class RunFolder:
         self.update(
             state=RunState.RUNNING, launches=launches, host=socket.gethostname(), pid=os.getpid()
         )
-        if self.record.saved_step is None:
+        if self.record.saved_step is None or self.is_replaying:
             self.accept()
+
+    @property
+    def _first_own_step(self) -> int:
+        return self.record.parent.step if self.record.parent else 0
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether this is a fork that has yet to come to its step."""
+        return (self.record.saved_step or 0) < self._first_own_step
+
+    def _check_replay(self) -> None:
+        """Refuse to make a parent's steps otherwise than the parent did."""
+        if not self.is_replaying:
+            return
+        fork = f"{self.paths.root} is a fork that has yet to replay up to step"
+        if not recovery.forking(self.pinned):
+            raise UsageError(
+                f"{fork} {self._first_own_step}, and has lost the journal that says how. "
+                "Fork its parent again."
+            )
+        words = self.references.in_command(self.launch.command).words
+        if words[1:] != self.references.in_words(self.record.command.words)[1:]:
+            raise UsageError(
+                f"{fork} {self._first_own_step}, under its parent's command. "
+                "Go on with `onward resume`."
+            )
+
+    def enter_stage(self, step: int) -> None:
+        """Put the config and the settings in force that a fork has from this step on."""
+        self.stage = stage_at(self.pinned, self.record, self.launch.tree, step)
+        self._resolve_settings(self._keywords_given)
+
+    @property
+    def stage_end(self) -> int | None:
+        return self.stage.end if self.stage else None
+
+    @property
+    def launch_in_force(self) -> Launch:
+        """The launch, with the config of the present stage."""
+        return replace(self.launch, tree=self.stage.tree) if self.stage else self.launch
 
     def _complete_record(self, record: Record | None) -> None:
         """Create `run.json` if there is none, and take from the checkpoints what it lacks."""
@@ -137,7 +180,8 @@ class RunFolder:
         if record is None:
             launches = max(self.journal.launches, recovery.launches_recorded(self.pinned))
             command = self.references.in_command(self.launch.command)
-            record = Record(command, round(time.time(), 3), launches)
+            parent = recovery.journalled_parent(self.pinned)
+            record = Record(command, round(time.time(), 3), launches, parent=parent)
         is_complete = record.saved_step is not None and record.fixed
         if saved := None if is_complete else recovery.newest_saved(self.pinned):
             record = replace(record, saved_step=saved.step, fixed=record.fixed or saved.fixed)
@@ -242,7 +286,8 @@ class RunFolder:
 
     def _resolve_settings(self, keywords: Mapping[str, Any]) -> None:
         """Compute `settings`, and refuse a seed or a number of lanes other than the run's own."""
-        given = self.launch.given(keywords)
+        self._keywords_given = keywords
+        given = self.launch_in_force.given(keywords)
         asked = Settings.of(given)
         stored = self.record.fixed
         fixed = {name: stored[key] for name, key in _FIXED_SETTINGS.items()} if stored else {}
@@ -265,8 +310,9 @@ class RunFolder:
         """Make this launch's command and config the run's own.
 
         This waits until the saved state has loaded, so that an override that does not fit the
-        checkpoint leaves no trace.
+        checkpoint leaves no trace. A fork's changes hold no earlier than from its own step.
         """
+        step = max(step, self._first_own_step)
         for key, old, new in self._changes:
             self.journal.write(Event.CHANGED, step=step, key=key, old=repr(old), new=repr(new))
         self._changes.clear()
@@ -388,7 +434,7 @@ class RunFolder:
         with contextlib.suppress(OSError):
             self.follow()
         if state == RunState.FAILED:
-            self.journal.drop_decisions(self.record.saved_step or 0)
+            self.journal.drop_decisions(max(self.record.saved_step or 0, self._first_own_step))
         self.metrics.close()
         self.journal.write(state, step=self.record.step, **facts)
         self.update(state=state)

@@ -1,7 +1,7 @@
 """Describes one launch of a run: its command and config, and the settings they give."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +28,8 @@ class Launch:
     command: Command
     script: Path | None  # gives the run its family and model, and its source files
     tree: dict[Any, Any]  # the merged config, references unresolved
+    # For a fork: fills the new folder, given that and a way to speak to the user.
+    origin: Callable[[Path, Callable[[str], None]], None] | None = None
 
     def with_flags(self, flags: Mapping[str, object]) -> Self:
         """Return a launch with these flags on top of the config's `onward` section."""

@@ -55,6 +55,13 @@ def lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
                 rest = file.read(size) + rest
 
 
+def row_at(path: Path, step: int) -> Entry:
+    """Return the row of a step from a file in which the steps rise, or an empty one."""
+    rows = (parse_line(line) or {} for _, line in lines_from_end(path))
+    row = next((r for r in rows if isinstance(r.get("step"), int) and r["step"] <= step), {})
+    return row if row.get("step") == step else {}
+
+
 class LineWriter:
     """Appends entries. What the disk refuses waits in memory and goes out with the next.
 

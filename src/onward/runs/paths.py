@@ -139,6 +139,14 @@ class RunPaths:
         """Holds links to the data of the present run, for `onward splits`."""
         return self.root / "shard"
 
+    def own_entries(self) -> list[Path]:
+        """List the files and folders at the top of the folder that are the script's."""
+        names = (name for name, each in vars(RunPaths).items() if isinstance(each, property))
+        ours = {getattr(self, name).name for name in names}
+        ours |= {f".{name}.draft" for name in ours}
+        entries = (path for path in self.root.iterdir() if path.name not in ours)
+        return sorted(path for path in entries if not path.name.startswith((SUPERSEDED, INCOMING)))
+
     def log(self, attempt: int, rank: int = 0) -> Path:
         suffix = f".rank-{rank}" if rank else ""
         return self.logs / f"attempt-{attempt:03d}{suffix}.log"

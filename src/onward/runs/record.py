@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
-from onward.format import COMMAND, FORMAT, RECORD, Best, Fixed, Header, JobKind, RunState
+from onward.format import COMMAND, FORMAT, PARENT, RECORD, Best, Fixed, Header, JobKind, RunState
 
 STORED_STATES = (RunState.RUNNING, RunState.FINISHED, RunState.STOPPED, RunState.FAILED)
 
@@ -21,6 +21,15 @@ class Command:
     words: list[str]  # for a script: its path, then its arguments
     cwd: str
     options: dict[str, Any] = field(default_factory=dict)  # the job's own
+
+
+@dataclass(frozen=True)
+class Parent:
+    """Names the run that a fork was made from."""
+
+    path: str  # its folder at the time, or its mirror's URL
+    created: float  # which tells it from other runs, wherever it lies
+    step: int  # the first that is the fork's own
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Record:
     host: str = ""
     pid: int = 0
     updated: float = 0.0
+    parent: Parent | None = None
 
     @property
     def first_format(self) -> int:
@@ -54,10 +64,8 @@ class Record:
 
     def render(self) -> bytes:
         """Return the content of `run.json`, in today's format."""
-        stored = {
-            key: COMMAND.dump(value) if isinstance(value, Command) else value
-            for key, value in RECORD.dump(self).items()
-        }
+        parent = self.parent and PARENT.dump(self.parent)
+        stored = RECORD.dump(self, command=COMMAND.dump(self.command), parent=parent)
         return json.dumps({Header.FORMAT: FORMAT, **stored}, indent=2).encode() + b"\n"
 
 
@@ -73,7 +81,8 @@ def read_record(path: Path) -> Record:
             )
         fields = RECORD.load(stored)
         command = Command(**COMMAND.load(fields.pop("command")))
-        record = Record(command, **fields)
+        parent = fields.pop("parent", None)
+        record = Record(command, **fields, parent=parent and Parent(**PARENT.load(parent)))
         if not (
             _is_sound(record) and _is_launchable(record.command) and is_valid_fixed(record.fixed)
         ):
@@ -93,15 +102,16 @@ def _is_sound(record: Record) -> bool:
     best = record.best or {Best.METRIC: ""}
     if not all(isinstance(v, dict) for v in (best, record.seconds, record.fixed, record.keywords)):
         return False
-    counts = [record.step, record.epoch, record.restarts, record.launches, record.pid]
+    parent = Parent("", 0, 0) if record.parent is None else record.parent
+    counts = [record.step, record.epoch, record.restarts, record.launches, record.pid, parent.step]
     counts += [n for n in (record.last_step, record.saved_step) if n is not None]
-    times = [record.created, record.updated, *record.seconds.values()]
+    times = [record.created, record.updated, parent.created, *record.seconds.values()]
     return (
         record.state in STORED_STATES
         and all(isinstance(n, int) and 0 <= n < 1 << 63 for n in (*counts, best.get(Best.STEP, 0)))
         and all(isinstance(seconds, int | float) and 0 <= seconds < 1e11 for seconds in times)
         and isinstance(best.get(Best.VALUE), int | float | None)
-        and all(isinstance(text, str) for text in (record.host, best.get(Best.METRIC)))
+        and all(isinstance(text, str) for text in (record.host, parent.path, best.get(Best.METRIC)))
     )
 
 

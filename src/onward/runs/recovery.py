@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import UsageError
-from onward.format import MANIFEST_FIELDS, Fixed, Header
+from onward.format import MANIFEST_FIELDS, PARENT, Event, Fixed, Header
 from onward.runs import durable
+from onward.runs.journal import read_journal
+from onward.runs.lines import Entry
 from onward.runs.paths import MANIFEST, RunPaths, step_of
-from onward.runs.record import is_valid_fixed
+from onward.runs.record import Parent, is_valid_fixed
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,19 @@ def newest_saved(paths: RunPaths) -> Saved | None:
             if is_valid_fixed(fixed):
                 return Saved(max(steps), fixed)
     return Saved(max(steps), {}) if steps else None
+
+
+def forking(paths: RunPaths) -> Entry:
+    """Return the event with which a fork's journal begins, or an empty one."""
+    marks = (e for e in read_journal(paths.journal) if e["event"] in (Event.FORKED, Event.LAUNCH))
+    return first if (first := next(marks, {})).get("event") == Event.FORKED else {}
+
+
+def journalled_parent(paths: RunPaths) -> Parent | None:
+    """Return a fork's parent, as its journal has it."""
+    with contextlib.suppress(TypeError):
+        return Parent(**PARENT.load({k: v for k, v in forking(paths).items() if k in PARENT}))
+    return None
 
 
 def launches_recorded(paths: RunPaths) -> int:

@@ -29,3 +29,8 @@ def numbers_in(row: Entry) -> Iterator[tuple[str, float]]:
             yield name, float(value) if abs(value) <= sys.float_info.max else math.nan
         elif value is None:
             yield name, math.nan
+
+
+def losses_in(row: Entry) -> Entry:
+    """Return a row's finite losses. Other numbers, such as a time, may vary from run to run."""
+    return {k: v for k, v in row.items() if split_name(k)[1] == "loss" and isinstance(v, float)}

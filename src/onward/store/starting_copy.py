@@ -27,7 +27,7 @@ class Beginning:
     source: str  # as the user wrote it
     path: str  # the checkpoint or file that this led to
     untracked: bool  # whether a module took weights that no snapshot holds
-    is_this_launch: bool
+    is_this_launch: bool  # or the run is a fork, which never reads the source anew
 
 
 def folder_of(paths: RunPaths) -> Path:
@@ -36,13 +36,15 @@ def folder_of(paths: RunPaths) -> Path:
 
 def read_beginning(paths: RunPaths, asked: bool) -> Beginning | None:
     """Find the starting weights in the journal. None if the last start from step 0 had none."""
-    last, is_this_launch = None, False
+    last, is_this_launch, is_fork = None, False, False
     likely = asked or folder_of(paths).exists()
     for entry in read_journal(paths.journal):
         if entry["event"] == Event.WEIGHTS:
             last, is_this_launch = entry, True
         elif entry["event"] == Event.LAUNCH:
-            is_this_launch = False
+            is_this_launch = is_fork
+        elif entry["event"] == Event.FORKED:
+            is_fork = True
         elif not likely and entry["event"] == Event.CHECKPOINT:
             break  # Most runs have no weights, and their restarts need not read a long journal.
     if not last or not last.get("source"):

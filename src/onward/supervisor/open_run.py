@@ -27,6 +27,7 @@ from onward.runs.sweep import Place, Sweep, first_run
 from onward.store.checkpoints import Checkpoints, Damaged, verify
 from onward.store.snapshots import Poisoned, SnapshotFiles, SnapshotStore
 from onward.store.writer import WriterProcess
+from onward.supervisor.catching_up import close_stage
 
 if TYPE_CHECKING:
     from onward.mirror.mirror import Mirror
@@ -140,7 +141,9 @@ class OpenRun:
         self._open(first_run(self._make_folder({})))
         # Nothing is uploaded from a folder that the script may yet give up for another.
         if mirror and (
-            "dir" in launch.given({}) or not (launch.script and calls_start(launch.script))
+            "dir" in launch.given({})
+            or launch.origin
+            or not (launch.script and calls_start(launch.script))
         ):
             mirror.follow(self.folder)
 
@@ -150,14 +153,39 @@ class OpenRun:
             root, self._is_new = self.mirror.make_folder(self._launch, keywords)
         else:
             root, self._is_new = self._launch.make_folder(keywords), True
+        if self._launch.origin:
+            self._launch.origin(root, self._say)
         return root
 
     def _open(self, root: Path) -> None:
         self.folder = RunFolder(root, self._launch, self._say)
+        self._open_store()
+
+    def _open_store(self) -> None:
         self.store = SnapshotStore(self.folder, WriterProcess(self._say))
         self.status_writer = StatusWriter(self.folder, self.store, self._status, supervised=True)
         self._hash_seed = self.folder.record.fixed.get(Fixed.HASH_SEED, self._hash_seed)
         self._resume_point: ResumePoint | None = None
+
+    def begin_stage(self) -> None:
+        """Give a fork the config of the step that it goes on from."""
+        if self.folder.record.parent:
+            point = self.refresh_resume_point()
+            self.folder.enter_stage(point.saved.step if point.saved else 0)
+            self._resume_point = replace(point, stage_end=self.folder.stage_end)
+
+    def next_stage(self) -> bool:
+        """Go on after workers that have ended well. Return False if that was the run's end."""
+        if not self.folder.stage or not close_stage(self.folder, self.store.flush()):
+            return False
+        # As in a resume, the state is to come from disk. A restart expects an unchanged script.
+        self.status_writer.close()
+        self.store.close()
+        was_asked_to_stop = self.stop_requested
+        self._open_store()
+        self.status_writer.stop_requested = was_asked_to_stop
+        self.begin_stage()
+        return True
 
     @property
     def settings(self) -> Settings:
@@ -217,6 +245,7 @@ class OpenRun:
                 save_at=self.save_at,
                 leak=self.leak,
                 has_moved_on=self.has_moved_on,
+                stage_end=self.folder.stage_end,
             )
         return self._resume_point
 
@@ -236,7 +265,7 @@ class OpenRun:
 
     def current_run_info(self) -> RunInfo:
         """Return the folder, settings and config as they stand, settled or not."""
-        folder, config = self.folder, self._launch.config
+        folder, config = self.folder, self.folder.launch_in_force.config
         first_format = folder.record.first_format
         root, link = folder.paths.root, folder.handle.link
         return RunInfo(root, folder.settings, config, 0, first_format, link)
@@ -344,6 +373,8 @@ class OpenRun:
     def _move_if_asked(self, start_request: StartRequest) -> None:
         """Give up the folder that was numbered before the script could say `start(dir=...)`."""
         before, now = self._launch.given({}), self._launch.given(start_request.keywords)
+        if self._launch.origin:  # The folder that the script names is the parent's.
+            return
         if "dir" in before or all(
             before.get(key) == now.get(key) for key in ("dir", "name", "root")
         ):

@@ -127,8 +127,11 @@ class Supervisor:
         history: list[Failure] = []  # the failures that the run may still meet again
         failure = None
         try:
+            self.open_run.begin_stage()
             while True:
                 outcome = self._attempt(task, failure, must_restart_cold(failure, history))
+                while outcome.done is not None and self.open_run.next_stage():
+                    outcome = self._attempt(task, None, cold=True)
                 if outcome.done is not None:
                     return outcome.done
                 if not outcome.failure:

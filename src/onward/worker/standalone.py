@@ -149,6 +149,12 @@ class Standalone:
         folder = RunFolder(self._sweep.folder_for(self._place, launch, keywords), launch, announce)
         self.store = store = SnapshotStore(folder)
         self._held = folder, store, StatusWriter(folder, store, self.status, supervised=False)
+        folder.enter_stage(folder.record.saved_step or 0)
+        if folder.stage:
+            raise UsageError(
+                f"{folder.paths.root} is a fork whose config changes at step {folder.stage.end}, "
+                "which takes Onward's supervisor. Go on with `onward resume`."
+            )
         store.try_saving()
         self._sweep.enter(self._place, folder, keywords)
         folder.adopt(keywords, ranks, torch.get_num_threads())

@@ -38,12 +38,14 @@ from onward.runs.handle import FolderHandle
 from onward.runs.launch import Launch
 from onward.runs.places import working_folder
 from onward.runs.record import read_record
+from onward.runs.stages import stage_at
 from onward.runs.sweep import Sweep
 from onward.tensors.seed_watch import WATCH, Seeds
 from onward.worker import fork
 from onward.worker.connection import SupervisorConnection, supervisor_connection
 from onward.worker.frameworks import Framework, framework_for
 from onward.worker.run import Run, core_of
+from onward.worker.stage_end import StageEnd
 from onward.worker.standalone import (
     Standalone,
     explain_errors,
@@ -341,7 +343,10 @@ def _make_core(attempt: Attempt, framework: Framework, threads: int, seeds: Seed
     core.own_seed.watch()
     core.unseen_training.watch(outside_loops=True)
     # The variable is removed, since processes that the script starts are not to be probed.
-    if orders := os.environ.pop(PROBE_VARIABLE, None):
+    orders = os.environ.pop(PROBE_VARIABLE, None)
+    if end := attempt.resume_point.stage_end:
+        core.probe = StageEnd(core, end)
+    elif orders:
         core.probe = importlib.import_module("onward.debug.probes").make_probe(core, orders)
     return core
 
@@ -354,7 +359,9 @@ def _loader_worker_run() -> Run:
     record = read_record(paths.record)
     # The copy, as someone may have edited `config.yml` since the launch.
     config = paths.config_copy if paths.config_copy.exists() else paths.config
-    launch = Launch(record.command, None, load_saved(config).tree)
+    tree = load_saved(config).tree
+    stage = stage_at(paths, record, tree, record.saved_step or 0)
+    launch = Launch(record.command, None, stage.tree if stage else tree)
     framework = framework_for(Settings.of(launch.given(record.keywords)))
     settings = Settings(seed=record.fixed[Fixed.SEED], device="cpu")
     device, group = framework.set_up(settings, RankInfo(), supervised=False)
