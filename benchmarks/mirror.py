@@ -1,15 +1,19 @@
-"""Mirroring 1 GiB of state to SeaweedFS on loopback. Each figure is a median of three.
+"""Mirroring 1 GiB of state to SeaweedFS on loopback. An argument is another size, in MiB.
 
-It needs `weed` 4.18 and `rclone`, both on conda-forge. Training has one core to itself, and the
-supervisor and the server share the others, since a real server would be on another machine. An
-upload is timed from the lease to the commit, and a download until the folder can be opened. Memory
-is the supervisor's peak, without the snapshots that it maps. An argument is another size, in MiB.
+It needs `weed` 4.18 and `rclone`, both on conda-forge, and room for twelve times the size.
+
+Both sides move the same run folder, in turns. Ours is timed from taking the lease to letting it go.
+rclone has the quickest settings found for this server, with which it checks nothing. As we check
+every byte, its download is also timed with its checksum on.
+
+Training has one core to itself. The supervisor and the server share the others, since a real server
+would be on another machine. Memory is the supervisor's peak, without the snapshots that it maps.
 """
 
 import contextlib
 import os
+import random
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measuring import heading, launched, onward, row
+from benchmarks.measuring import heading, launched, median, onward, ratio, row
 from onward.mirror.mirror import Mirror
 from onward.mirror.transfer import go_on
 from onward.runs.folder import RunFolder
@@ -29,18 +33,31 @@ from onward.store.checkpoints import CheckpointWriter
 from onward.store.slots import Snapshot
 from tests.faults.s3_server import WEED, S3Server
 
-MEBIBYTES, ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 1024, 3
-
-
-def timed(work):
-    os.sync()
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+MEBIBYTES = int(sys.argv[1]) if sys.argv[1:] else 1024
+UPLOADS, DOWNLOADS = 3, 5
+TUNED = [
+    "--s3-use-unsigned-payload=true",
+    "--s3-chunk-size=16M",
+    "--s3-upload-concurrency=8",
+    "--multi-thread-streams=8",
+]
+UNCHECKED = ["--s3-disable-checksum", "--ignore-checksum"]
 
 
 def launch_in(folder):
-    return Launch(Command("program", ["true"], "."), None, {}).with_flags({"dir": folder})
+    command = Command("program", ["true"], str(folder.parent))
+    return Launch(command, None, {}).with_flags({"dir": folder})
+
+
+def saved_run(root):
+    """Returns a closed run folder with one checkpoint, in which no two pieces are alike."""
+    launch = launch_in(root)
+    with contextlib.chdir(root.parent):  # The working folder's source would be part of the run.
+        folder = RunFolder(launch.make_folder({}), launch, print)
+        state = {"state.safetensors": memoryview(os.urandom(MEBIBYTES << 20))}
+        CheckpointWriter(folder).save(Snapshot(step=1, epoch=0, time=0), state)
+        folder.close("stopped")
+    return folder
 
 
 def upload(url, folder):
@@ -56,36 +73,58 @@ def download(url, target):
         mirror.make_folder(launch_in(target), {})
 
 
-def rclone(*words):
+def rclone(source, target, *more):
     options = ["--s3-provider=SeaweedFS", "--s3-env-auth", "--s3-no-check-bucket", "--config="]
-    endpoint = f"--s3-endpoint={os.environ['AWS_ENDPOINT_URL']}"
-    subprocess.run(["rclone", "-q", *options, endpoint, *map(str, words)], check=True)
+    options += [f"--s3-endpoint={os.environ['AWS_ENDPOINT_URL']}", *TUNED, *more]
+    places = (str(place).replace("s3://", ":s3:") for place in (source, target))
+    subprocess.run(["rclone", "-q", *options, "copy", *places], check=True, timeout=600)
 
 
-def transfer_times(server, scratch):
-    """Returns the seconds of our upload, rclone's, our download and rclone's."""
-    launch = launch_in(scratch / "run")
-    folder = RunFolder(launch.make_folder({}), launch, print)
-    state = {"state.safetensors": memoryview(os.urandom(1 << 20) * MEBIBYTES)}
-    CheckpointWriter(folder).save(Snapshot(step=1, epoch=0, time=0), state)
-    folder.close("stopped")
-    checkpoints, target = scratch / "run/checkpoints", scratch / "fetched"
-    (checkpoints / "step-000000001/state.safetensors").read_bytes()
-
-    def once():
-        url, theirs = server.new_url(), server.new_url().replace("s3://", ":s3:")
-        yield timed(lambda: upload(url, folder))
-        yield timed(lambda: rclone("copy", checkpoints, theirs))
-        for work in (lambda: download(url, target), lambda: rclone("copy", theirs, target)):
-            yield timed(work)
-            shutil.rmtree(target)
-
-    return map(statistics.median, zip(*(list(once()) for _ in range(ROUNDS)), strict=True))
+def rates(rounds, works, clear=lambda: None):
+    """Returns the MiB/s of each work, in each round. Their order changes from round to round."""
+    found = {work: [] for work in works}
+    for _ in range(rounds):
+        for work in random.sample(works, len(works)):
+            os.sync()
+            clear()
+            began = time.perf_counter()
+            work()
+            found[work].append(MEBIBYTES / (time.perf_counter() - began))
+            clear()
+    return found.values()
 
 
-def training(options, seconds, core):
-    """Returns the time per step, how long that was measured for, and the supervisor's memory."""
-    arguments = MEBIBYTES, seconds, core
+def compare(measure, ours, theirs):
+    both = f"{median(ours).value:.0f} against {median(theirs).value:.0f} MiB/s"
+    row(measure, f"{ratio(ours, theirs, paired=True):.2f}: {both}")
+
+
+def transfers(server, scratch):
+    folder, target = saved_run(scratch / "run"), scratch / "fetched"
+    root, ours, theirs = folder.paths.root, server.new_url(), server.new_url()
+    # These also warm up the server and the page cache.
+    upload(ours, folder)
+    rclone(root, theirs)
+    uploads = [
+        lambda: upload(server.new_url(), folder),
+        lambda: rclone(root, server.new_url(), *UNCHECKED),
+    ]
+    compare("Upload rate, against `rclone` with no checksum", *rates(UPLOADS, uploads))
+    downloads = [
+        lambda: download(ours, target),
+        lambda: rclone(theirs, target),
+        lambda: rclone(theirs, target, *UNCHECKED),
+    ]
+    down, checked, unchecked = rates(
+        DOWNLOADS, downloads, lambda: shutil.rmtree(target, ignore_errors=True)
+    )
+    compare("Download rate, against `rclone` with its checksum", down, checked)
+    compare("Download rate, against `rclone` with no checksum", down, unchecked)
+
+
+def train(options, core, server_pid=0):
+    """Returns what `scripts/uploading.py` reports, and the supervisor's peak memory in MB."""
+    arguments = MEBIBYTES, core, server_pid
     with launched(onward(*options), "uploading.py", *arguments) as (process, reports):
         supervisor, peak, ended = psutil.Process(process.pid), [0], threading.Event()
 
@@ -94,11 +133,31 @@ def training(options, seconds, core):
                 memory = supervisor.memory_info()
                 peak[0] = max(peak[0], memory.rss - memory.shared)
 
-        threading.Thread(target=watch, daemon=True).start()
-        next(reports)  # The first round warms up.
-        found = [next(reports) for _ in range(ROUNDS)]
+        watching = threading.Thread(target=watch, daemon=True)
+        watching.start()
+        report = next(reports)
         ended.set()
-    return *(statistics.median(each[key] for each in found) for key in ("step", "seconds")), peak[0]
+        watching.join()
+    return report, peak[0] / 1e6
+
+
+def training(server):
+    # All threads of the server, and what is launched from here on, leave the first core free.
+    first, *others = sorted(os.sched_getaffinity(0))
+    for thread in (*psutil.Process(server.process.pid).threads(), *psutil.Process().threads()):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, others)
+    mirror = ["--mirror", server.new_url()]
+    steps, uploading = train(mirror, first, server.process.pid)
+    during, without = steps["uploading"], steps["paused"]
+    both = f"{median(during).value * 1000:.2f} against {median(without).value * 1000:.2f} ms"
+    row(
+        "Time per step while uploading, against the upload paused",
+        f"{ratio(during, without, paired=True):.3f}: {both}",
+    )
+    (_, fetching), (_, plain) = train(mirror, first), train([], first)
+    row("Memory added by an upload, at its peak", f"{uploading - plain:.0f} MB")
+    row("Memory added by a download, at its peak", f"{fetching - plain:.0f} MB")
 
 
 def main():
@@ -113,25 +172,8 @@ def main():
         stack.callback(server.stop)
         server.start()
         os.environ.update(server.environment)
-        up, their_up, down, their_down = transfer_times(server, Path(scratch).absolute())
-        for what, ours, theirs in (("Upload", up, their_up), ("Download", down, their_down)):
-            rates = f"{MEBIBYTES / ours:.0f} against {MEBIBYTES / theirs:.0f} MiB/s"
-            share = theirs / ours
-            row(f"{what}, against `rclone`", f"{share:.2f} ({rates})", "0.9", share >= 0.9)
-
-        # All threads of the server, and what is launched from here on, leave the first core free.
-        first, *others = sorted(os.sched_getaffinity(0))
-        for thread in (*psutil.Process(server.process.pid).threads(), *psutil.Process().threads()):
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(thread.id, others)
-        ours, seconds, memory = training(["--mirror", server.new_url()], 0, first)
-        plain, _, plain_memory = training([], seconds, first)
-    times = f"{ours * 1000:.2f} against {plain * 1000:.2f} ms"
-    row(
-        "Time per step while uploading", f"{ours / plain:.3f} ({times})", 1.02, ours <= 1.02 * plain
-    )
-    added = (memory - plain_memory) / 1e6
-    row("Memory added", f"{added:.0f} MB", "256 MB", added <= 256)
+        transfers(server, Path(scratch).absolute())
+        training(server)
 
 
 if __name__ == "__main__":

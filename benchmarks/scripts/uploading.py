@@ -1,10 +1,13 @@
 """Trains beside a large state, and reports its step times while a checkpoint of that is uploaded.
 
-With no mirror it reports those of as many seconds, from the same moment on.
+It pauses the server, and so the upload, for every other stretch of steps. Two launches differ by
+more than the cost that is looked for; two stretches in a row do not. Given no server, it only
+trains until its first checkpoint is written, or for one step if it goes on from one.
 """
 
 import json
 import os
+import signal
 import sys
 import time
 
@@ -12,9 +15,9 @@ import torch
 
 import onward
 
-ROUNDS = 3
-mebibytes, seconds = int(sys.argv[1]), float(sys.argv[2])
-os.sched_setaffinity(0, {int(sys.argv[3])})
+STRETCH, SETTLING = 0.1, 0.02  # seconds
+mebibytes, core, server = map(int, sys.argv[1:])
+os.sched_setaffinity(0, {core})
 
 run = onward.start(keep=1, save_every="1h", tensorboard=False)
 state = torch.nn.ParameterList(torch.rand(1 << 20) for _ in range(mebibytes // 4))
@@ -22,31 +25,37 @@ model = run.prepare(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in ran
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 run.track(state=state.requires_grad_(False), model=model, optimizer=optimizer)
 batch = torch.rand(128, 512)
+steps = iter(run.steps(1 << 30))
 
 
-def has(event, step):
+def has(event):
     lines = (run.dir / "journal.jsonl").read_text().splitlines(keepends=True)
     entries = (json.loads(line) for line in lines if line.endswith("\n"))
-    return any(each["event"] == event and each["step"] == step for each in entries)
+    return any(each["event"] == event and each["step"] for each in entries)
 
 
-def train():
-    run.update(optimizer, lambda batch: model(batch).square().mean(), batch)
-
-
-steps = iter(run.steps(1 << 30))
-for _ in range(ROUNDS + 1):
-    next(steps)
-    run.save()
-    saved = run.step + 1
-    while not has("checkpoint", saved):
-        next(steps)
-        train()
+def train(seconds):
+    """Returns the mean time of a step."""
     began, count = time.perf_counter(), 0
-    while time.perf_counter() - began < seconds if seconds else not has("mirrored", saved):
-        for _ in range(10):
-            next(steps)
-            train()
-        count += 10
-    took = time.perf_counter() - began
-    print(json.dumps({"step": took / count, "seconds": took}), flush=True)
+    while (took := time.perf_counter() - began) < seconds:
+        next(steps)
+        run.update(optimizer, lambda batch: model(batch).square().mean(), batch)
+        count += 1
+    return took / count
+
+
+train(STRETCH)
+if not has("checkpoint"):
+    run.save()
+while not has("checkpoint"):
+    train(STRETCH)
+times = {"paused": [], "uploading": []}
+if server:
+    train(0.5)  # The mirror looks for a new checkpoint that often.
+    while not has("mirrored"):
+        for kind, number in (("paused", signal.SIGSTOP), ("uploading", signal.SIGCONT)):
+            os.kill(server, number)
+            train(SETTLING)
+            times[kind].append(train(STRETCH))
+print(json.dumps(times), flush=True)
+time.sleep(600)  # The benchmark ends it, and needs no last save.

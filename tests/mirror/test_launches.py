@@ -100,7 +100,8 @@ def test_a_program_goes_on_from_machine_to_machine(lab, url):
         "files/program/out/step-8.json",
         "files/program/out/step-9.json",
     ]
-    stored = b"".join([*map(bucket.get, keys), bucket.read("head").content])
+    stored = b"".join(part for key in keys for part in bucket.get(key))
+    stored += bucket.read("head").content
     assert KEY.encode() not in stored and SECRET.encode() not in stored
 
 

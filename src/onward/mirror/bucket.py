@@ -1,6 +1,6 @@
 """Defines the few operations that the mirror needs of an object store, and their errors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,8 +37,8 @@ class Bucket(Protocol):
     def put(self, key: str, content: bytes) -> None:
         """Write an object."""
 
-    def get(self, key: str) -> memoryview | None:
-        """Return an object's content, or None if the store says that there is none."""
+    def get(self, key: str) -> Iterator[memoryview]:
+        """Yield an object's content as it arrives, or nothing if the store says there is none."""
 
     def sizes(self, folder: str) -> dict[str, int]:
         """List the objects below a folder, with their sizes."""

@@ -37,10 +37,10 @@ class CloudBucket:
         with _translated():
             obstore.put(self._patient, key, content, use_multipart=False)
 
-    def get(self, key: str) -> memoryview | None:
+    def get(self, key: str) -> Iterator[memoryview]:
         with _translated(), _unless_absent():
-            return memoryview(obstore.get(self._patient, key).bytes())
-        return None
+            # As the network gives them: to join them would be one more copy, into fresh memory.
+            yield from map(memoryview, obstore.get(self._patient, key).stream(min_chunk_size=1))
 
     def sizes(self, folder: str) -> dict[str, int]:
         with _translated():

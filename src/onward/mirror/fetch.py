@@ -14,7 +14,7 @@ from onward.mirror.bucket import Bucket
 from onward.mirror.index import Files, Index, checksum, parse_index
 from onward.mirror.lease import Head
 from onward.mirror.program_files import ProgramFiles, stamp_of, stored_stamp
-from onward.mirror.transfer import Check, begins_with, receive, sync_tree
+from onward.mirror.transfer import Check, begins_with, receive, sync_all, sync_trees
 from onward.runs import durable
 from onward.runs.journal import append_event
 from onward.runs.paths import MANIFEST, SUPERSEDED, RunPaths, step_of
@@ -29,9 +29,9 @@ def read_indexes(bucket: Bucket, head: Head, url: str, say: Callable[[str], None
     """Return the sound ones among the head's indexes, newest first. A new mirror has none."""
     found = []
     for piece in head.indexes:
-        content = bucket.get(f"{MirrorKey.INDEX}@{piece.label}")
-        if content is not None and checksum(content) == piece.checksum:
-            found.append(parse_index(bytes(content)))
+        content = b"".join(bucket.get(f"{MirrorKey.INDEX}@{piece.label}"))
+        if checksum(content) == piece.checksum:
+            found.append(parse_index(content))
         elif not found:
             say(f"the index {piece.label} of {url} is damaged or missing")
     if head.indexes and not found:
@@ -225,14 +225,16 @@ class Fetch:
     # Changing the folder
 
     def _move_in(self, staged: dict[Path, Path]) -> None:
-        for target, source in staged.items():
-            # A checkpoint by step is not waited for: after a power cut it is fetched again.
-            if step_of(target.name) is None:
-                sync_tree(source)
-            if target in self._staged:
-                self._set_aside(target)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _move(source, target)
+        """Give the downloads their places, the last only once the others are on disk there."""
+        # A checkpoint by step is not waited for: after a power cut it is fetched again.
+        sync_trees(source for target, source in staged.items() if step_of(target.name) is None)
+        for targets in (list(staged)[:-1], list(staged)[-1:]):
+            for target in targets:
+                if target in self._staged:
+                    self._set_aside(target)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _move(staged[target], target)
+            sync_all({target.parent for target in targets})
 
     def _set_aside(self, path: Path) -> None:
         if not os.path.lexists(path):
@@ -265,5 +267,5 @@ def _move(source: Path, target: Path) -> None:
         draft = target.with_name(f".{target.name}.draft")
         shutil.rmtree(draft, ignore_errors=True)
         source = Path(shutil.move(source, draft))
-        sync_tree(source)
-    durable.rename(source, target)
+        sync_trees([source])
+    durable.rename(source, target, wait=False)

@@ -10,6 +10,8 @@ from pathlib import Path
 from onward.mirror.bucket import Conflict, Refused, Unreachable, Version
 from onward.runs import durable
 
+_CHUNK = 1 << 20
+
 
 class FolderBucket:
     """Is a `Bucket` whose objects are files.
@@ -29,10 +31,14 @@ class FolderBucket:
             durable.write_new(path, [content])
             durable.sync(path.parent)
 
-    def get(self, key: str) -> memoryview | None:
-        with self._translated(), contextlib.suppress(FileNotFoundError):
-            return memoryview((self._root / key).read_bytes())
-        return None
+    def get(self, key: str) -> Iterator[memoryview]:
+        with (
+            self._translated(),
+            contextlib.suppress(FileNotFoundError),
+            (self._root / key).open("rb", buffering=0) as file,
+        ):
+            while chunk := file.read(_CHUNK):
+                yield memoryview(chunk)
 
     def sizes(self, folder: str) -> dict[str, int]:
         found = {}

@@ -1,6 +1,7 @@
 """Moves files to and from a bucket, several pieces at a time, and checks each piece."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import threading
@@ -149,17 +150,32 @@ def reserve(path: Path, stored: StoredFile) -> None:
         file.truncate(stored.size)
 
 
+def _allocate(path: Path, size: int) -> None:
+    """Give a file its room at once, if its disk can, which makes writing at several places faster.
+
+    Where the disk cannot, `os.posix_fallocate` would write the whole file instead.
+    """
+    if allocate := getattr(ctypes.CDLL(None), "fallocate64", None):
+        with path.open("r+b") as file:
+            allocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
 def fill(bucket: Bucket, path: Path, stored: StoredFile, number: int) -> str | None:
-    """Download one piece into its place in a file. If it is not as written, say how."""
-    content = bucket.get(stored.key(number))
-    if content is None:
-        return "is missing"
-    if checksum(content) != stored.pieces[number].checksum:
-        return "does not match its checksum"
+    """Download one piece into its place in a file. If it is damaged, leave zeros and say how."""
+    start, size = number * PIECE_SIZE, stored.piece_size(number)
+    digest, arrived = xxhash.xxh3_64(), 0
     with path.open("r+b") as file:
-        file.seek(number * PIECE_SIZE)
-        file.write(content)
-    return None
+        file.seek(start)
+        for chunk in bucket.get(stored.key(number)):
+            digest.update(chunk)
+            if (arrived := arrived + len(chunk)) > size:
+                break
+            file.write(chunk)
+        if digest.hexdigest() == stored.pieces[number].checksum:
+            return None
+        file.seek(start)
+        file.write(bytes(size))
+    return "does not match its checksum" if arrived else "is missing"
 
 
 def receive(
@@ -174,6 +190,8 @@ def receive(
 
     for name, stored in files.items():
         reserve(folder / name, stored)
+        if len(stored.pieces) > 1:
+            _allocate(folder / name, stored.size)
     places = ((name, n) for name, stored in files.items() for n in range(len(stored.pieces)))
     in_parallel((partial(get, *place) for place in places), check)
     for name, stored in files.items():
@@ -181,7 +199,11 @@ def receive(
     return damage
 
 
-def sync_tree(path: Path) -> None:
-    """Wait until a file, or a folder with all in it, is on disk."""
-    for each in (*path.rglob("*"), path):
-        durable.sync(each)
+def sync_all(paths: Iterable[Path]) -> None:
+    """Wait until files and folders are on disk. A run can have thousands of small ones."""
+    in_parallel(partial(durable.sync, path) for path in paths)
+
+
+def sync_trees(paths: Iterable[Path]) -> None:
+    """Wait until files, and folders with all in them, are on disk."""
+    sync_all(each for path in paths for each in (*path.rglob("*"), path))
