@@ -1,6 +1,6 @@
 """Mirroring 1 GiB of state to SeaweedFS on loopback. An argument is another size, in MiB.
 
-It needs `weed` 4.18 and `rclone`, both on conda-forge, and room for twelve times the size.
+It needs `weed` 4.18 and `rclone`, both on conda-forge, and room for ten times the size.
 
 Both sides move the same run folder, in turns. Ours is timed from taking the lease to letting it go.
 rclone has the quickest settings found for this server, with which it checks nothing. As we check
@@ -34,7 +34,7 @@ from onward.store.slots import Snapshot
 from tests.faults.s3_server import WEED, S3Server
 
 MEBIBYTES = int(sys.argv[1]) if sys.argv[1:] else 1024
-UPLOADS, DOWNLOADS = 3, 5
+UPLOADS, DOWNLOADS = 3, 4
 TUNED = [
     "--s3-use-unsigned-payload=true",
     "--s3-chunk-size=16M",
@@ -101,17 +101,17 @@ def compare(measure, ours, theirs):
 
 def transfers(server, scratch):
     folder, target = saved_run(scratch / "run"), scratch / "fetched"
-    root, ours, theirs = folder.paths.root, server.new_url(), server.new_url()
-    # These also warm up the server and the page cache.
-    upload(ours, folder)
-    rclone(root, theirs)
+    root, theirs = folder.paths.root, server.new_url()
+    ours = [server.new_url() for _ in range(UPLOADS)]
+    unused = iter(ours)
+    rclone(root, theirs)  # With a checksum. It also warms up the server and the page cache.
     uploads = [
-        lambda: upload(server.new_url(), folder),
+        lambda: upload(next(unused), folder),
         lambda: rclone(root, server.new_url(), *UNCHECKED),
     ]
     compare("Upload rate, against `rclone` with no checksum", *rates(UPLOADS, uploads))
     downloads = [
-        lambda: download(ours, target),
+        lambda: download(ours[0], target),
         lambda: rclone(theirs, target),
         lambda: rclone(theirs, target, *UNCHECKED),
     ]

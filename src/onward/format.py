@@ -95,6 +95,7 @@ class Secret:
     IN_COMMAND: Final = "<secret:{}>"
     IN_CONFIG: Final = "${{oc.env:{}}}"
     AS_NUMBER: Final = "${{oc.decode:{}}}"
+    OR_OFF: Final = "${{oc.env:{},off}}"  # for `notify`, which a resume can do without
     PREFIX: Final = "ONWARD_SECRET_"  # of the variable for a secret that had none
 
 
@@ -759,6 +760,22 @@ HARDWARE = Fields(
 )
 GPU_COLUMNS: Final = ("name", "memory", "driver")
 SOURCES = Fields(folder="folder", complete="complete", checksums="files")
+
+# What the command of `--notify` reads. `event` is that of the journal: a restart, or an end.
+NOTIFICATION = Fields(
+    event="event",
+    text="text",
+    run="run",
+    mirror="mirror",
+    host="host",
+    time="time",
+    step="step",
+    saved_step="saved_step",
+    cause="cause",
+    exit_code="exit_code",
+    count="count",
+    restarts="restarts",
+)
 
 # A mirror.
 

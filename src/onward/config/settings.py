@@ -1,7 +1,9 @@
 """Defines Onward's own settings. One field gives the flag, the config key and `start`'s keyword."""
 
+import contextlib
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -179,6 +181,15 @@ def mirror_url(value: object) -> str | None:
     return url
 
 
+def _command(value: object) -> str | None:
+    if value is False or value == "off":
+        return None
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str) and "\0" not in value and any(shlex.split(value)[:1]):
+            return value
+    raise ValueError("a program and its arguments as one text, with every quote closed, or off")
+
+
 def _setting(default: object, parse: Callable[[object], object], shape: str, summary: str) -> Any:
     """Make a field of `Settings`. `shape` names the flag's value in the help; a switch has none."""
     return field(default=default, metadata={"parse": parse, "shape": shape, "summary": summary})
@@ -252,6 +263,12 @@ class Settings:
     mirror: str | None = _setting(
         None, mirror_url, "URL", "Keep a copy of the run at s3://, gs://, az:// or file://, or off."
     )
+    notify: str | None = _setting(
+        None,
+        _command,
+        "COMMAND",
+        "Run this on a restart, a stop, a failure and the finish, with JSON on its input; or off.",
+    )
     best: Goal | None = _setting(  # noqa: RUF009
         None, _goal, "METRIC:min|max", "Keep the weights with the best value of a metric."
     )
@@ -323,6 +340,8 @@ def _parse(name: str, value: object) -> Any:
     try:
         return _FIELDS[name].metadata["parse"](value)
     except ValueError as expected:
-        if name == "mirror":  # It may hold a key, and messages end up in logs.
+        if name == "notify":  # It may hold a token, and messages end up in logs.
+            raise UsageError(f"{flag(name)} is no command; expected {expected}.") from None
+        if name == "mirror":  # Likewise, a key.
             value = re.sub(r"(?<=//).*(?=@)|(?<=\?).*", "...", str(value))
         raise UsageError(f"{flag(name)} is {value!r}; expected {expected}.") from None

@@ -21,7 +21,16 @@ from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
 # The settings that have an effect on a program that does not call `onward.start`.
-FOR_ANY_PROGRAM = {"dir", "name", "root", "max_restarts", "time_limit", "grace", "hang_timeout"}
+FOR_ANY_PROGRAM = {
+    "dir",
+    "name",
+    "root",
+    "notify",
+    "max_restarts",
+    "time_limit",
+    "grace",
+    "hang_timeout",
+}
 _FOR_ITS_RANKS = {"nproc", "gpus", "nodes", "node_rank", "host", "port"}
 _QUOTE_IT = "Quote the pattern, as in --checkpoints 'out/*.pt', so that the shell leaves it alone."
 

@@ -30,7 +30,7 @@ from onward.runs.paths import RECOVERED, RunPaths
 from onward.runs.places import unwritable
 from onward.runs.provenance import LaunchPaths, record_edits, record_launch, recorded_sources
 from onward.runs.record import Record, read_record
-from onward.runs.secrets import References
+from onward.runs.secrets import References, variable_for_notify
 from onward.runs.source_watch import SourceWatch, named_files
 from onward.runs.stages import Stage, stage_at
 
@@ -241,7 +241,8 @@ class RunFolder:
         self.report_changes(changes(before.in_config(stored), self._tree))
 
     def _name_new_variables(self) -> None:
-        made = self.references.made
+        made = dict(self.references.made)
+        made.pop(variable_for_notify(self._tree) or "", None)  # A resume can do without.
         if names := [name for name, value in made.items() if value not in self._stored_before]:
             self.say(f"secrets are not stored; `onward resume` will need {', '.join(names)}")
 
@@ -275,7 +276,8 @@ class RunFolder:
         }
         if hash_seed is not None:
             fixed[Fixed.HASH_SEED] = hash_seed
-        stored = self.references.in_config({k: v for k, v in keywords.items() if k != "dir"})
+        kept = {k: v for k, v in keywords.items() if k not in ("dir", "notify")}
+        stored = self.references.in_config(kept)
         if self.record.fixed:
             self.report_changes(changes({"start": self._keywords}, {"start": stored}))
         self._keywords = stored

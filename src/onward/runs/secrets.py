@@ -3,21 +3,25 @@
 A secret is known by its name (`--token`, `api_key:`, `HF_TOKEN=`), by its place in a URL, by a
 well-known prefix, or by being the value of a secret variable. What a resume needs is stored with a
 reference to a variable in the secret's place: `<secret:NAME>` in a command, `${oc.env:NAME}` in a
-config. Everywhere else the secret is blanked.
+config. Everywhere else the secret is blanked. A webhook's token can look like anything, so the
+command of `--notify` is a secret as a whole unless its arguments have no room for one.
 
 A launch makes a variable for each secret that has none, and adds it to its own environment. So
 whatever writes to the run folder has only the environment to ask.
 """
 
+import contextlib
 import functools
 import itertools
 import json
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from onward.config.merging import SETTINGS_SECTION
 from onward.config.tree import walk
 from onward.errors import UsageError
 from onward.format import Secret
@@ -77,6 +81,14 @@ _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _IN_COMMAND = re.compile(Secret.IN_COMMAND.format(r"(\w+)"))
 _IN_CONFIG = re.compile(r"\$\{oc\.env:(\w+)\}")
 
+# The command of `--notify`.
+_NOTIFY_KEY, _NOTIFY_VARIABLE = f"{SETTINGS_SECTION}.notify", f"{Secret.PREFIX}NOTIFY"
+_OR_OFF = re.compile(r"\$\{oc\.env:(\w+),off\}")
+_NO_ROOM = re.compile(r"-[A-Za-z]{0,4}|--[a-z-]+|@-|\$\{[\w.:]+\}")
+_ADDRESS = re.compile(r"\b\w+://[^\s\"']+|\b[\w.-]+\.[a-z]{2,}/[^\s\"']+", re.ASCII)
+# As a script or a config file has it: to the end of the line, unless that goes on.
+_NOTIFY_IN_SOURCE = re.compile(r"(?:--notify|\bnotify[\"']? ?[=:])(?:.|(?<=[(\\>|:-])\n){0,1000}")
+
 
 def is_secret(name: str, value: str, is_variable: bool = False) -> bool:
     """Tell whether an option, a config key or a variable holds a secret.
@@ -132,6 +144,31 @@ def _apart(found: Iterator[_Found]) -> Iterator[_Found]:
         if each.start >= end:
             end = each.end
             yield each
+
+
+def _has_room_for_secret(command: str) -> bool:
+    """Tell whether a command has any argument but bare options, files and references."""
+    with contextlib.suppress(ValueError):
+        words = shlex.split(command)[1:]
+        return not all(_NO_ROOM.fullmatch(word) or os.path.isfile(word) for word in words)
+    return True
+
+
+def _secrets_in_command(command: str) -> list[str]:
+    """List the parts of a command of `--notify` that may turn up by themselves, as in an error."""
+    words = [word for word in re.split(r"[\s\"']", command)[1:] if not os.path.exists(word)]
+    return [*_ADDRESS.findall(" ".join(words)), *filter(_RANDOM.search, words)]
+
+
+def _addresses_to_notify(text: str) -> Iterator[_Found]:
+    for setting in _NOTIFY_IN_SOURCE.finditer(text):
+        yield from (_Found(*each.span()) for each in _ADDRESS.finditer(text, *setting.span()))
+
+
+def variable_for_notify(tree: Mapping[Any, Any]) -> str | None:
+    """Return the variable that a stored config has in the place of the command of `--notify`."""
+    match = _OR_OFF.fullmatch(str((tree.get(SETTINGS_SECTION) or {}).get("notify")))
+    return match[1] if match else None
 
 
 def holds_secret(variable: str, value: str) -> bool:
@@ -193,6 +230,8 @@ class References:
         return self._in_text(value, name, form, but) if isinstance(value, str) else value
 
     def _in_text(self, text: str, name: str, form: str, but: Collection[str]) -> str:
+        if name == _NOTIFY_KEY and text not in but and _has_room_for_secret(text):
+            return Secret.OR_OFF.format(self._variable(text, "notify"))
         parts, end = [], 0
         for found in _apart(self._find(text, name)):
             if (secret := text[found.start : found.end]) not in but:
@@ -276,22 +315,29 @@ def _ask_for(names: list[str], other_way: str) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1)  # Each restart asks.
+@functools.lru_cache(maxsize=2)  # Each restart asks.
 def _spellings(environment: tuple[tuple[str, str], ...]) -> list[bytes]:
     """List the secrets in an environment, also as JSON spells them, the longest first."""
     spellings = set()
-    for value in _secret_variables(dict(environment)).values():
-        for secret in [value[each.start : each.end] for each in _self_evident(value)] or [value]:
+    for name, value in _secret_variables(dict(environment)).items():
+        parts = [value[each.start : each.end] for each in _self_evident(value)]
+        if name.startswith(_NOTIFY_VARIABLE):
+            parts += [value, *_secrets_in_command(value)]
+        for secret in parts or [value]:
             if len(secret) >= _SHORTEST:
                 spellings |= {secret, json.dumps(secret)[1:-1]}
     return sorted(map(os.fsencode, spellings), key=len, reverse=True)
 
 
 class Blanker:
-    """Blanks the values of this process's secret variables out of what is about to be stored."""
+    """Blanks the values of this process's secret variables out of what is about to be stored.
 
-    def __init__(self) -> None:
-        self._secrets = _spellings(tuple(os.environ.items()))
+    `notify` adds the secrets in the words of that setting, with its references resolved.
+    """
+
+    def __init__(self, notify: Sequence[str] = ()) -> None:
+        more = [(f"{_NOTIFY_VARIABLE}_WORDS", shlex.join(notify))] if notify[1:] else []
+        self._secrets = _spellings((*os.environ.items(), *more))
         self._held = b""
 
     def blank(self, content: bytes, by_name: bool = False) -> bytes:
@@ -302,7 +348,9 @@ class Blanker:
         text = os.fsdecode(self._without_known(content))
         parts, end = [], 0
         named = _named(text, may_be_prose=False) if by_name else ()
-        for found in _apart(itertools.chain(_self_evident(text), named)):
+        for found in _apart(
+            itertools.chain(_self_evident(text), _addresses_to_notify(text), named)
+        ):
             parts += [text[end : found.start], _REDACTED]
             end = found.end
         return os.fsencode("".join([*parts, text[end:]]))

@@ -31,6 +31,7 @@ from onward.supervisor.catching_up import close_stage
 
 if TYPE_CHECKING:
     from onward.mirror.mirror import Mirror
+    from onward.notify.notifier import Notifier
 
 
 class RunView(Protocol):
@@ -118,7 +119,9 @@ class OpenRun:
         status: WorkerStatus,
         say: Callable[[str], None],
         mirror: "Mirror | None" = None,
+        notifier: "Notifier | None" = None,
     ) -> None:
+        self.notifier = notifier
         self._launch, self._status, self._say, self.mirror = launch, status, say, mirror
         self._hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
         if self._hash_seed == "random":
@@ -166,6 +169,8 @@ class OpenRun:
         self.status_writer = StatusWriter(self.folder, self.store, self._status, supervised=True)
         self._hash_seed = self.folder.record.fixed.get(Fixed.HASH_SEED, self._hash_seed)
         self._resume_point: ResumePoint | None = None
+        if self.notifier:
+            self.notifier.follow(self.folder)
 
     def begin_stage(self) -> None:
         """Give a fork the config of the step that it goes on from."""
@@ -299,6 +304,8 @@ class OpenRun:
         folder.adopt(
             start_request.keywords, ranks, start_request.threads, hash_seed=self._hash_seed
         )
+        if self.notifier:
+            self.notifier.follow(folder)
         self.settled_run_info = replace(
             self.current_run_info(), threads=folder.record.fixed[Fixed.THREADS]
         )

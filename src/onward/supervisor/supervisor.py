@@ -11,6 +11,7 @@ from onward.config.settings import Settings
 from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, STOPPED, OnwardError
 from onward.format import Event, RunState
+from onward.notify.notifier import Notifier
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.snapshots import Poisoned, SnapshotFiles
@@ -58,12 +59,15 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
         worker_group = stack.enter_context(contextlib.closing(WorkerGroup(display)))
         if address and settings.node_rank:
             return Member(worker_group, launch, *address).serve()
+        notifier = stack.enter_context(Notifier(launch, worker_group.say))
         coordinator = None
         if address:
             coordinator = Coordinator(worker_group, settings, *address)
             stack.callback(coordinator.close)
         mirror = stack.enter_context(mirror_of(launch, worker_group))
-        open_run = OpenRun(launch, worker_group.workers[0].status, worker_group.say, mirror)
+        open_run = OpenRun(
+            launch, worker_group.workers[0].status, worker_group.say, mirror, notifier
+        )
         supervisor = Supervisor(worker_group, open_run, coordinator)
         over = RunOver(FINISHED)
         try:
@@ -73,6 +77,8 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
         except OnwardError as error:
             over = RunOver(error.exit_code, Failure(str(error), 0, (), exit_code=error.exit_code))
         code, summary = supervisor.conclude(over)
+        stop = worker_group.stopper.stop
+        notifier.end(code, summary, stop and stop.reason)
         if coordinator:
             coordinator.announce_end(code, summary)
         return code
@@ -206,6 +212,8 @@ class Supervisor:
             self.open_run.store.keep_one_slot()  # Memory has run out, and no split will help.
         saved = self.open_run.refresh_resume_point().saved
         self._restarts += 1
+        if notifier := self.open_run.notifier:
+            notifier.restarted(self._cause(failure), failure.step if failure.training else None)
         self._reporter.restarting(failure, self._cause(failure), saved)
         return saved
 

@@ -16,11 +16,12 @@ import torch
 
 from onward.config.layers import load_layers
 from onward.config.settings import Settings
-from onward.errors import FAILED, STOPPED, OnwardError, UsageError, announce
+from onward.errors import FAILED, FINISHED, STOPPED, OnwardError, UsageError, announce, describe
 from onward.format import Event, Fixed, JobKind, RunState
 from onward.loop.core import Core
 from onward.loop.ending import finish_run, leave_run
 from onward.loop.errors import Diverged
+from onward.notify.notifier import Notifier
 from onward.protocol.messages import RankInfo, ResumePoint, RunInfo
 from onward.protocol.self_check import SelfCheck
 from onward.protocol.status import WorkerStatus
@@ -30,6 +31,7 @@ from onward.runs.folder import RunFolder
 from onward.runs.handle import FolderHandle
 from onward.runs.journal import append_event
 from onward.runs.launch import Launch
+from onward.runs.paths import SCRATCH_VARIABLE
 from onward.runs.record import Command
 from onward.runs.sweep import Place, Sweep
 from onward.store.snapshots import Poisoned, SnapshotStore
@@ -119,6 +121,8 @@ class Standalone:
         self._core: Core | None = None
         self._pid = os.getpid()
         self._crashed = False
+        self._error: BaseException | None = None  # that ends the run
+        self._notifier: Notifier | None = None
         self._timer: threading.Timer | None = None
         self._check: _CheckThread | None = None
         self.store: Store
@@ -127,6 +131,7 @@ class Standalone:
         try:
             opened = self._open(launch, keywords, group.size) if group.is_rank_zero else None
         except OnwardError as error:
+            self._error = error
             self._release(RunState.FAILED)
             opened = error
         opened = group.exchange(opened, "onward.start")[0]
@@ -158,6 +163,9 @@ class Standalone:
         store.try_saving()
         self._sweep.enter(self._place, folder, keywords)
         folder.adopt(keywords, ranks, torch.get_num_threads())
+        if SCRATCH_VARIABLE not in os.environ:  # Or a supervisor further up does the telling.
+            self._notifier = Notifier(launch, announce)
+            self._notifier.follow(folder)
         folder.journal.write(Event.ATTEMPT, pid=self._pid)
         threads, first_format = folder.record.fixed[Fixed.THREADS], folder.record.first_format
         run_info = RunInfo(folder.paths.root, folder.settings, launch.config, threads, first_format)
@@ -178,7 +186,7 @@ class Standalone:
 
     def report(self, error: BaseException) -> str:
         """Note that the script is ending with this error, and return the text to show."""
-        self._crashed = True
+        self._crashed, self._error = True, error
         core = self._core
         training = bool(core and core.tracked.frozen)
         return explain(error, training, bool(core and core.attempt.is_resuming)).report
@@ -210,8 +218,12 @@ class Standalone:
                 core.snapshots.publish_reserve()
                 with contextlib.suppress(Poisoned):
                     self.store.flush()
+        except OnwardError as error:
+            self._error = self._error or error
+            raise
         finally:
             if core:
+                self._error = self._error or core.attempt.ended_by
                 core.close()
                 core.attempt.group.close()
             self._release(state)
@@ -226,6 +238,25 @@ class Standalone:
             if self._check:
                 self._check.close(state)
             folder.close(state)
+            self._notify(state, folder.record.step)
+
+    def _notify(self, state: str, step: int) -> None:
+        error, self._error = self._error, None  # Its frames hold the script's objects.
+        if not self._notifier:
+            return
+        if state == RunState.FAILED:
+            code = _exit_code(error) or FAILED
+            self._notifier.end(code, describe(error) if error else "the script has left its loop")
+        else:
+            code = _exit_code(error) if isinstance(error, SystemExit) else STOPPED
+            self._notifier.end(
+                FINISHED if state == RunState.FINISHED else code, f"{state} at step {step}"
+            )
+
+    def _exit_now(self, code: int) -> NoReturn:
+        if self._notifier:
+            self._notifier.linger()
+        _exit_now(code)
 
     def end_now(self, error: BaseException) -> NoReturn:
         """End a script that has caught a stop, a restart or a failure."""
@@ -236,7 +267,7 @@ class Standalone:
         except OnwardError as failure:
             announce(str(failure))
             error = failure
-        _exit_now(_exit_code(error))
+        self._exit_now(_exit_code(error))
 
     def _at_exit(self) -> None:
         """Close the run, and see to it that the exit code is 0 only if it has finished."""
@@ -248,7 +279,7 @@ class Standalone:
         except OnwardError as error:
             if not self._crashed:
                 announce(str(error))
-                _exit_now(FAILED)
+                self._exit_now(FAILED)
         if self._crashed or not self.is_script:
             return
         if (ended_by := core.attempt.ended_by) and not isinstance(ended_by, SystemExit):
