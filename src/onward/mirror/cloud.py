@@ -40,7 +40,8 @@ class CloudBucket:
     def get(self, key: str) -> Iterator[memoryview]:
         with _translated(), _unless_absent():
             # As the network gives them: to join them would be one more copy, into fresh memory.
-            yield from map(memoryview, obstore.get(self._patient, key).stream(min_chunk_size=1))
+            for chunk in obstore.get(self._patient, key).stream(min_chunk_size=1):
+                yield memoryview(chunk)
 
     def sizes(self, folder: str) -> dict[str, int]:
         with _translated():

@@ -77,7 +77,8 @@ def calls(inbox: "queue.Queue[Message | None]", timing: Timing) -> Iterator[Mess
 
     None in the inbox means that the launch is gone.
     """
-    latest = burst = None
+    latest: Message | None = None
+    burst: Message | None = None
     first = last = called = -math.inf
     while True:
         wait = timing.due(first, last, called) - time.monotonic() if burst else None

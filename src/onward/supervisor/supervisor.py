@@ -78,7 +78,7 @@ def supervise(launch: Launch, display: Display, job: Callable[["Supervisor"], ob
             over = RunOver(error.exit_code, Failure(str(error), 0, (), exit_code=error.exit_code))
         code, summary = supervisor.conclude(over)
         stop = worker_group.stopper.stop
-        notifier.end(code, summary, stop and stop.reason)
+        notifier.end(code, summary, stop.reason if stop else None)
         if coordinator:
             coordinator.announce_end(code, summary)
         return code
