@@ -1,11 +1,12 @@
 import contextlib
 import json
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.faults.harness import Lab
+from tests.faults.harness import Lab, wait_for
 from tests.loop.workload import outcome
 
 VICTIM = Path(__file__).with_name("victim.py")
@@ -54,3 +55,24 @@ def small_disk(tmp_path):
         pytest.skip("mounting a file system needs root")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def control_group():
+    """A real memory control group of 1.5 GiB below this process's own."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    kind, own = next(((k, n) for _, k, n in lines if k == "memory"), ("", lines[-1][2]))
+    group = Path("/sys/fs/cgroup", kind, own.lstrip("/"), f"onward-test-{os.getpid()}")
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("making a control group needs root")
+    try:
+        limit = group / ("memory.limit_in_bytes" if kind else "memory.max")
+        if not limit.exists():
+            pytest.skip("this control group does not hand its memory controller down")
+        limit.write_text(str(3 << 29))
+        yield group
+    finally:
+        wait_for(lambda: not (group / "cgroup.procs").read_text())
+        group.rmdir()

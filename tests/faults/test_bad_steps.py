@@ -1,9 +1,7 @@
 """Bad steps that take a supervisor. Those that are mended in place are in tests/loop."""
 
-import os
 import signal
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -47,27 +45,6 @@ def test_holes_in_the_heap_cost_one_restart_and_no_sample(victim, undisturbed):
     assert output.count("holes in the heap") == len(events(victim.folder, "failure")) == 1
     assert not events(victim.folder, "out_of_memory")
     assert victim.outcome() == undisturbed
-
-
-@pytest.fixture
-def control_group():
-    """A real memory control group of 1.5 GiB below this process's own."""
-    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    kind, own = next(((k, n) for _, k, n in lines if k == "memory"), ("", lines[-1][2]))
-    group = Path("/sys/fs/cgroup", kind, own.lstrip("/"), f"onward-test-{os.getpid()}")
-    try:
-        group.mkdir()
-    except OSError:
-        pytest.skip("making a control group needs root")
-    try:
-        limit = group / ("memory.limit_in_bytes" if kind else "memory.max")
-        if not limit.exists():
-            pytest.skip("this control group does not hand its memory controller down")
-        limit.write_text(str(3 << 29))
-        yield group
-    finally:
-        wait_for(lambda: not (group / "cgroup.procs").read_text())
-        group.rmdir()
 
 
 @pytest.mark.slow

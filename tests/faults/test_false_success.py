@@ -71,9 +71,6 @@ def test_nothing_that_the_script_catches_drops_a_step_and_no_kill_drops_a_sample
 @pytest.mark.slow
 def test_a_bug_at_the_third_step_of_every_process_fails_with_its_traceback(lab):
     body = """
-        import time
-        if not at(0) and at(0, times=2):  # The second attempt's set-up is slow.
-            time.sleep(3.1)
         for step in run.steps(40):
             os.environ["STEPS"] = os.environ.get("STEPS", "") + "."
             assert len(os.environ["STEPS"]) < 3
@@ -81,7 +78,7 @@ def test_a_bug_at_the_third_step_of_every_process_fails_with_its_traceback(lab):
     output = lab.onward("run", "--save-every", "1step", script(lab, body)).finish(1)
 
     assert "failed at step 6 after 3 tries: AssertionError" in output
-    assert output.count("Traceback") == output.count("getting back to the loop took") == 1
+    assert output.count("Traceback") == 1
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ if step == 14 and run.rank == 0 and is_first("c"): Path("drift").touch(); {KILL}
     (lab.folder / "slow").unlink()
     output = launched.finish()
 
-    assert re.search(r"restart at step 3: .*; lost .* s; \d redone steps? matched\n", output)
+    assert re.search(r"restart at step 3: .*; lost .*; \d redone steps? matched\n", output)
     assert re.search(
         r"restart at step 7: .* s\n(.*\n)?.*since step \d: \d redone steps? matched", output
     )

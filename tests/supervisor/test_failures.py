@@ -1,6 +1,7 @@
 import pytest
 
-from onward.supervisor.failures import MOST_KILLS, Failure, following, should_restart
+from onward.protocol.messages import Forking
+from onward.supervisor.failures import MOST_KILLS, Failure, following, safe_forking, should_restart
 
 
 def failures(signatures):
@@ -57,3 +58,22 @@ def test_a_fault_that_comes_back_soon_after_each_restart_is_a_bug(steps_made, fa
         failure = Failure("", step, (step,), training=True, fault=(fault,), steps_made=made)
         last = following(last, failure)
     assert should_restart([last], 2) == restart
+
+
+@pytest.mark.parametrize(
+    ("history", "max_restarts", "forking"),
+    [
+        ("a", 2, Forking.WARM),
+        ("aa", 5, Forking.EARLY),
+        ("a", 1, Forking.EARLY),
+        ("kkk", 2, Forking.WARM),
+        ("s", 2, Forking.EARLY),
+        ("ks", 2, Forking.EARLY),
+        ("ss", 5, Forking.COLD),
+        ("s", 1, Forking.COLD),
+    ],
+)
+def test_a_template_is_given_up_once_it_may_be_at_fault(history, max_restarts, forking):
+    """k is a kill from outside, s a failure in the set-up, and a one in the loop."""
+    history = [Failure("", 0, (c,), training=c != "s", from_outside=c == "k") for c in history]
+    assert safe_forking(history, max_restarts) == forking

@@ -400,6 +400,21 @@ def test_a_loader_installs_no_second_handler_for_dead_workers():
     assert signal.getsignal(signal.SIGCHLD) is handler
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="another test may have started CUDA")
+def test_a_device_is_made_current_only_when_it_starts(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_queued_calls", queued := [])
+    torch_private.make_current_on_start(torch.device("cuda", 1))
+
+    assert len(queued) == 1 and not torch.cuda.is_initialized()
+
+
+def test_the_ways_into_a_device_and_the_default_group_are_there():
+    """`test_first_use.py` shows that every use takes one of them."""
+    assert len(torch_private.device_entry_points(torch.cuda)) == 5
+    holder, name = torch_private.default_group_property()
+    assert isinstance(vars(holder)[name], property)
+
+
 class PatchingWorkerInfo:
     def __len__(self):
         return 1

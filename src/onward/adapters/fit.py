@@ -230,6 +230,7 @@ class Fit:
     def _call(self, method: Callable[..., Any], given: Any, named: Any) -> Any:
         core, attempt = self.core, self.attempt
         self._site = self.site(*given, **named)
+        attempt.set_up.at_loop()  # The trainer's own set-up depends on the saved state.
         core.approach_loop(self._site)
         self._number = core.loops_entered
         self._look_ahead()

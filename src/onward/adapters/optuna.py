@@ -91,6 +91,8 @@ class _Process:
 class Followed(Trial):
     """One of Optuna's trials, with its place among those that the script has asked for."""
 
+    is_stored = True
+
     def __init__(self, trial: optuna.Trial) -> None:
         self.trial, self.order = trial, _Process.asked
         self.given = dict(trial.params)  # the values that the script has been told so far

@@ -250,6 +250,12 @@ class Settings:
     variables: str = _setting(
         AUTO, _auto_or_off, "auto|off", "Save the script's own variables. Default: auto."
     )
+    restart: str = _setting(
+        "warm",
+        _one_of("warm", "early", "cold"),
+        "warm|early|cold",
+        "Fork restarts from the latest safe moment (default), only from start(), or never.",
+    )
     resume_at: str = _setting(
         "step", _one_of("step", "epoch"), "step|epoch", "Where a run may go on. Default: step."
     )

@@ -56,6 +56,10 @@ class Flow:
         """
         return self._live[self.instruction(offset)]
 
+    def is_handled(self, offset: int) -> bool:
+        """Tell whether an exception here goes to a `with`, a `finally` or an `except`."""
+        return self.instruction(offset) in self._handlers
+
     def loop_slots(self, offset: int) -> list[int]:
         """Return the stack slots of the iterators that are being iterated over, outermost first."""
         index = self.instruction(offset)

@@ -71,6 +71,11 @@ def own_frames() -> list[FrameType]:
     return frames
 
 
+def has_handlers() -> bool:
+    """Tell whether an exception from this call would run any more of the user's code."""
+    return any(flow_of(frame.f_code).is_handled(frame.f_lasti) for frame in own_frames())
+
+
 def running_modules() -> list[object]:
     """Return the user's modules whose code has led to this call."""
     names = {frame.f_globals.get("__name__") for frame in own_frames()}

@@ -30,6 +30,23 @@ class Host(Protocol):
         """End the process as if this exception had reached the top of the script."""
 
 
+class SetUp:
+    """Follows the script from `start` to its first loop, for a worker that can restart from there.
+
+    This base class does nothing. In a subclass each call may return twice: in this process, and
+    later in a fork, whose attempt has another `resume_point`.
+    """
+
+    def progress(self) -> None:
+        """Hear that the script has made another part of its training."""
+
+    def before_use(self) -> None:
+        """Hear that the device and the process group are about to be used."""
+
+    def at_loop(self) -> None:
+        """Hear that a loop is about to restore the state."""
+
+
 @dataclass
 class Attempt:
     """One life of one worker: its settings, its way to the store and the other ranks, its seeds.
@@ -52,17 +69,25 @@ class Attempt:
     first_format: int  # under which the run was begun
     host: Host | None = None  # None in a notebook, whose process is not Onward's to end
     position: Position = field(default_factory=Position)
+    set_up: SetUp = field(default_factory=SetUp)
 
     def __post_init__(self) -> None:
         self.generators = Generators(self.device)
         self.set_root_seed(self.settings.seed)
         self.own_lanes = range(self.group.rank, self.settings.lanes, self.group.size)
-        # The state that the script is running up to. The core clears it on arrival.
-        self.resume_target: SnapshotFiles | None = self.resume_point.saved
         self.ended_by: BaseException | None = None  # set once it is over
         self.backlog = Backlog()  # It is worked off before any state is saved.
         self._decisions: dict[str, dict[int, list[Entry]]] = defaultdict(dict)
-        for decision in self.resume_point.decisions:
+        self.go_on_from(self.resume_point)
+
+    def go_on_from(self, point: ResumePoint) -> None:
+        """Take up what the supervisor has for this attempt, in place of what it had for another."""
+        self.resume_point = point
+        # The state that the script is running up to. The core clears it on arrival.
+        self.resume_target: SnapshotFiles | None = point.saved
+        for by_step in self._decisions.values():
+            by_step.clear()
+        for decision in point.decisions:
             self._remember(decision)
 
     @property

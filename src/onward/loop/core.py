@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from onward.loop.starting_weights import StartingWeights
 from onward.loop.state import State
 from onward.loop.stop_signals import StopSignals
 from onward.loop.unseen_training import UnseenTraining
+from onward.protocol.messages import ResumePoint
 from onward.protocol.status import FINGERPRINT, RING_SIZE, Phase
 from onward.runs.paths import BEST
 from onward.store.snapshots import SnapshotFiles
@@ -201,6 +203,7 @@ class Core:
         Entering an interrupted loop again, at the same `site`, goes back to the newest snapshot.
         """
         attempt, position = self.attempt, self.position
+        attempt.set_up.before_use()
         self.approach_loop(site)
         is_rewinding, self._has_rewound = self._has_rewound, False
         self.save_early_exit(even_if_interrupted=True)
@@ -216,6 +219,8 @@ class Core:
         self._hand_written.forget()
         self.state.note_identities(RestorePoint.LOOP)
         self._script.begin_loop(number, is_rewinding)
+        attempt.set_up.at_loop()
+        self._status.loop_at = self._status.loop_at or time.monotonic()
         if attempt.resume_target:
             saved = self.state.position_in(attempt.resume_target)
             if saved.loop > number:
@@ -621,6 +626,14 @@ class Core:
         self.snapshots.during_validation(on_all_ranks)
 
     # Resuming
+
+    def go_on_in_fork(self, point: ResumePoint) -> None:
+        """Become a later attempt, in a fork that was made before the first loop had restored."""
+        self.attempt.go_on_from(point)
+        self.own_seed.look_ahead()
+        self.skips.recall_decisions()
+        self._stop_signals.listen()
+        self.unseen_training.note_process()
 
     def finish_resume(self) -> None:
         """Check that the restored state fits, and turn logging and saving back on."""

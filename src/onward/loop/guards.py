@@ -33,7 +33,6 @@ class NonFiniteGuard:
 
     def __init__(self, attempt: Attempt, tracked: Tracked, skips: Skips) -> None:
         self._attempt, self._tracked, self._skips = attempt, tracked, skips
-        self._suspect_until = attempt.resume_point.suspect_until
         self._is_unscaled = attempt.settings.precision == "fp16"  # by hand, and not yet said
         self._skipped_updates = attempt.decisions(Event.NONFINITE_UPDATE)
 
@@ -69,7 +68,7 @@ class NonFiniteGuard:
             )
         if self._tracked.hand_written.stepped:
             self._skips.steps_left_out = 0
-        if not 0 < attempt.position.step <= self._suspect_until:
+        if not 0 < attempt.position.step <= attempt.resume_point.suspect_until:
             return
         if not (weight := next(self._tracked.nonfinite_weights(), None)):
             return
@@ -83,7 +82,7 @@ class NonFiniteGuard:
             )
         attempt.record_decision(Event.SKIPPED_STEP, step=step, weight=weight)
         announce(f"skipped: step {step}, which made {weight} non-finite")
-        raise Restart(f"step {step} has to be undone", self._suspect_until)
+        raise Restart(f"step {step} has to be undone", attempt.resume_point.suspect_until)
 
     def count_skipped_step(self) -> None:
         # What was accumulated for this step may be the very poison, and the step would clear it.
@@ -145,11 +144,14 @@ class LeakGuard:
         self._read_at = self._children_read_at = 0.0
         self._children, self._pause = 0, _SHORTEST_PAUSE
         self._on = attempt.settings.on_leak != "ignore"
-        self._earlier = attempt.resume_point.leak
         self._may_blame = True
         self._is_mapping = False  # whether large blocks are kept out of the heap
         self._first_size: int | None = None  # of the state
         self._saved_growth = 0
+
+    @property
+    def _earlier(self) -> Leak | None:
+        return self._attempt.resume_point.leak
 
     def at_safe_point(self) -> None:
         now = time.monotonic()
@@ -289,12 +291,13 @@ class _Gauge:
 
     def __init__(self, device: torch.device, cap: int | None) -> None:
         self._device, self._cap = device, cap
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if psutil.LINUX else None
+        self._statm: int | None = None  # opened in the loop, and so by the process that trains
 
     def used(self) -> dict[str, int]:
         """Return the bytes in use, by kind of memory."""
         used = {}
-        if self._statm is not None:
+        if psutil.LINUX:
+            self._statm = self._statm or os.open("/proc/self/statm", os.O_RDONLY)
             pages = [int(word) for word in os.pread(self._statm, 200, 0).split()]
             # Shared pages are left out: snapshots and mapped data sets are no leak.
             used["host"] = (pages[1] - pages[2]) * resource.getpagesize()

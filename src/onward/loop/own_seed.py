@@ -4,13 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy
+import torch
 from torch.utils.data import DataLoader
 
 from onward.format import GeneratorLibrary, Label, OwnSeedState, Part, Seed
 from onward.loop.attempt import Attempt
 from onward.loop.state import State
+from onward.tensors.devices import started_accelerator
 from onward.tensors.seed_watch import WATCH, Seeds, is_hand_picked, seed_of
-from onward.tensors.seeds import stream
+from onward.tensors.seeds import HOST, stream
 
 _LOADER_OPTIONS = ("generator", "sampler", "batch_sampler")
 # Whose generator each of `Generators.get_state` is. The last is the device's.
@@ -59,19 +61,18 @@ class OwnSeed:
         self._has_warned = False
         # By place in `Generators.get_state`: the state before `onward.start`, and after it.
         self._replaced: dict[int, tuple[Any, Any]] = {}
+        self._start_seed = 0
+        self._device_seed: int | None = None  # the script's, for a device that had yet to start
 
-    def begin_run(self, given: Seeds) -> None:
-        """Take up the seeds that were set before `onward.start`. All ranks call this together."""
+    def begin_run(self, given: Seeds, agreed: Seeds) -> None:
+        """Take up the seeds that were set before `onward.start`: here, and on rank 0."""
         attempt = self._attempt
         if attempt.resume_target:
-            saved = self._state.saved_part(attempt.resume_target, Part.OWN_SEED)
-            if saved is None:
+            if not self.look_ahead():
                 return
-            self.load_state_dict(saved)
-            self._in_epoch = {}
             self._compare(self._at_start, given)
         elif attempt.first_format > 1:
-            self._at_start = attempt.group.exchange(given, "onward.start")[0]
+            self._at_start = dict(agreed)
         else:
             return
         self._is_honoured = True
@@ -79,11 +80,24 @@ class OwnSeed:
         self._lasting = dict(self._at_start)
         self._apply()
 
+    def look_ahead(self) -> bool:
+        """Take up the saved seeds ahead of the restore, and return whether there are any."""
+        target = self._attempt.resume_target
+        if not target or (saved := self._state.saved_part(target, Part.OWN_SEED)) is None:
+            return False
+        self.load_state_dict(saved)
+        self._in_epoch = {}
+        self._apply()
+        return True
+
     def seed_at_start(self, given: Seeds) -> None:
         """Seed the global generators for the script's set-up. `given` has the script's seeds."""
-        generators = self._attempt.generators
+        # Reading a device's generator would start the device. Until then, it has only a seed.
+        generators = self._attempt.generators if started_accelerator() else HOST
+        self._device_seed = None if started_accelerator() else given.get(GeneratorLibrary.TORCH)
         before = generators.get_state()
-        generators.seed(self._attempt.seeds(Seed.START))
+        self._start_seed = self._attempt.seeds(Seed.START)
+        self._attempt.generators.seed(self._start_seed)
         self._replaced = {
             place: pair
             for place, pair in enumerate(zip(before, generators.get_state(), strict=True))
@@ -96,6 +110,12 @@ class OwnSeed:
         for place, (before, after) in self._replaced.items():
             if _is_same_state(states[place], after):
                 states[place] = before
+        if (device := self._attempt.device).type != "cpu" and self._device_seed is not None:
+            ours, its = (
+                torch.Generator(device).manual_seed(seed).get_state()
+                for seed in (self._start_seed, self._device_seed)
+            )
+            states[3:] = [its if _is_same_state(state, ours) else state for state in states[3:]]
         self._attempt.generators.set_state(states)
 
     def watch(self, in_epoch: bool = False) -> None:

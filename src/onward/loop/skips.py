@@ -32,7 +32,12 @@ class Skips:
         self._samples: dict[str, dict[str, int]] = {}  # by loader and index: how often skipped
         self._in_a_row = (-1, 0)  # the step at which samples were last skipped, and how many
         self._unreadable: dict[str, dict[int, list[int]]] = {}  # by pass and batch: the places
-        for decisions in attempt.decisions(Event.UNREADABLE_SAMPLE).values():
+        self.recall_decisions()
+
+    def recall_decisions(self) -> None:
+        """Take up which samples the journal says to leave out."""
+        self._unreadable.clear()
+        for decisions in self._attempt.decisions(Event.UNREADABLE_SAMPLE).values():
             for decision in decisions:
                 self._places(decision["pass"], decision["batch"]).append(decision["place"])
 

@@ -61,7 +61,7 @@ class Snapshots:
         self._revision = 0  # of the position in the newest snapshot
         self._snapshot_at = 0.0
         self._save_step = self._save_epoch = math.inf
-        self._last_chance = attempt.resume_point.save_at  # a step
+        self._last_chance: int | None = None  # a step
         self._began = time.monotonic()
         self._reserve: Filled | None = None  # filled but not published; see `_at_end_of_pass`
         self._pending: _Pending | None = None
@@ -74,7 +74,7 @@ class Snapshots:
         A restart does not measure the state: the launch has, and that takes as long as restoring.
         """
         self._store.began(self._position.step, 0 if is_restart else self._capture.size())
-        self._status.began = True
+        self._status.began, self._last_chance = True, self._attempt.resume_point.save_at
         self._revision, self.stopped_with = self._position.revision, None
         self._plan_next_save()
 

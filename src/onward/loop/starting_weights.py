@@ -38,7 +38,6 @@ class StartingWeights:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._paths = attempt, attempt.folder.pinned
-        self._is_new = attempt.resume_point.saved is None
         self._token = time.time_ns()  # tells this run's marks from those of an earlier one
         self._path = ""  # of the source's checkpoint
         self._fields: dict[str, Weights] = {}
@@ -52,6 +51,10 @@ class StartingWeights:
             self._open_for_resume(asked)
         elif asked:
             self._open_for_start(asked)
+
+    @property
+    def _is_new(self) -> bool:
+        return self._attempt.resume_point.saved is None
 
     def _open_for_start(self, asked: str) -> None:
         before = self._beginning if self._beginning and self._beginning.source == asked else None

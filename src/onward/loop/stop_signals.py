@@ -33,7 +33,14 @@ class StopSignals:
         self._earlier: dict[int, Any] = {}
         self._passed_over: signal.Signals | None = None  # whose handler was the script's
         self._code: int | None = None
-        self._pipe = _listen() if attempt.host and _is_main_thread() else None
+        self._pipe: tuple[int, int] | None = None
+        self.listen()
+
+    def listen(self) -> None:
+        """Get a pipe of this process's own, in place of any that a fork has inherited."""
+        for descriptor in self._pipe or ():
+            os.close(descriptor)
+        self._pipe = _listen() if self._attempt.host and _is_main_thread() else None
 
     def catch(self, on: bool) -> None:
         """Install the handlers, or put the script's own back."""

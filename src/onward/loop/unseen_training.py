@@ -47,9 +47,13 @@ class UnseenTraining:
         self._attempt, self._tracked = attempt, tracked
         self._hook: RemovableHandle | None = None
         self._steps: Counter[int] = Counter()  # by the optimizer's `id`, since the last loop
-        self._owner = (os.getpid(), threading.get_ident())
+        self.note_process()
         self._has_warned = self._has_noted = False
         self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []  # weights, and how they began
+
+    def note_process(self) -> None:
+        """Make this process and thread the ones whose steps count."""
+        self._owner = (os.getpid(), threading.get_ident())
 
     def watch(self, outside_loops: bool) -> None:
         """Begin or stop counting."""

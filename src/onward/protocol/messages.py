@@ -6,6 +6,7 @@ A launched script has one control connection for its whole life. Over it:
     supervisor -> RunInfo
     script -> StartRequest, from `onward.start`
     supervisor -> RunInfo
+    script -> ForkOffer, which says whether it can fork
     supervisor -> the socket of a new attempt, for which the script forks if it can
     script -> the exit status of that fork, and then it waits for the next socket
 
@@ -17,11 +18,15 @@ A script that leaves its loop to a library becomes a template before it is known
 A script that makes several runs sends each later `StartRequest` over the attempt's socket, and
 joins again. So does a fork for its first run, if the supervisor has moved on to a later one.
 
+An attempt may leave a late template behind. It sends `LateTemplate` over its own socket, and then
+the template's. The template sends a `Greeting`, and from then on forks as the script does.
+
 Over an attempt's socket the worker sends `Join`, receives a `ResumePoint`, and then sends the
 requests of `store_api.py`. A `Crash` may come over either. The messages are pickled, as both ends
 belong to the same launch.
 """
 
+import enum
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -53,6 +58,8 @@ REGROUP = STOPPED - 1
 STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 # The same, and then it ends.
 LAST_STACKS_SIGNAL = signal.SIGXCPU if STACKS_SIGNAL == signal.SIGUSR2 else STACKS_SIGNAL - 1
+# Makes a late template give back its memory.
+RETIRE_SIGNAL = signal.SIGALRM
 # The other signals that would end a process, but for those of a crash, from which a handler cannot
 # return. They ask for a stop too, where nothing else ignores or handles them.
 _OTHER_NAMES = "HUP QUIT ABRT USR2 ALRM STKFLT XCPU VTALRM PROF IO PWR"
@@ -75,6 +82,14 @@ def exit_code_after(stop_signal: int) -> int:
     return INTERRUPTED if stop_signal == signal.SIGINT else STOPPED
 
 
+class Forking(enum.IntEnum):
+    """How late in the script attempts may be forked. The names are the values of `--restart`."""
+
+    COLD = 0  # never
+    EARLY = 1  # from `onward.start`, or from the end of the imports
+    WARM = 2  # from the latest moment that is safe
+
+
 @dataclass(frozen=True)
 class ConfigRequest:
     """Asks for the folder, settings and config, without joining."""
@@ -82,7 +97,25 @@ class ConfigRequest:
 
 @dataclass(frozen=True)
 class ForkOffer:
-    """Says that the script waits to be forked. Until a fork starts a run, it is any program."""
+    """Says that the script waits for the socket of an attempt, and whether it can fork for it."""
+
+    cold: str | None = None  # why it cannot; empty if it has been told not to
+    starts_late: bool = False  # Until a fork starts a run, it is any program.
+
+
+@dataclass(frozen=True)
+class LateTemplate:
+    """Says that the attempt has left a template behind, or why it has not."""
+
+    obstacle: str | None
+    has_clean_up: bool = False  # whether an exception would run code that may undo the set-up
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """Names the process of a late template."""
+
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -91,7 +124,7 @@ class StartRequest:
 
     keywords: dict[str, Any]
     threads: int
-    cold: str | None  # why this process cannot be forked
+    seeds: dict[str, int]  # that the script has set so far
     place: Place = field(default_factory=Place)
     previous: str | None = None  # the `RunState` in which the script has left the run before
 
@@ -115,6 +148,7 @@ class RunInfo:
     link: Path | None = None  # as in `FolderHandle`; None on another machine than the folder's
     # Set for a run that this launch has finished. The script passes through it, and saves nothing.
     finished: "ResumePoint | None" = None
+    seeds: dict[str, int] = field(default_factory=dict)  # of rank 0's `StartRequest`
 
 
 @dataclass(frozen=True)
@@ -160,6 +194,7 @@ class ResumePoint:
     leak: Leak | None = None  # the latest of this launch
     has_moved_on: bool = False  # whether this is of another run than the template has started
     stage_end: int | None = None  # the step at which a fork's workers save and end
+    forking: Forking = Forking.WARM  # at the latest, after the failures so far
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class WorkerStatus(ctypes.Structure):
 
     The fields have five uses:
 
-    - `stop` is a request to the worker, and the only field that it acts on.
+    - `stop` and `forking` are orders to the worker, and the only fields that it acts on.
     - `heartbeat` to `is_passing` are for monitoring only: the watchdog, the progress line,
       `run.json`, the wait after a stop, and telling how and where an attempt has ended.
     - `knows_dir` decides whether the attempt can go on after the run folder has been moved.
@@ -41,12 +41,14 @@ class WorkerStatus(ctypes.Structure):
       memory, the supervisor journals them as a decision to split it.
     - `varies` to `ring` are for `SelfCheck`, which compares redone steps with the attempt before.
 
-    The worker writes all but `stop` for others to read. What it computes must not depend on them.
+    The worker writes the rest for others to read. What it computes must not depend on them.
     """
 
     _fields_ = (
         ("stop", ctypes.c_int64),  # the exit code to stop with; anyone may set it
+        ("forking", ctypes.c_int64),  # a `Forking`
         ("heartbeat", ctypes.c_int64),  # rises with each sign of life
+        ("loop_at", ctypes.c_double),  # when the first loop was entered, by `time.monotonic`
         ("began", ctypes.c_int64),  # whether the state is loaded and the training has begun
         ("phase", ctypes.c_int64),
         ("waiting", ctypes.c_int64),  # for the step's batch
@@ -121,9 +123,16 @@ class WorkerStatus(ctypes.Structure):
         return data[overwritten * size :], end
 
     def clear(self) -> None:
-        """Forget an attempt. A request to stop stays."""
+        """Forget an attempt. The orders stay."""
+        self.put_back(bytes(len(self.copy())))
+
+    def copy(self) -> bytes:
+        """Return what the worker has written, but for the fingerprints."""
         start = WorkerStatus.heartbeat.offset
-        ctypes.memset(ctypes.addressof(self) + start, 0, WorkerStatus.ring.offset - start)
+        return ctypes.string_at(ctypes.addressof(self) + start, WorkerStatus.ring.offset - start)
+
+    def put_back(self, copy: bytes) -> None:
+        ctypes.memmove(ctypes.addressof(self) + WorkerStatus.heartbeat.offset, copy, len(copy))
 
 
 def shared_file(size: int = 0) -> int:

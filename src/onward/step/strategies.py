@@ -7,6 +7,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -63,12 +64,13 @@ class Strategy:
 class _Distributed(Strategy):
     """Sums the gradients that neither DDP nor FSDP2 has summed."""
 
-    def __init__(self, core: Core) -> None:
-        super().__init__(core)
-        attempt = core.attempt
+    @cached_property
+    def _adder(self) -> OrderedSum:
+        """Made at the first use, as it needs the device and the process group."""
+        attempt = self._attempt
         # A GPU's bits vary anyway, unless they are asked not to. Format 1 always kept the order.
         is_exact = attempt.device.type == "cpu" or attempt.settings.deterministic
-        self._adder = OrderedSum(attempt.device, is_exact or attempt.first_format == 1)
+        return OrderedSum(attempt.device, is_exact or attempt.first_format == 1)
 
     def _sum_afterwards(self, parameters: list[torch.Tensor]) -> None:
         """Add up gradients with no help from DDP. A rank may lack any of them."""
@@ -120,10 +122,13 @@ class Replicated(_Distributed):
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
-        self._traffic = Traffic(self._adder, self._unguarded)
         self._replicas: list[Replica] = []
         # By the identities of some parameters: the replicas whose weights all got a gradient.
         self._complete: dict[tuple[int, ...], list[Replica]] = {}
+
+    @cached_property
+    def _traffic(self) -> Traffic:
+        return Traffic(self._adder, self._unguarded)
 
     def wrap(self, module: nn.Module, options: dict[str, Any]) -> nn.Module:
         module.to(self._attempt.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onward.format import FailedBy
-from onward.protocol.messages import Leak
+from onward.protocol.messages import Forking, Leak
 
 # So many kills in a row that get no further are no accident: something lies in wait for the run.
 MOST_KILLS = 30
@@ -128,15 +128,19 @@ def pause_before_restart(history: Sequence[Failure]) -> float:
     return _DEVICE_PAUSES[min(repeats_without_progress(history), len(_DEVICE_PAUSES)) - 1]
 
 
-def must_restart_cold(failure: Failure | None, history: Sequence[Failure]) -> bool:
-    """Decide whether to launch the program anew even if it could fork. `failure` is None at first.
+def safe_forking(history: Sequence[Failure], max_restarts: int) -> Forking:
+    """Decide how late the attempt after the last failure in `history` may be forked.
 
-    If a fork did not even reach the loop, the process that it came from may be at fault.
+    The template may be at fault if a failure repeats, or if a fork does not even reach the loop. So
+    each such failure goes further back, and the last try does not depend on what may have failed.
     """
-    if failure is None:
-        return True
-    is_early = not failure.training and failure.kind is not FailureKind.MACHINE_LOST
-    return is_early and not failure.from_outside and len(history) > 1
+    last, is_last = history[-1], is_last_try(history, max_restarts)
+    if last.from_outside or last.planned:
+        return Forking.WARM
+    if last.training:
+        return Forking.EARLY if is_last or repeats_without_progress(history) > 1 else Forking.WARM
+    is_second = len(history) > 1 and not (history[-2].training or history[-2].from_outside)
+    return Forking.COLD if is_last or is_second else Forking.EARLY
 
 
 def still_relevant(history: Sequence[Failure], resumed_at: int) -> list[Failure]:

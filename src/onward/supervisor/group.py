@@ -15,10 +15,11 @@ from pathlib import Path
 from onward.config.settings import Settings
 from onward.config.units import format_duration
 from onward.errors import INTERRUPTED, STOPPED, printable_lines
-from onward.protocol.messages import REGROUP, ConfigRequest, ForkOffer, Join, StartRequest
+from onward.protocol.messages import REGROUP, ConfigRequest, Forking, ForkOffer, Join, StartRequest
 from onward.protocol.status import Phase, shared_file
 from onward.protocol.store_api import Began
 from onward.protocol.target import split_target
+from onward.store.free_memory import available_memory
 from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.diagnosis import Ending, outcome_of
 from onward.supervisor.failures import AttemptOutcome, Failure, MemoryEvidence
@@ -35,6 +36,7 @@ from onward.supervisor.worker import Events, Exit, Worker
 # Seconds to look for the rank that failed first, when one has only lost its connection.
 ROOT_CAUSE_WAIT = 2.0
 _TICK = 0.1  # seconds between looks at the workers, if nothing is heard from them
+_SHARE_FOR_WEIGHING = 0.01  # of the time, as it takes a while to measure a large template
 _OWN_PORT = re.compile(rb"""MASTER_PORT["']\] *=[^=]|tcp://""")
 # Seconds for which a killed worker is waited for: before the state is put on disk, in all after a
 # stop, and in all otherwise.
@@ -86,7 +88,7 @@ class WorkerGroup:
     decided here.
 
     The workers' reader threads put what they hear on one queue, and only the main thread acts on
-    it. Between attempts, no process runs but those that wait in `onward.start` to fork.
+    it. Between attempts, no process runs but the templates, which wait to fork.
     """
 
     def __init__(self, display: Display) -> None:
@@ -95,6 +97,7 @@ class WorkerGroup:
         self._has_warned_of_cold = False
         self._watchdog = Watchdog()
         self._memory = MemoryWatch()
+        self._weigh_templates_at = 0.0
         self.rank_layout = RankLayout(1, 1)
         self._peers = Peers()
         self._script_settings: Settings | None = None  # if they ask for other processes
@@ -176,11 +179,14 @@ class WorkerGroup:
         gpus = gpu_environment(self.settings(open_run))
         # A script may have read its rank from the environment before the point of the fork.
         is_same = rank_layout.ranks == self.rank_layout.ranks and gpus == self._gpus
+        cold = cold or _latest_fork(open_run) == Forking.COLD
         warm = is_same and not cold and all(worker.is_warm for worker in self.workers)
         if not warm:
             self.end_programs()
             self._resize(rank_layout.local_size)
         self.rank_layout, self._gpus = rank_layout, gpus
+        self._limit_forking(open_run)
+        self._choose_templates()
         self._holds_old_dir = False
         self._done.clear()
         self._start_requests.clear()
@@ -193,12 +199,39 @@ class WorkerGroup:
         self._open_logs(open_run)
         for local_rank, worker in enumerate(self.workers):
             if warm:
-                worker.open_attempt(open_run.store)
+                worker.restart(open_run.store)
                 continue
             variables = open_run.environment() | gpus | rank_layout.environment(local_rank)
             if rank_layout.local_size > 1 and not program.uses_onward:  # as under torchrun
                 variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
             worker.launch(program, variables)
+
+    def _limit_forking(self, open_run: RunView) -> None:
+        """Tell the workers how late they may fork, and free the templates that are later."""
+        forking = _latest_fork(open_run)
+        for worker in self.workers:
+            worker.status.forking = forking
+            if forking < Forking.WARM:
+                worker.retire_template()
+
+    def _choose_templates(self) -> None:
+        """Keep the late templates only if all ranks can go on from theirs.
+
+        A rank that repeated its set-up alone might rewrite files that the others are reading.
+        """
+        is_alone = self.rank_layout.size == 1
+        if self._holds_old_dir or not all(w.is_set_up_intact(is_alone) for w in self.workers):
+            for worker in self.workers:
+                worker.retire_template()
+
+    def _free_templates_if_memory_is_short(self) -> None:
+        if (now := time.monotonic()) < self._weigh_templates_at:
+            return
+        self._weigh_templates_at, free = now + _TICK, available_memory() // len(self.workers)
+        if any(w.template and w.template.is_too_large(free) for w in self.workers):
+            for worker in self.workers:
+                worker.retire_template("memory is too short to keep a copy of the set-up")
+        self._weigh_templates_at += (time.monotonic() - now) / _SHARE_FOR_WEIGHING
 
     def _open_logs(self, open_run: RunView) -> None:
         for worker in self.workers:
@@ -302,7 +335,10 @@ class WorkerGroup:
                 raise _WrongLayout
             self._start_requests[worker] = message
         elif isinstance(message, ForkOffer):
-            worker.accept_offer(open_run.store)
+            if message.cold and not self._has_warned_of_cold:
+                self._has_warned_of_cold = True
+                self.say(f"restarts will be cold, and so slower: {message.cold}")
+            worker.accept_offer(message, open_run.store)
         elif isinstance(message, ConfigRequest):
             worker.answer_control(open_run.preview())
         elif isinstance(message, Join):
@@ -320,17 +356,18 @@ class WorkerGroup:
         first = self._start_requests.get(self.workers[0], first)
         for worker in self._running():
             start_request = replace(
-                self._start_requests[worker], place=first.place, previous=first.previous
+                self._start_requests[worker],
+                seeds=first.seeds,
+                place=first.place,
+                previous=first.previous,
             )
             if not (run_info := open_run.run_info(start_request, self.rank_layout.size)):
                 return
             del self._start_requests[worker]
             observer.tick()  # before the status page is cleared for another run
             self._open_logs(open_run)
-            if start_request.cold and not self._has_warned_of_cold:
-                self._has_warned_of_cold = True
-                self.say(f"restarts will be cold, and so slower: {start_request.cold}")
-            worker.answer_start(start_request, run_info, open_run.store)
+            self._limit_forking(open_run)
+            worker.answer_start(run_info, open_run.store)
 
     def _tick(self, open_run: RunView) -> Ending | None:
         """Look out for what sends no message: a stop, a failure elsewhere, or a hang."""
@@ -338,6 +375,7 @@ class WorkerGroup:
         if self._must_restart_for_move(open_run):
             return Ending(self.workers[0], None)
         self._memory.tick()
+        self._free_templates_if_memory_is_short()
         if self.stopper.poll(open_run) and self.stopper.is_past_waiting(open_run.settings.grace):
             return Ending(self.workers[0], None)
         if self._peers.tick() and self._events.empty():
@@ -445,6 +483,12 @@ class WorkerGroup:
                 self._display.write(2, b"onward: the last output was not read; it is in logs/\n")
                 self._display.wait(_TICK)
                 return
+
+
+def _latest_fork(open_run: RunView) -> Forking:
+    settings = open_run.settings
+    of_use = Forking.WARM if settings.max_restarts else Forking.EARLY
+    return min(Forking[settings.restart.upper()], open_run.forking, of_use)
 
 
 class SingleMachine:

@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Protocol
 from onward.config.settings import Settings
 from onward.errors import OnwardError, UsageError
 from onward.format import Event, Fixed, RunState
-from onward.protocol.messages import FIRST_RUN_VARIABLE, Leak, ResumePoint, RunInfo, StartRequest
+from onward.protocol.messages import (
+    FIRST_RUN_VARIABLE,
+    Forking,
+    Leak,
+    ResumePoint,
+    RunInfo,
+    StartRequest,
+)
 from onward.protocol.status import WorkerStatus
 from onward.protocol.status_writer import StatusWriter
 from onward.protocol.store_api import Store
@@ -55,6 +62,10 @@ class RunView(Protocol):
     @property
     def has_lost_lease(self) -> bool:
         """Whether another launch has taken over the run's mirror."""
+
+    @property
+    def forking(self) -> Forking:
+        """How late this attempt may be forked, whatever the settings allow."""
 
     @property
     def moves(self) -> int:
@@ -132,6 +143,7 @@ class OpenRun:
         self.save_at: int | None = None  # as in `ResumePoint`
         self.leak: Leak | None = None  # as in `ResumePoint`
         self.spread: SnapshotFiles | None = None  # as in `SnapshotStore.newest`
+        self.safe_forking = Forking.WARM  # as far as the failures tell
         self.full_size = 0  # the ranks of all machines, with those that are away
         self.settled_run_info: RunInfo | None = None  # once the script has called `start`
         self._announced: Path | None = None
@@ -205,6 +217,11 @@ class OpenRun:
         return bool(self.mirror and self.mirror.lost)
 
     @property
+    def forking(self) -> Forking:
+        # A late template is in the midst of the script's first run.
+        return min(self.safe_forking, Forking.EARLY if self.has_moved_on else Forking.WARM)
+
+    @property
     def moves(self) -> int:
         return self.folder.moves
 
@@ -251,6 +268,7 @@ class OpenRun:
                 leak=self.leak,
                 has_moved_on=self.has_moved_on,
                 stage_end=self.folder.stage_end,
+                forking=self.forking,
             )
         return self._resume_point
 
@@ -307,7 +325,9 @@ class OpenRun:
         if self.notifier:
             self.notifier.follow(folder)
         self.settled_run_info = replace(
-            self.current_run_info(), threads=folder.record.fixed[Fixed.THREADS]
+            self.current_run_info(),
+            threads=folder.record.fixed[Fixed.THREADS],
+            seeds=start_request.seeds,
         )
         return self.settled_run_info
 

@@ -12,6 +12,7 @@ from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, STOPPED, OnwardError
 from onward.format import Event, RunState
 from onward.notify.notifier import Notifier
+from onward.protocol.messages import Forking
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.snapshots import Poisoned, SnapshotFiles
@@ -23,9 +24,9 @@ from onward.supervisor.failures import (
     FailureKind,
     following,
     is_last_try,
-    must_restart_cold,
     pause_before_restart,
     repeats_without_progress,
+    safe_forking,
     should_restart,
     still_relevant,
 )
@@ -101,6 +102,7 @@ class Supervisor:
         self._machines = coordinator or self._single_machine
         self._began_at = time.monotonic()
         self._restarts = 0
+        self._forking_that_starts = Forking.WARM  # Any later one has failed before the loop.
         self._has_trained = False  # in an attempt that has failed since
         self.has_faulty_device = False  # The run has stopped for that, and could go on elsewhere.
         self._reporter = RestartReporter(worker_group, open_run)
@@ -135,7 +137,7 @@ class Supervisor:
         try:
             self.open_run.begin_stage()
             while True:
-                outcome = self._attempt(task, failure, must_restart_cold(failure, history))
+                outcome = self._attempt(task, failure, cold=failure is None)
                 while outcome.done is not None and self.open_run.next_stage():
                     outcome = self._attempt(task, None, cold=True)
                 if outcome.done is not None:
@@ -208,6 +210,7 @@ class Supervisor:
         self.open_run.leak = failure.leak or self.open_run.leak
         is_last = failure.training and is_last_try(history, self.folder.settings.max_restarts)
         self.open_run.save_at = failure.step if is_last and not failure.planned else None
+        self._limit_forking(failure, history)
         if failure.kill and not (failure.from_outside or failure.planned) and failure.training:
             self.open_run.store.keep_one_slot()  # Memory has run out, and no split will help.
         saved = self.open_run.refresh_resume_point().saved
@@ -216,6 +219,14 @@ class Supervisor:
             notifier.restarted(self._cause(failure), failure.step if failure.training else None)
         self._reporter.restarting(failure, self._cause(failure), saved)
         return saved
+
+    def _limit_forking(self, failure: Failure, history: Sequence[Failure]) -> None:
+        if failure.kind is FailureKind.MACHINE_LOST:
+            return
+        forking = safe_forking(history, self.folder.settings.max_restarts)
+        self.open_run.safe_forking = forking = min(forking, self._forking_that_starts)
+        if not failure.training:
+            self._forking_that_starts = forking
 
     def _pause(self, seconds: float) -> None:
         """Wait before a restart, but not beyond a request to stop."""

@@ -6,14 +6,13 @@ import fcntl
 import os
 import queue
 import signal
-import socket
-import struct
 import subprocess
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Mapping
 from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import send_handle
-from typing import Any, NamedTuple
+from multiprocessing.reduction import recv_handle
+from typing import NamedTuple
 
 import psutil
 
@@ -21,7 +20,9 @@ from onward.errors import UsageError
 from onward.protocol.messages import (
     VARIABLE,
     Crash,
+    ForkOffer,
     Join,
+    LateTemplate,
     ResumePoint,
     RunEnded,
     RunInfo,
@@ -30,12 +31,14 @@ from onward.protocol.messages import (
 from onward.protocol.status import WorkerStatus, shared_file
 from onward.protocol.store_api import Began, OneWayRequest, Store, StoreRequest, dispatch
 from onward.runs.paths import SCRATCH_VARIABLE
+from onward.supervisor.channel import Channel
 from onward.supervisor.output import Relay
 from onward.supervisor.reaper import DeadMansSwitch, OrphanReaper
 from onward.supervisor.task import Program
+from onward.supervisor.template import Template
 
-# Seconds to wait for a program that is killed between attempts, and for one to take a message.
-_PATIENCE = 30
+_PATIENCE = 30  # seconds, for a program that is killed between attempts
+_POLL = 0.002  # seconds between looks at processes that are dying
 _LAST_CHANCE = 1  # seconds, for one that has been waited for already
 
 
@@ -53,8 +56,9 @@ Events = queue.SimpleQueue[tuple["Worker", object] | None]
 class Worker:
     """One rank as the supervisor sees it: its processes, connections and status page.
 
-    A script that can fork stays behind in `onward.start` as a template, and each attempt is a child
-    of it. Any other program is itself the attempt. A worker is in one of four states:
+    A script that can fork stays behind in `onward.start` as the early template, and each attempt is
+    a child of that, or of a late `Template` that an attempt has left. Any other program is itself
+    the attempt. A worker is in one of four states:
 
     - Idle: no process. `launch` starts the program.
     - Launched: the program runs, with a control channel. A script sends its `StartRequest` there,
@@ -64,7 +68,7 @@ class Worker:
     - Warm: `end_attempt` has killed the fork, and the template waits for the next `open_attempt`.
       Without a template, `end_attempt` leads to idle, as `end_program` always does.
 
-    A script that has sent a `ForkOffer` *starts late*: each fork sends its own `StartRequest`, if
+    A script with a library's trainer *starts late*: each fork sends its own `StartRequest`, if
     it comes to a trainer. One that has not is ended with its template, like any other program.
 
     No call waits without a bound. A process that is stuck in a driver outlives SIGKILL, and is left
@@ -81,15 +85,20 @@ class Worker:
         fcntl.fcntl(self._stack_file, fcntl.F_SETFL, os.O_APPEND)
         self.status = WorkerStatus.open(self._status_file)
         self._process: subprocess.Popen[bytes] | None = None
-        self._control: _Channel | None = None  # the launched program's
-        self._channel: _Channel | None = None  # the current attempt's
+        self._control: Channel | None = None  # the launched program's
+        self._channel: Channel | None = None  # the current attempt's
         self._fork_ended = threading.Event()
+        self._exit_code = 0  # of the last fork
+        self._templates: list[Template] = []  # late ones; all but the last are retired
+        self.obstacle: str | None = None  # why there is no later template
         self._program_switch, self._fork_switch = DeadMansSwitch(), DeadMansSwitch()
         self.can_fork = self.starts_late = self.may_fit = self._uses_onward = False
+        self.was_forked = False  # whether this attempt has been spared a launch
         self._forget_attempt()
 
     def _forget_attempt(self) -> None:
         self.pid: int | None = None  # of the process that has joined
+        self.joined_at = 0.0
         self.crash: Crash | None = None
         self.run_state: str | None = None  # as in `RunEnded`
         self._asks_in_attempt = False  # whether its `StartRequest` came over the attempt's socket
@@ -121,7 +130,7 @@ class Worker:
         """Start the program anew, in place of any that runs."""
         self.end_program()
         self._forget_attempt()
-        self._uses_onward, self.starts_late = program.uses_onward, False
+        self._uses_onward, self.starts_late, self.was_forked = program.uses_onward, False, False
         self.may_fit = program.may_fit
         ours, theirs = Pipe()
         descriptors = (theirs.fileno(), self._status_file, self._stack_file)
@@ -148,7 +157,7 @@ class Worker:
             theirs.close()
         self._program_switch.aim_at(process.pid)
         self._reaper.guard(process.pid)
-        self._control = _Channel(ours, self._on_control)
+        self._control = Channel(ours, self._on_control)
         self._waiter = threading.Thread(target=self._wait_for, args=(process,), daemon=True)
         self._waiter.start()
 
@@ -163,23 +172,28 @@ class Worker:
         if isinstance(message, Crash):
             self.crash = message
         elif isinstance(message, int):
-            self._events.put((self, Exit(message)))
-            self._fork_ended.set()
+            self._on_fork_ended(message)
         else:
             self._events.put((self, message))
+
+    def _on_fork_ended(self, code: int) -> None:
+        self._exit_code = code
+        self._events.put((self, Exit(code)))
+        self._fork_ended.set()
 
     def answer_control(self, answer: object) -> None:
         """Answer a `ConfigRequest`."""
         assert self._control
         self._control.send(answer)
 
-    def accept_offer(self, store: Store) -> None:
-        """Answer a `ForkOffer`."""
-        self.can_fork = self.starts_late = self.may_fit = True
+    def accept_offer(self, offer: ForkOffer, store: Store) -> None:
+        """Answer a `ForkOffer` with the first attempt."""
+        self.can_fork, self.starts_late = offer.cold is None, offer.starts_late
+        self.may_fit |= offer.starts_late
         self.open_attempt(store)
 
-    def answer_start(self, request: StartRequest, run_info: RunInfo, store: Store) -> None:
-        """Let the script go on from `onward.start`, in a new attempt unless it is in one."""
+    def answer_start(self, run_info: RunInfo, store: Store) -> None:
+        """Answer a `StartRequest`. Unless that came from an attempt, a `ForkOffer` follows."""
         if self._asks_in_attempt:
             assert self._channel
             self._asks_in_attempt, self._store = False, store
@@ -187,30 +201,68 @@ class Worker:
             self.status.is_passing = run_info.finished is not None
             self._channel.send(run_info)
         else:
-            self.can_fork = not request.cold
             self.answer_control(run_info)
-            self.open_attempt(store)
+
+    def restart(self, store: Store) -> None:
+        """Fork the next attempt."""
+        self.was_forked = True
+        self.open_attempt(store)
 
     def open_attempt(self, store: Store) -> None:
-        """Hand the script the socket of a new attempt. A warm one forks on receiving it."""
-        assert self._control and self._process
+        """Hand the socket of a new attempt to the latest template, or to a script that has none."""
+        assert self._control
         if self._channel:  # A shell script has run a second Python script.
             self._channel.close()
         self._forget_attempt()
         self._fork_ended.clear()
         ours, theirs = Pipe()
         self._store = store
-        self._channel = _Channel(ours, lambda message: self._on_attempt(message, ours))
-        with theirs, contextlib.suppress(OSError):  # If it has died, its exit is on the way.
-            send_handle(self._control.connection, theirs.fileno(), self._process.pid)
+        self._channel = Channel(ours, lambda message: self._on_attempt(message, ours))
+        if template := self.template:
+            template.fork(theirs)
+        else:
+            self.obstacle = None
+            self._control.hand_over(theirs)
+
+    @property
+    def template(self) -> Template | None:
+        """The late template that the next attempt can be forked from."""
+        return next((each for each in self._templates[-1:] if each.is_usable), None)
+
+    def _take_template(self, offer: LateTemplate, connection: Connection) -> None:
+        self.obstacle = offer.obstacle
+        if not offer.obstacle:
+            own = Connection(recv_handle(connection))
+            self.retire_template()
+            self._templates.append(Template(own, offer, self._on_fork_ended))
+
+    def retire_template(self, why: str | None = None) -> None:
+        """Free the late template, so that the next attempt is forked from the early one."""
+        if template := self.template:
+            template.retire()
+            self.obstacle = why or self.obstacle
+
+    def is_set_up_intact(self, is_alone: bool) -> bool:
+        """Tell whether the attempt has ended without running code that may undo its set-up.
+
+        Such code, which may remove a temporary folder, lies after the loop, in exit handlers, and
+        in a `with` or `finally` around the loop. Ranks run the last when they lose one another.
+        """
+        if not self.template or (self.status.began and not self.status.in_loop):
+            return False
+        if self.template.offer.has_clean_up and (self.crash or not is_alone):
+            return False
+        return bool(self.crash) or self._exit_code < 0
 
     def _on_attempt(self, message: object, connection: Connection) -> None:
         """Take a message of the attempt. This runs on the channel's thread, so it may block."""
         if isinstance(message, Crash):
             self.crash = message
         elif isinstance(message, Join):
-            self.pid = message.pid
+            self.pid, self.joined_at = message.pid, time.monotonic()
             self._events.put((self, message))
+        elif isinstance(message, LateTemplate):
+            self._take_template(message, connection)
         elif isinstance(message, RunEnded):
             self.run_state = message.state
         elif isinstance(message, StartRequest):
@@ -269,7 +321,21 @@ class Worker:
             _signal_group(self.pid, signal.SIGKILL)
 
     def wait_for_death(self, timeout: float) -> bool:
-        """Wait for what `kill_attempt` has killed, and return whether it is gone."""
+        """Wait for what `kill_attempt` has killed, and return whether it is gone.
+
+        Loader workers count too: a GPU's memory is freed only once the last of them has ended.
+        """
+        deadline = time.monotonic() + timeout
+        if not self._wait_for_main_process(timeout):
+            return False
+        group = self.pid if self.can_fork else self._process and self._process.pid
+        while group and _has_live_process(group):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL)
+        return True
+
+    def _wait_for_main_process(self, timeout: float) -> bool:
         if not self._process:
             return True
         if not self.is_warm:
@@ -287,6 +353,7 @@ class Worker:
             self.end_program(_PATIENCE if is_gone else _LAST_CHANCE)
         elif self._channel:
             self._close_channel()
+            self._close_templates(keep=self.template)
             self._reaper.release(self.pid or 0)
         self.relay.flush()
 
@@ -299,7 +366,14 @@ class Worker:
             self._reaper.release(self._process.pid)
             self._reaper.release(self.pid or 0)
         self._close_channel()
+        self._close_templates(keep=None)
         self._process, self._control, self.can_fork = None, None, False
+
+    def _close_templates(self, keep: Template | None) -> None:
+        for template in self._templates:
+            if template is not keep:
+                template.close()
+        self._templates = [keep] if keep else []
 
     def _close_channel(self) -> None:
         if self._channel:
@@ -314,36 +388,19 @@ class Worker:
         os.close(self._stack_file)
 
 
-class _Channel:
-    """A connection with a thread that reads it."""
-
-    def __init__(self, connection: Connection, handle: Callable[[Any], None]) -> None:
-        self.connection = connection
-        with socket.socket(fileno=os.dup(connection.fileno())) as end:
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _PATIENCE, 0))
-        self._reader = threading.Thread(target=self._read, args=(handle,), daemon=True)
-        self._reader.start()
-
-    def _read(self, handle: Callable[[Any], None]) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                handle(self.connection.recv())
-
-    def send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # If the worker has died, its exit is on the way.
-            self.connection.send(message)
-
-    def hang_up(self) -> None:
-        """End the connection, even if a stray process holds the other end."""
-        end = socket.socket(fileno=os.dup(self.connection.fileno()))
-        with end, contextlib.suppress(OSError):
-            end.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        """Close after reading what has arrived."""
-        self.hang_up()
-        self._reader.join()
-        self.connection.close()
+def _has_live_process(group: int) -> bool:
+    """Tell whether a process of this group may still hold a file, as a zombie does not."""
+    try:
+        os.killpg(group, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group:
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    return True
+    return False
 
 
 def _signal_group(group: int, number: int) -> None:

@@ -14,6 +14,11 @@ from onward.tensors import torch_private
 
 def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
     """Make the device current. This starts an accelerator, so no fork may follow."""
+    return make_current(find_device(name, local_rank, ranks))
+
+
+def find_device(name: str, local_rank: int, ranks: int) -> torch.device:
+    """Return the device that `--device` stands for, without starting it."""
     kind, _, number = name.partition(":")
     if kind == AUTO:
         kind = next((k for k, m in torch_private.device_modules() if m.is_available()), "cpu")
@@ -36,7 +41,7 @@ def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
             f"This process needs {kind}:{index}, but torch {torch.__version__} finds {found}. "
             "Choose another device or fewer processes, or use --device cpu."
         )
-    return make_current(torch.device(kind, index))
+    return torch.device(kind, index)
 
 
 def make_current(device: torch.device) -> torch.device:

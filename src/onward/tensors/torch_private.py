@@ -10,6 +10,7 @@ Onward also patches torch, in these ways only:
 - `patch_worker_info` writes `dataset` and `seed` into a loader worker's frozen `WorkerInfo`.
 - `mark_stepped` and `set_last_rates` write an optimizer's and a scheduler's own bookkeeping.
 - `ITERATOR_FACTORY` is replaced on the loaders of another library's trainer, for one fit.
+- `FirstUse` wraps the `device_entry_points` and the `default_group_property` until one is used.
 - `Replica`, a subclass of DDP, replaces its `MODULE_CONTENTS` with those of the module inside.
 """
 
@@ -17,6 +18,7 @@ import bisect
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.process import BaseProcess
 from operator import attrgetter, methodcaller
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -48,6 +50,31 @@ def device_modules() -> list[tuple[str, Any]]:
 def is_in_bad_fork() -> bool:
     """Tell whether this process was forked after its accelerator had started, and so lacks it."""
     return any(getattr(module, "_is_in_bad_fork", bool)() for _, module in device_modules())
+
+
+def device_entry_points(module: ModuleType) -> list[tuple[ModuleType, str]]:
+    """List the functions of which any use of a device calls one, such as those of `torch.cuda`.
+
+    Those for its memory's statistics do not start the device, but fail unless it has been.
+    """
+    names = {
+        module: ["_lazy_init"],
+        getattr(module, "random", None): ["_lazy_init"],
+        getattr(module, "memory", None): ["_lazy_init", "_get_device_index", "is_initialized"],
+    }
+    return [(part, name) for part in names if part for name in names[part] if name in vars(part)]
+
+
+def make_current_on_start(device: torch.device) -> None:
+    """Have a device made current as it starts, before the seeds that torch has held back for it."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "_lazy_call"):
+        module._lazy_call(lambda: module.set_device(device.index))
+
+
+def default_group_property() -> tuple[type, str]:
+    """Return the class and the name of the property that all uses of the default group read."""
+    return torch.distributed.distributed_c10d._World, "default_pg"
 
 
 # Tensors.

@@ -45,7 +45,7 @@ class SupervisorConnection:
         self.status = WorkerStatus.open(status)
         self.booted = False  # whether `boot` runs the script, and so sees how it ends
         self.config: Config | None = None  # what `boot` gave to the script's function
-        self.is_fork = False  # whether a template has forked this attempt before `start`
+        self.is_fork = False  # whether a template has forked this attempt
         self.core: Core | None = None
         self.trials: list[Trial] = []  # that the run lies in
         self.is_later_run = False  # whether the script has made another before it
@@ -62,8 +62,9 @@ class SupervisorConnection:
         """Whether this is the worker itself, and no process that the script has forked."""
         return os.getpid() == self._pid
 
-    def move_to(self, connection: Connection) -> None:
-        self.connection, self._pid = connection, os.getpid()
+    def note_fork(self) -> None:
+        """Make this process the worker, in place of the template that it was forked from."""
+        self._pid, self.is_fork = os.getpid(), True
 
     def ask(self, message: object) -> Any:
         self.connection.send(message)

@@ -1,23 +1,33 @@
-"""Warm restarts. The script's process waits at `onward.start`, and each attempt is its fork."""
+"""Templates: processes that wait at some point of the script, and fork an attempt when asked.
+
+The *early* template is the launched process itself, which stays behind in `onward.start`. A *late*
+one is a copy that an attempt leaves behind on its way to the loop. The attempt goes on as the same
+process, so a run that nothing disturbs never depends on that copy.
+"""
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import os
 import random
-import select
 import signal
 import stat
 import sys
-import threading
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-
-import torch
+from typing import NoReturn
 
 from onward.importing import import_quickly
-from onward.tensors import openmp, torch_private
-from onward.worker.frameworks import Framework, frameworks
+from onward.protocol.messages import RETIRE_SIGNAL, Greeting
+from onward.worker.fork_obstacles import (
+    Mapping,
+    obstacle_by_trial,
+    obstacle_to_any_fork,
+    open_files,
+)
+from onward.worker.frameworks import Framework
 
 # Building an optimizer or a loader imports these, which takes longer than all else in a restart.
 _PRELOADED = (
@@ -27,72 +37,138 @@ _PRELOADED = (
     "multiprocessing.synchronize",
     "multiprocessing.resource_sharer",
 )
-_PROBE_SECONDS = 5
+_SEMAPHORE_SIZE = 32  # bytes
+# What a retired template becomes: it gives back its memory, and still reports its fork's end.
+_WAITER = """\
+import os, sys
+from multiprocessing.connection import Connection
+pid, descriptor = map(int, sys.argv[1:])
+code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+try: Connection(descriptor).send(code)
+except OSError: pass
+"""
 
 
-def obstacle(early: str) -> str | None:
-    """Say why a fork of this process would not work. `early` says before what, and the remedy."""
-    if sys.platform != "linux":
-        return "forking is only safe on Linux"
-    for framework in frameworks():
-        if used := framework.fork_obstacle():
-            return f"the script uses {used} {early}"
-    if names := [t.name for t in threading.enumerate() if t is not threading.current_thread()]:
-        return f"the script starts the thread {names[0]!r} {early}"
-    openmp.end_threads()
-    if not _fork_can_compute():
-        return f"torch no longer works in a fork, after something that the script does {early}"
-    return None
+class Inheritance:
+    """What each fork must find as the template had it, and would not by itself.
 
+    Forks share the offsets of open files, and semaphores, which a killed one may have held.
+    """
 
-def _fork_can_compute() -> bool:
-    """Try a fork, since a thread pool or a driver that will hang there does not show otherwise."""
-    reader, writer = os.pipe()
-    if not (pid := os.fork()):
-        try:
-            torch.ones(1 << 17).sum()
-            if not torch_private.is_in_bad_fork():
-                os.write(writer, b"!")
-        finally:
-            os._exit(0)
-    os.close(writer)
-    works = bool(select.select([reader], [], [], _PROBE_SECONDS)[0] and os.read(reader, 1))
-    os.close(reader)
-    os.kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
-    return works
+    def __init__(self, semaphores: Iterable[Mapping] = ()) -> None:
+        self._offsets = _read_offsets()
+        self._locks = {s.address: ctypes.string_at(s.address, _SEMAPHORE_SIZE) for s in semaphores}
+        self._draws = random.getstate()  # Python seeds it anew in a fork.
 
-
-def fork_attempts(supervisor: Connection, framework: Framework) -> Connection:
-    """Fork whenever the supervisor asks. This returns only in a fork, with its own connection."""
-    for name in _PRELOADED:
-        import_quickly(name)
-    with contextlib.suppress(ImportError):  # The attempt will be the one to say so.
-        import_quickly(framework.slow_import)
-    offsets, draws = _read_offsets(), random.getstate()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            descriptor = recv_handle(supervisor)
-            for number, offset in offsets.items():
+    def put_back(self) -> None:
+        for number, offset in self._offsets.items():
+            with contextlib.suppress(OSError):  # The template has closed one of Onward's own.
                 os.lseek(number, offset, os.SEEK_SET)
-            if not (pid := os.fork()):
-                supervisor.close()
-                random.setstate(draws)  # Python has seeded it anew.
-                return Connection(descriptor)
-            os.close(descriptor)
-            supervisor.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    os._exit(0)
+        for address, value in self._locks.items():
+            ctypes.memmove(address, value, _SEMAPHORE_SIZE)
+        random.setstate(self._draws)
 
 
 def _read_offsets() -> dict[int, int]:
-    """Note the offsets of open files. Forks share them, so each attempt needs them put back."""
     offsets = {}
-    for number in map(int, os.listdir("/proc/self/fd")):
+    for number, _ in open_files():
         with contextlib.suppress(OSError):
             is_read = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
             if number > 2 and is_read and stat.S_ISREG(os.fstat(number).st_mode):
                 offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
     return offsets
+
+
+def prepare_early_template(framework: Framework) -> str | None:
+    """Import what every attempt would, and say why this process cannot be forked, if so."""
+    if sys.platform != "linux":
+        return "forking is only safe on Linux"
+    for name in _PRELOADED:
+        import_quickly(name)
+    with contextlib.suppress(ImportError):  # The attempt will be the one to say so.
+        import_quickly(framework.slow_import)
+    obstacle = obstacle_to_any_fork() or obstacle_by_trial()
+    return obstacle and f"the script {obstacle} {framework.early}"
+
+
+def become_early_template(supervisor: Connection) -> None:
+    """Fork whenever the supervisor asks. This returns only in a fork, connected as an attempt."""
+    _flush_output()
+    gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
+    _fork_attempts(supervisor, Inheritance(), _wait)
+
+
+def leave_late_template(
+    supervisor: Connection, own: Connection, inheritance: Inheritance, let_go: Callable[[], None]
+) -> bool:
+    """Leave a copy of this process behind as a template. Returns True in each of its forks.
+
+    The copy talks to the supervisor over `own`, and first calls `let_go` to free what it has no
+    use for. It is no child of this process, so the script does not see it. It joins the early
+    template's process group, so as to outlive the attempt and to end with the program.
+    """
+    _flush_output()
+    # It takes none: the script's handlers are for the attempt.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if pid := os.fork():
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+            return False
+        try:
+            os.setpgid(0, os.getsid(0))
+            if os.fork():
+                os._exit(0)
+            take_over(supervisor, os.dup(own.fileno()))
+            own.close()
+            let_go()
+            supervisor.send(Greeting(os.getpid()))
+            _fork_attempts(supervisor, inheritance, lambda pid: _wait_or_retire(pid, supervisor))
+        except BaseException:
+            os._exit(1)  # It must never go on with the script.
+        return True
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def take_over(supervisor: Connection, descriptor: int) -> None:
+    """Put another socket behind a connection, for all who hold that object."""
+    os.dup2(descriptor, supervisor.fileno(), inheritable=False)
+    os.close(descriptor)
+
+
+def _fork_attempts(
+    supervisor: Connection, inheritance: Inheritance, wait: Callable[[int], int]
+) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            descriptor = recv_handle(supervisor)
+            if not (pid := os.fork()):
+                take_over(supervisor, descriptor)
+                inheritance.put_back()
+                return
+            os.close(descriptor)
+            supervisor.send(wait(pid))
+    os._exit(0)
+
+
+def _wait(pid: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _wait_or_retire(pid: int, supervisor: Connection) -> int:
+    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if signal.sigwait({signal.SIGCHLD, RETIRE_SIGNAL}) == RETIRE_SIGNAL:
+            _retire(pid, supervisor.fileno())
+    return _wait(pid)
+
+
+def _retire(pid: int, descriptor: int) -> NoReturn:
+    os.set_inheritable(descriptor, True)
+    os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _WAITER, str(pid), str(descriptor)])
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()

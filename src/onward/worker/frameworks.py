@@ -10,7 +10,12 @@ from onward.config.tree import Config
 from onward.loop.core import Core
 from onward.protocol.messages import RankInfo
 from onward.tensors import torch_private
-from onward.tensors.devices import choose_device, make_deterministic, started_accelerator
+from onward.tensors.devices import (
+    find_device,
+    make_current,
+    make_deterministic,
+    started_accelerator,
+)
 from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
 from onward.tensors.memory import apply_cap
 from onward.worker.run import Run
@@ -45,14 +50,23 @@ class Framework:
         self, settings: Settings, rank_info: RankInfo, supervised: bool
     ) -> tuple[torch.device, Group]:
         """Choose the device, and join the other ranks."""
+        device = make_current(self.find_device(settings, rank_info))
+        return device, self.join_ranks(settings, rank_info, device, supervised)
+
+    def find_device(self, settings: Settings, rank_info: RankInfo) -> torch.device:
+        """Do the part of `set_up` after which the process can still be forked."""
         if settings.deterministic:
             make_deterministic()
-        device = choose_device(settings.device, rank_info.local_rank, rank_info.size)
-        if rank_info.size == 1 and settings.strategy != "fsdp":
-            return device, Group()
+        return find_device(settings.device, rank_info.local_rank, rank_info.size)
+
+    def join_ranks(
+        self, settings: Settings, rank_info: RankInfo, device: torch.device, supervised: bool
+    ) -> Group:
+        if not needs_group(settings, rank_info):
+            return Group()
         backend = choose_backend(settings.backend, device, settings.strategy == "fsdp")
         rank, size, address = rank_info.rank, rank_info.size, rank_info.address
-        return device, DistributedGroup(rank, size, address, backend, supervised, rank_info.key)
+        return DistributedGroup(rank, size, address, backend, supervised, rank_info.key)
 
     def prepare(self, core: Core, threads: int) -> None:
         """Apply the thread count and the memory cap, and add the framework's own state."""
@@ -62,6 +76,10 @@ class Framework:
 
     def make_run(self, core: Core, config: Config) -> Run:
         return Run(core, config)
+
+
+def needs_group(settings: Settings, rank_info: RankInfo) -> bool:
+    return rank_info.size > 1 or settings.strategy == "fsdp"
 
 
 def frameworks() -> Iterator[Framework]:

@@ -89,6 +89,8 @@ class Run:
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"run.prepare takes a torch module, not a {type(module).__name__}.")
         core, inner = self._core, unwrap(module)
+        core.attempt.set_up.before_use()
+        core.attempt.set_up.progress()
         if inner not in core.tracked.prepared:
             if core.scope == Scope.OUTSIDE and not core.interrupted:
                 core.state.script.release()
@@ -103,6 +105,7 @@ class Run:
 
     def track(self, **objects: object) -> None:
         """Save these objects with every snapshot, and restore them in place."""
+        self._core.attempt.set_up.progress()
         for given in objects.items():
             for name, value in members_of(*given).items():
                 self._core.tracked.add(name, value)
@@ -131,6 +134,7 @@ class Run:
         **dataloader_options: Any,
     ) -> Loader:
         """Make a loader that resumes in mid-pass, from a data set or a `DataLoader`."""
+        self._core.attempt.set_up.progress()
         spec = make_spec(source, batch_size, shuffle, cost, dataloader_options)
         state = self._loaders.add(name, training, self._spec(spec))
         if training:

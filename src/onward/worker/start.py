@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from onward.config.layers import load_saved
-from onward.config.settings import Settings, tidy
+from onward.config.settings import TORCH, Settings, tidy
 from onward.errors import UsageError, announce
 from onward.format import Fixed, JobKind, Seed
 from onward.introspect.cells import Cell, running_cell
@@ -25,6 +25,7 @@ from onward.loop.attempt import Attempt
 from onward.loop.core import Core
 from onward.protocol.messages import (
     PROBE_VARIABLE,
+    Forking,
     ForkOffer,
     Join,
     RankInfo,
@@ -44,6 +45,7 @@ from onward.tensors.seed_watch import WATCH, Seeds
 from onward.worker import fork
 from onward.worker.connection import SupervisorConnection, supervisor_connection
 from onward.worker.frameworks import Framework, framework_for
+from onward.worker.late_templates import late_templates
 from onward.worker.run import Run, core_of
 from onward.worker.stage_end import StageEnd
 from onward.worker.standalone import (
@@ -83,7 +85,7 @@ class _Process:
 def start(**settings: Any) -> Run:
     """Begin or continue a run. The keywords are the options of `onward run`, which beat them.
 
-    Call it early: under the supervisor, each restart goes on from this call. While the run is
+    Call it early: under the supervisor, no restart goes back beyond this call. While the run is
     unfinished, another call returns it. After that, each call starts a run of its own.
     """
     if (
@@ -147,19 +149,22 @@ def _hand_over(run: Run, keywords: dict[str, Any], trials: list[Trial]) -> Run:
 
 def fork_early(supervisor: SupervisorConnection, framework: Framework) -> None:
     """Become the template now, if that is safe, in a script that may start a run much later."""
-    if fork.obstacle(framework.early):
+    if supervisor.status.forking == Forking.COLD or fork.prepare_early_template(framework):
         return
     analyse_ahead()
     handlers = supervisor.handle_stop_signals()
-    supervisor.connection.send(ForkOffer())
-    supervisor.move_to(fork.fork_attempts(supervisor.connection, framework))
-    supervisor.is_fork = True
+    supervisor.connection.send(ForkOffer(starts_late=True))
+    fork.become_early_template(supervisor.connection)
+    supervisor.note_fork()
     for number, handler in handlers.items():
         signal.signal(number, handler or signal.SIG_DFL)
+    if late_templates(supervisor).is_wanted:
+        late_templates(supervisor).watch_libraries()
 
 
 def start_for(supervisor: SupervisorConnection, framework: Framework, **keywords: Any) -> Run:
     """Begin or continue the run of a script that does not call `start` itself."""
+    late_templates(supervisor).at_loop()
     trials = current_trials()
     return _hand_over(_join(supervisor, keywords, {}, trials, framework), keywords, trials)
 
@@ -199,13 +204,16 @@ def _join(
 ) -> Run:
     """Become the template, unless there is one already, and return in each attempt."""
     earlier, place = supervisor.core, next_place(trials, _Process.started)
-    request = StartRequest(keywords, torch.get_num_threads(), None, place)
+    request = StartRequest(keywords, torch.get_num_threads(), seeds, place)
+    templates = late_templates(supervisor)
+    templates.close()
     if earlier:
         request = replace(request, previous=_leave(supervisor, earlier))
         run_info = supervisor.ask(request)
         point = supervisor.ask(Join(os.getpid()))
     else:
         run_info, point = _join_first(supervisor, request, framework)
+    is_own_loop = not framework
     settings, framework = run_info.settings, framework or framework_for(run_info.settings)
     store: Store = StoreClient(supervisor.connection)
     if run_info.finished:
@@ -213,7 +221,11 @@ def _join(
         store = NonZeroRankStore(lambda event, facts: None)
     elif point.rank_info.rank:
         store = NonZeroRankStore(store.log_event, store.shards)
-    device, group = framework.set_up(settings, point.rank_info, supervised=True)
+    may_fork_later = is_own_loop and framework.name == TORCH and supervisor.is_fork and not earlier
+    if may_fork_later := may_fork_later and templates.is_wanted:
+        device, group = templates.put_off_set_up(framework, settings, point.rank_info)
+    else:
+        device, group = framework.set_up(settings, point.rank_info, supervised=True)
     if earlier and earlier.attempt.group.size > 1:
         group = earlier.attempt.group  # It is the one to end the process group.
     supervisor.trials = trials
@@ -223,30 +235,25 @@ def _join(
         folder, settings, device, store, status, point, True, group, first_format, supervisor
     )
     with in_launch_folder(trials):  # `--weights` may be a relative path.
-        supervisor.core = _make_core(attempt, framework, run_info.threads, seeds)
+        supervisor.core = _make_core(attempt, framework, run_info.threads, seeds, run_info.seeds)
     config = run_info.config if supervisor.config is None else supervisor.config
-    return framework.make_run(supervisor.core, config)
+    run = framework.make_run(supervisor.core, config)
+    if may_fork_later:
+        attempt.set_up = templates
+        templates.begin(supervisor.core)
+    return run
 
 
 def _join_first(
     supervisor: SupervisorConnection, request: StartRequest, framework: Framework | None
 ) -> tuple[RunInfo, ResumePoint]:
     """Ask for the script's first run. Unless this is a fork already, attempts begin in here."""
-    cold = None if supervisor.booted else "the script is run by another command"
-    if supervisor.booted and not supervisor.is_fork:
-        cold = fork.obstacle((framework or Framework).early)
-    run_info = supervisor.ask(replace(request, cold=cold))
+    run_info = supervisor.ask(request)
     supervisor.handle_stop_signals()
-    if cold:
-        supervisor.move_to(Connection(recv_handle(supervisor.connection)))
-    elif not supervisor.is_fork:
-        if run_info.settings.variables == "auto":
-            analyse_ahead()
-        framework = framework or framework_for(run_info.settings)
-        supervisor.move_to(fork.fork_attempts(supervisor.connection, framework))
-
+    if not supervisor.is_fork:
+        _fork_if_possible(supervisor, run_info.settings, framework)
     point = supervisor.ask(Join(os.getpid()))
-    if not cold:
+    if supervisor.is_fork:
         os.setpgid(0, 0)  # So that this attempt and its loader workers can be ended together.
     if not supervisor.booted:
         sys.excepthook = lambda kind, error, trace: supervisor.crash(error)
@@ -254,6 +261,26 @@ def _join_first(
     if point.has_moved_on:
         run_info, point = supervisor.ask(request), supervisor.ask(Join(os.getpid()))
     return run_info, point
+
+
+def _fork_if_possible(
+    supervisor: SupervisorConnection, settings: Settings, framework: Framework | None
+) -> None:
+    """Get the socket of an attempt: in a fork that is made for it, or else in this process."""
+    if supervisor.status.forking == Forking.COLD:
+        cold: str | None = ""
+    elif not supervisor.booted:
+        cold = "the script is run by another command"
+    else:
+        cold = fork.prepare_early_template(framework or framework_for(settings))
+    if cold is None and settings.variables == "auto":
+        analyse_ahead()
+    supervisor.connection.send(ForkOffer(cold))
+    if cold is not None:
+        supervisor.connection = Connection(recv_handle(supervisor.connection))
+        return
+    fork.become_early_template(supervisor.connection)
+    supervisor.note_fork()
 
 
 def _leave(supervisor: SupervisorConnection, core: Core) -> str:
@@ -325,7 +352,8 @@ def _open_here(launch: Launch, keywords: dict[str, Any], seeds: Seeds, trials: l
         standalone if standalone.is_script else None,
     )
     try:
-        core = _make_core(attempt, framework, run_info.threads, seeds)
+        agreed = group.exchange(seeds, "onward.start")[0]
+        core = _make_core(attempt, framework, run_info.threads, seeds, agreed)
     except BaseException:
         end_current_run()
         raise
@@ -333,10 +361,13 @@ def _open_here(launch: Launch, keywords: dict[str, Any], seeds: Seeds, trials: l
     return framework.make_run(core, run_info.config)
 
 
-def _make_core(attempt: Attempt, framework: Framework, threads: int, seeds: Seeds) -> Core:
+def _make_core(
+    attempt: Attempt, framework: Framework, threads: int, seeds: Seeds, agreed: Seeds
+) -> Core:
+    """Make the core. `seeds` are those that the script has set here, and `agreed` rank 0's."""
     core = Core(attempt)
     if framework.seeds_script:
-        core.own_seed.begin_run(seeds)
+        core.own_seed.begin_run(seeds, agreed)
     framework.prepare(core, threads)
     if framework.seeds_script:
         core.own_seed.seed_at_start(seeds)

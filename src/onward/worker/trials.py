@@ -27,6 +27,8 @@ class Outcome(enum.Enum):
 class Trial:
     """One call of the script's function by Hydra or Optuna. Adapters override this."""
 
+    is_stored = False  # whether its library keeps a record of it, which a fork would find moved on
+
     def describe(self) -> Place:
         """Return what makes this trial itself, whichever launch runs it."""
         return Place()

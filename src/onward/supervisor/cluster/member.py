@@ -13,7 +13,7 @@ from typing import TypeVar
 from onward.config.settings import Settings, flag
 from onward.config.tree import changes
 from onward.errors import OnwardError, UsageError
-from onward.protocol.messages import ResumePoint, RunInfo, StartRequest
+from onward.protocol.messages import Forking, ResumePoint, RunInfo, StartRequest
 from onward.protocol.store_api import NonZeroRankStore
 from onward.runs.journal import DECISIONS
 from onward.runs.launch import Launch
@@ -343,6 +343,10 @@ class RemoteRun:
         if point.saved and self.files:
             return replace(point, saved=replace(point.saved, files=self.files))
         return point
+
+    @property
+    def forking(self) -> Forking:
+        return self._assignment.resume_point.forking
 
     def preview(self) -> RunInfo:
         return self._for_here(self._assignment.preview, self._own)

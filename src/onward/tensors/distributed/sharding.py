@@ -48,11 +48,15 @@ class Sharder:
     """Shards modules and tensors over all ranks, by rows."""
 
     def __init__(self, device: torch.device) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-
         self._device = device
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        self._mesh = init_device_mesh(device.type, (self.ranks,))
+
+    @functools.cached_property
+    def _mesh(self) -> Any:
+        """Made at the first use, as it starts the device and the process group."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        return init_device_mesh(self._device.type, (self.ranks,))
 
     def shard(self, module: nn.Module, narrow: torch.dtype | None, **options: Any) -> None:
         """Shard a module so that one block is whole at a time. `blocks=` overrules `_blocks`.

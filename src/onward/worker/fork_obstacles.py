@@ -1,0 +1,155 @@
+"""Finds what would not work in a fork of this process. Each function names the first such thing.
+
+The answers complete the words "the script".
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import select
+import signal
+import stat
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+
+from onward.tensors import openmp, torch_private
+from onward.worker.frameworks import frameworks
+
+_PROBE_SECONDS = 5
+_DRIVER = "libcuda.so.1"
+_NOT_INITIALISED = 3  # what the driver answers until `cuInit` has been called
+_TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
+# Threads whose libraries do without them in a fork.
+_HARMLESS_THREADS = ("jemalloc_bg_thd",)
+
+
+class Mapping(NamedTuple):
+    """Writable memory that a fork would share with its parent, instead of getting a copy."""
+
+    address: int
+    file: str
+
+    @property
+    def is_semaphore(self) -> bool:
+        """Whether it is a lock of `multiprocessing`'s, which no stranger can open."""
+        return self.file.startswith("/dev/shm/sem.") and self.file.endswith("(deleted)")
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What this process has of the kernel's at one moment, and a fork cannot have a copy of."""
+
+    files: frozenset[tuple[int, str]]  # descriptors, each with what it refers to
+    mappings: frozenset[Mapping]
+    threads: frozenset[str]
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(frozenset(open_files()), frozenset(_mappings()), frozenset(_threads()))
+
+
+def open_files() -> list[tuple[int, str]]:
+    """List the open descriptors, each with what it refers to."""
+    files = []
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # That of the listing itself is closed by now.
+            files.append((int(number), os.readlink(f"/proc/self/fd/{number}")))
+    return files
+
+
+def _mappings() -> list[Mapping]:
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    shared = (line.split(maxsplit=5) for line in lines if " rw-s " in line)
+    return [Mapping(int(words[0].partition("-")[0], 16), words[-1]) for words in shared]
+
+
+def _threads() -> list[str]:
+    return os.listdir("/proc/self/task")
+
+
+def obstacle_to_any_fork() -> str | None:
+    """Name a driver or a thread that a fork would be without."""
+    for framework in frameworks():
+        if used := framework.fork_obstacle():
+            return f"uses {used}"
+    if is_driver_started():
+        return "starts the CUDA driver, as some imports and any backward pass do,"
+    _end_progress_monitors()
+    if names := [t.name for t in threading.enumerate() if t is not threading.current_thread()]:
+        return f"starts the thread {names[0]!r}"
+    openmp.end_threads()
+    return None
+
+
+def is_driver_started() -> bool:
+    """Tell whether anything has started CUDA's driver. Torch knows only of its own calls."""
+    try:
+        driver = ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALISED)
+
+
+def _end_progress_monitors() -> None:
+    """End the thread that tqdm leaves behind after any bar. Its next bar starts another."""
+    monitor = getattr(sys.modules.get("tqdm"), "TMonitor", ())
+    for thread in threading.enumerate():
+        if isinstance(thread, monitor):
+            thread.exit()
+
+
+def obstacle_by_trial() -> str | None:
+    """Try a fork, since a thread pool or a driver that will hang there does not show otherwise."""
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            torch.ones(1 << 17).sum()
+            if not torch_private.is_in_bad_fork():
+                os.write(writer, b"!")
+        finally:
+            os._exit(0)
+    os.close(writer)
+    works = bool(select.select([reader], [], [], _PROBE_SECONDS)[0] and os.read(reader, 1))
+    os.close(reader)
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    return None if works else "does something after which torch no longer works in a fork,"
+
+
+def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
+    """Name something that the set-up has made, and that each attempt needs one of its own of."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return "starts a child process"
+    if any(signal.getitimer(timer)[0] for timer in _TIMERS):
+        return "sets a timer"
+    for number, name in sorted(now.files - before.files):
+        mode = os.fstat(number).st_mode
+        if stat.S_ISCHR(mode) or stat.S_ISDIR(mode):  # such as /dev/urandom; they hold no state
+            continue
+        if not stat.S_ISREG(mode) or name.startswith("/proc/") or not name.startswith("/"):
+            return "opens a socket" if stat.S_ISSOCK(mode) else f"opens {name}"
+        if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+            return f"opens {name} for writing"
+    for mapping in sorted(now.mappings - before.mappings):
+        if not mapping.is_semaphore:
+            return f"maps {mapping.file} as shared memory"
+    return None
+
+
+def obstacle_in_libraries(before: Holdings) -> str | None:
+    """Name a thread that Python does not know of.
+
+    Call it just after a fork, which makes the libraries that are ready for one end their threads.
+    """
+    for thread in set(_threads()) - before.threads:
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/self/task/{thread}/comm").read_text().strip() not in _HARMLESS_THREADS:
+                return "has a library start threads"
+    return None
