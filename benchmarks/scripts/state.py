@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -11,90 +12,171 @@ from pathlib import Path
 import numpy
 import torch
 
-ROUNDS = 3
-loop, mebibytes, tensors = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+SAMPLES = 7
+SAVES, RESTORES = 2 + SAMPLES, 1 + SAMPLES  # The first of each are to warm up.
+PATIENCE = 120  # seconds
+side, turns, tensors, mebibytes = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
+other = "peers" if side == "onward" else "onward"
+
+
+def wait_for(path):
+    deadline = time.monotonic() + PATIENCE
+    while not path.exists():
+        assert time.monotonic() < deadline and not (turns / f"ended-{other}").exists(), path
+        time.sleep(0.002)
+
+
+def begin_turn(number):
+    """Wait until the other side is idle. Onward goes first, once the peers are set up."""
+    wait_for(turns / f"{other}-{number - (side == 'onward')}")
+
+
+def end_turn(number):
+    time.sleep(0.3)  # for what goes on in the background, such as freeing the files before
+    (turns / f"{side}-{number}").touch()
+
+
+def report(number=None, **facts):
+    if number is None or number in range(SAVES - SAMPLES, SAVES) or number > SAVES:
+        print(json.dumps(facts), flush=True)
+
+
+def report_memory():
+    report(resting=True)
+    wait_for(turns / f"measured-{side}")
 
 
 def build():
-    return torch.nn.ParameterList(torch.ones((mebibytes << 18) // tensors) for _ in range(tensors))
+    model = torch.nn.ParameterList(torch.ones(mebibytes << 18) for _ in range(tensors))
+    return model, torch.optim.AdamW(model.parameters())
 
 
-def report(**facts):
-    print(json.dumps(facts), flush=True)
+def first_step(model, optimizer):
+    for weight in model:
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        weight.grad = None
 
 
-def timed(work):
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+def large_tensors(model, optimizer):
+    moments = [value for state in optimizer.state.values() for value in state.values()]
+    return [tensor.detach() for tensor in (*model, *moments) if tensor.dim()]
+
+
+def report_restore(number, began, model, optimizer):
+    restored = time.perf_counter()
+    state = large_tensors(model, optimizer)
+    for tensor in state:
+        tensor.add_(1)
+    assert len(state) == 3 * tensors
+    report(number, restore=restored - began, written=time.perf_counter() - began)
 
 
 def on_onward():
     import onward
 
-    run = onward.start(keep=1)
-    run.track(model=run.prepare(build()))
+    run = onward.start(keep=1, save_every="1h")
+    model, optimizer = build()
+    run.track(model=model, optimizer=optimizer)
     # In the middle of an epoch, a resume restores the state twice.
-    train = run.loader(range(2 * ROUNDS + 4), 1)
-    last = time.perf_counter()
+    train = run.loader(range(SAVES + RESTORES + 2), 1)
+    # A restart may fork at the loop's entry. The clock is in the environment, which is no state.
+    os.register_at_fork(after_in_child=start_clock)
+    start_clock()
     for _ in run.epochs(1):
         for _ in train:
-            gap, step = time.perf_counter() - last, run.step
-            is_back = Path(f"killed-{step}").exists()
-            while step and not (run.dir / f"checkpoints/step-{step:09}").exists():
-                time.sleep(0.002)
-            if is_back:
-                report(restore=gap)
-            elif 2 < step <= 2 + ROUNDS:  # Both slots have been used by now.
-                report(pause=gap, durable=time.perf_counter() - last)
-            if step == 2 + ROUNDS:
-                report(resting=True)
-                time.sleep(1)
-            if step > 3 + ROUNDS and not is_back:
-                Path(f"killed-{step}").touch()
-                os.kill(os.getpid(), signal.SIGKILL)
-            time.sleep(0.5)  # for the pruning of the checkpoint before
+            began, step = float(os.environ["BEGAN"]), run.step
+            paused = time.perf_counter()
+            if step == 0:
+                first_step(model, optimizer)
+            elif Path(f"killed-{step}").exists():
+                report_restore(step - 1, began, model, optimizer)
+            else:
+                wait_for(run.dir / f"checkpoints/step-{step:09}")
+                if step <= SAVES:
+                    report(step - 1, pause=paused - began, durable=time.perf_counter() - began)
+                else:
+                    Path(f"killed-{step}").touch()
+                    time.sleep(0.3)  # as in `end_turn`
+                    os.kill(os.getpid(), signal.SIGKILL)
+            if step == SAVES:
+                report_memory()
+            if step:
+                end_turn(step - 1)
+            if step == SAVES + RESTORES:
+                wait_for(turns / f"ended-{other}")
+                return
+            begin_turn(step)
             run.save()
-            last = time.perf_counter()
+            start_clock()
+
+
+def start_clock():
+    os.environ["BEGAN"] = repr(time.perf_counter())
 
 
 def peers():
-    model = build()
-    torch.optim.SGD(model.parameters())  # A training script has imported what this does.
-    report(resting=True)
-    time.sleep(1)
-    state = model.state_dict()
-    sources = [tensor.numpy() for tensor in state.values()]
-    targets = [numpy.ones_like(source) for source in sources]
-
-    def save():
-        with open("state.pt", "wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-
-    for _ in range(ROUNDS):
-        Path("state.pt").unlink(missing_ok=True)
-        report(copy=timed(lambda: list(map(numpy.copyto, targets, sources))), durable=timed(save))
-        report(restore=timed(lambda: torch.load("state.pt")))
-    staged(state)
-
-
-def staged(state):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
     warnings.simplefilter("ignore")
-    # The stager keeps its buffers. Pinning them, or staging on a stream, would need a GPU.
+    model, optimizer = build()
+    first_step(model, optimizer)
+    report_memory()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    sources = [tensor.numpy() for tensor in large_tensors(model, optimizer)]
+    targets = [numpy.ones_like(source) for source in sources]
+    # It keeps its buffers. Pinning them needs a GPU, and only a writing process needs them shared.
     options = StagingOptions(
-        use_pinned_memory=False, use_async_staging=False, use_non_blocking_copy=False
+        use_pinned_memory=False,
+        use_shared_memory=False,
+        use_async_staging=True,
+        use_non_blocking_copy=False,
     )
     stager = DefaultStager(options)
-    for _ in range(ROUNDS + 1):
+    end_turn(-1)
+    for number in range(SAVES):
+        begin_turn(number)
         began = time.perf_counter()
-        future = dcp.async_save(state, checkpoint_id="dcp", async_stager=stager, no_dist=True)
-        report(pause=time.perf_counter() - began)
-        future.result()
+        for target, source in zip(targets, sources, strict=True):
+            numpy.copyto(target, source)
+        report(number, copy=time.perf_counter() - began)
+
+        began, times = time.perf_counter(), {}
+        saving = dcp.async_save(state, checkpoint_id="dcp", async_stager=stager, no_dist=True)
+        times["dcp returned"] = time.perf_counter() - began
+        saving.staging_completion.result()
+        times["dcp staged"] = time.perf_counter() - began
+        saving.upload_completion.result()
+        times["dcp durable"] = time.perf_counter() - began
+        report(number, **times)
+
+        began = time.perf_counter()
+        with open("new.pt", "wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        report(number, durable=time.perf_counter() - began)
+        os.replace("new.pt", "state.pt")
+        shutil.rmtree("dcp")
+        end_turn(number)
+    stager.close()
+    for number in range(SAVES, SAVES + RESTORES):
+        begin_turn(number)
+        if not os.fork():
+            load(number)
+        assert os.wait()[1] == 0
+        end_turn(number)
 
 
-on_onward() if loop == "onward" else peers()
+def load(number):
+    model, optimizer = build()
+    began = time.perf_counter()
+    state = torch.load("state.pt", mmap=True)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    report_restore(number, began, model, optimizer)
+    os._exit(0)
+
+
+on_onward() if side == "onward" else peers()
