@@ -116,6 +116,7 @@ class Event:
     # For `--mirror`.
     FETCHED: Final = "fetched"
     MIRRORED: Final = "mirrored"
+    OWN_CHECKPOINTS: Final = "own_checkpoints"  # a trainer's files, which it may read again
     MIRROR_FAILED: Final = "mirror_failed"
     MIRROR_RESTORED: Final = "mirror_restored"
     RECOVERED: Final = "recovered"

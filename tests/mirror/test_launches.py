@@ -11,6 +11,7 @@ import pytest
 from onward.errors import UsageError
 from onward.mirror.connect import folder_of, open_bucket
 from onward.mirror.lease import parse_head
+from tests.adapters.trials import lay_out
 from tests.faults.harness import events, read_lines, wait_for
 from tests.faults.s3_server import KEY, SECRET
 
@@ -245,3 +246,32 @@ def test_a_script_goes_on_to_the_same_bits_and_is_read_through_its_url(lab, s3_u
     run = start(weights=s3_url)
     model = run.prepare(torch.nn.Sequential(torch.nn.Linear(4, 8)))
     assert torch.equal(model[0].weight, weights["0.weight"])
+
+
+BEST_AT_END = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+BEST_AT_END |= {"load_best_model_at_end": True}
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("script", "options", "pattern"),
+    [
+        ("with_lightning.py", {}, "*.ckpt"),
+        ("with_transformers.py", {"arguments": BEST_AT_END}, "checkpoint-*/model.safetensors"),
+    ],
+)
+def test_a_trainers_best_checkpoint_comes_back(lab, folder_url, script, options, pattern):
+    home = lab.folder / "home"
+
+    def launch():
+        lay_out(home, script, options)
+        words = ["-m", "onward", "run", "--mirror", folder_url, "train.py"]
+        output = lab.launch("env", "-C", home, sys.executable, *words, HF_HUB_OFFLINE="1").finish()
+        return output, {path: path.read_bytes() for path in home.rglob(pattern)}
+
+    _, before = launch()
+    shutil.rmtree(home)
+
+    output, after = launch()
+
+    assert "fetched the run" in output and after and after.items() <= before.items()

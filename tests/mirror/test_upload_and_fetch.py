@@ -386,6 +386,32 @@ def test_a_programs_checkpoints_come_back_whole_with_their_dates(machine, url):
         machine("c", pattern="elsewhere/*")
 
 
+def test_a_trainers_best_checkpoints_go_with_the_state_and_no_other_file_is_written(
+    machine, url, tmp_path
+):
+    first, out = machine("a", keep=1), tmp_path / "out"
+    names = ["checkpoint-1/model.bin", "checkpoint-2/model.bin", "checkpoint-9/model.bin", "x.py"]
+    for name in names:
+        (out / name).parent.mkdir(exist_ok=True, parents=True)
+        (out / name).write_text(name)
+    for step, loop, best in [
+        (1, 0, "checkpoint-1"),
+        (2, 0, "checkpoint-2"),
+        (3, 1, "checkpoint-9"),
+    ]:
+        first.folder.journal.write("own_checkpoints", loop=loop, paths=[str(out / best)])
+        first.save(step)
+        first.uploader.upload(with_older=False)
+    index = first.uploader.index
+    planted = {str(out / "x.py"): {".": index.files["run.json"]}}
+    first.uploader._commit(replace(index, program=index.program | planted))
+    shutil.rmtree(out)
+
+    machine("b")
+
+    assert sorted(file.read_text() for file in out.rglob("*.*")) == names[1:3]
+
+
 def test_an_index_cannot_lead_out_of_the_run_folder(machine):
     first = machine("a")
     first.upload()

@@ -13,7 +13,7 @@ from onward.adapters.patches import Patches
 from onward.adapters.reading import Reading
 from onward.config.settings import Settings, flag
 from onward.errors import OnwardError, announce
-from onward.format import FitKey, Part
+from onward.format import Event, FitKey, Part
 from onward.loop.core import Core, EndReason, Scope
 from onward.protocol.messages import RankInfo
 from onward.protocol.status import Phase
@@ -108,6 +108,7 @@ class Fit:
         self.batches = 0  # that the trainer has used in this epoch
         self.result: Any = None
         self._own_checkpoint: list[Any] | None = None
+        self._named_files: list[str] = []  # to the mirror
         self._label: str | None = None  # of the epoch's pass, once that has begun
         self._top: dict[str, Any] | None = None
         self._buckets = Buckets(None, 1)
@@ -166,6 +167,10 @@ class Fit:
 
     def set_trainer_state(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def files_to_read_again(self) -> list[Any]:
+        """Return the paths of the trainer's own checkpoints that it may load, such as its best."""
+        return []
 
     def batches_ahead(self) -> int:
         """Return how many batches the trainer fetches before it needs them."""
@@ -393,7 +398,18 @@ class Fit:
         for device, draws in zip(self.devices(), moment[FitKey.GENERATORS], strict=False):
             Generators(device).set_state(draws)
 
+    def _name_files_to_mirror(self) -> None:
+        """Journal the files that this state refers to, as an empty machine would lack them."""
+        attempt = self.attempt
+        if attempt.settings.mirror and attempt.group.is_rank_zero and not attempt.is_resuming:
+            named = (str(path) for path in self.files_to_read_again() if path)
+            paths = sorted({os.path.abspath(path) for path in named if "://" not in path})
+            if paths != self._named_files:
+                self._named_files = paths
+                attempt.log_event(Event.OWN_CHECKPOINTS, loop=self._number, paths=paths)
+
     def state_dict(self) -> dict[str, Any]:
+        self._name_files_to_mirror()
         return {
             FitKey.LOOP: self._number,
             FitKey.NOW: self.moment(),

@@ -275,6 +275,11 @@ class KerasFit(Fit):
             if type(callback).__module__.startswith("keras.")
         }
 
+    def files_to_read_again(self) -> list[Any]:
+        callbacks = self._callbacks.callbacks
+        paths = (c.filepath for c in callbacks if isinstance(c, keras.callbacks.ModelCheckpoint))
+        return [path for path in paths if "{" not in str(path)]
+
     def _tables(self) -> list[Any]:
         tables = (c for c in self._callbacks.callbacks if isinstance(c, keras.callbacks.CSVLogger))
         return [table for table in tables if os.path.isfile(table.filename)]

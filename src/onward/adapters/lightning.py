@@ -291,6 +291,9 @@ class LightningFit(Fit):
             if saved := state["objects"].get(name):
                 each.load_state_dict(saved)
 
+    def files_to_read_again(self) -> list[Any]:
+        return self._files.kept_checkpoints()
+
     def replica(self) -> object:
         return self.trainer.strategy.model
 

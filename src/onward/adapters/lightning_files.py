@@ -48,6 +48,15 @@ class OwnFiles:
     def _savers(self) -> list[Any]:
         return [each for each in self._trainer.callbacks if hasattr(each, "file_exists")]
 
+    def kept_checkpoints(self) -> list[str]:
+        """List the best and the last ones of each checkpoint callback."""
+        paths = []
+        for saver in self._savers():
+            paths += [saver.best_model_path, saver.last_model_path]
+            if saver.save_top_k > 0:  # Otherwise these are all that it has ever saved.
+                paths += saver.best_k_models
+        return paths
+
     def _count_row(self, number: int) -> None:
         self._rows[number] += 1
 

@@ -249,6 +249,9 @@ class TransformersFit(Fit):
         vars(trainer.state).update({k: v for k, v in progress["state"].items() if k not in _SET_UP})
         vars(trainer.control).update(progress["control"])
 
+    def files_to_read_again(self) -> list[Any]:
+        return [self.trainer.state.best_model_checkpoint]
+
     def trainer_state(self) -> dict[str, Any]:
         trainer, scaler = self.trainer, self.trainer.accelerator.scaler
         callbacks = trainer.callback_handler.callbacks if self.has_own_checkpoint else []

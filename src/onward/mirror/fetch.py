@@ -13,7 +13,7 @@ from onward.format import Event, MirrorKey
 from onward.mirror.bucket import Bucket
 from onward.mirror.index import Files, Index, checksum, parse_index
 from onward.mirror.lease import Head
-from onward.mirror.program_files import ProgramFiles, stamp_of, stored_stamp
+from onward.mirror.program_files import ProgramFiles, is_trainers, stamp_of, stored_stamp
 from onward.mirror.transfer import Check, begins_with, receive, sync_all, sync_trees
 from onward.runs import durable
 from onward.runs.journal import append_event
@@ -76,6 +76,8 @@ class Fetch:
             step = self._stage_checkpoints(is_current)
             if program:
                 self._stage_program(program, is_current)
+            elif not is_current:
+                self._stage_trainers()
             if not is_current:
                 self._clear_own_course(files.get(run.journal))
             if self._staged or files:
@@ -209,18 +211,28 @@ class Fetch:
                 f"The mirror {self._url} holds {next(reversed(stored))}, which --checkpoints "
                 f"{program.pattern} does not match. Give the run's pattern, or another --mirror."
             )
-        sound = {
-            name: files
-            for name, files in covered.items()
-            if stamp_of(program.cwd / name) == stored_stamp(files)
-            or self._stage(name, files, program.cwd / name)
-        }
+        sound = self._stage_missing(covered, program.cwd)
         if not sound and not has_own:
             raise CheckpointError(
                 f"No checkpoint in the mirror {self._url} is sound. "
                 "Put back a copy of one, or start over with another --mirror."
             )
         self.index = replace(self.index, program=sound)
+
+    def _stage_trainers(self) -> None:
+        """Download the checkpoints of the script's trainer, to where it remembers them."""
+        named = {name: files for name, files in self.index.program.items() if is_trainers(name)}
+        lost = named.keys() - self._stage_missing(named, Path()).keys()
+        held = {name: files for name, files in self.index.program.items() if name not in lost}
+        self.index = replace(self.index, program=held)
+
+    def _stage_missing(self, stored: dict[str, Files], cwd: Path) -> dict[str, Files]:
+        """Download those that are not in place, and return all that are sound."""
+        return {
+            name: files
+            for name, files in stored.items()
+            if stamp_of(cwd / name) == stored_stamp(files) or self._stage(name, files, cwd / name)
+        }
 
     # Changing the folder
 

@@ -1,8 +1,9 @@
-"""Finds an unchanged program's checkpoints for the mirror, and copies them while they are whole."""
+"""Finds a program's or a trainer's own checkpoints for the mirror, and copies them when whole."""
 
 import contextlib
 import fnmatch
 import os
+import re
 import shutil
 import time
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ import psutil
 
 from onward.format import JobOption
 from onward.mirror.index import Files
+from onward.runs.folder import RunFolder
 from onward.runs.record import Command
 from onward.store.foreign.folders import matching
 from onward.store.foreign.integrity import damage_of
 
 # A folder is written file by file, so it counts as whole only after so many seconds without one.
 _QUIET = 2.0
+# What Lightning, Keras and Transformers call theirs. The bucket can have no other file written.
+_TRAINERS = re.compile(r"/.*(\.ckpt|\.keras|\.h5|/checkpoint-[0-9]+)")
 
 # The size and date of each file of a checkpoint. One that is written again has another.
 Stamp = dict[str, tuple[int, int]]
@@ -52,6 +56,19 @@ class ProgramFiles:
             and os.path.isabs(name) == os.path.isabs(self.pattern)
             and ("**" in wanted or len(parts) == len(wanted))
         )
+
+
+def trainers_files(folder: RunFolder) -> list[str]:
+    """List the checkpoints outside the run folder that a script's trainer may read again."""
+    named = {path for paths in [*folder.journal.own_checkpoints.values()] for path in paths}
+    root = folder.paths.root.resolve()
+    outside = (path for path in named if not Path(path).resolve().is_relative_to(root))
+    return sorted(filter(is_trainers, outside))
+
+
+def is_trainers(name: str) -> bool:
+    """Tell whether a path is one that a trainer gives its checkpoints."""
+    return bool(_TRAINERS.fullmatch(name))
 
 
 def stamp_of(path: Path) -> Stamp:

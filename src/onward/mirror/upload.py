@@ -15,7 +15,7 @@ from onward.mirror import program_files
 from onward.mirror.bucket import Bucket
 from onward.mirror.index import Files, Index, Piece, StoredFile, checksum, turn_of
 from onward.mirror.lease import Lease
-from onward.mirror.program_files import ProgramFiles, Stamp, stamp_of, stored_stamp
+from onward.mirror.program_files import ProgramFiles, Stamp, stamp_of, stored_stamp, trainers_files
 from onward.mirror.transfer import Check, Sender, begins_with, go_on, pieces_of
 from onward.runs import paths
 from onward.runs.folder import RunFolder
@@ -53,6 +53,7 @@ class Uploader:
         self._sender = Sender(bucket, lease.head.turn)
         self._checkpoints = Checkpoints(folder.pinned.checkpoints)
         self._program = ProgramFiles.of(folder.launch.command)
+        self._cwd = Path(folder.launch.command.cwd)
         self.index = index  # as last committed
         self.is_ending = False  # Set once nothing more is saved: only the newest matters now.
         self._listed_after: int | None = None  # the lease's `wipes` when the bucket was listed
@@ -200,25 +201,22 @@ class Uploader:
         lacking = self._kept(every) - held.keys() - self._damaged.keys()
         return [path for name, path in local.items() if name in lacking]
 
-    # An unchanged program's checkpoints
+    # An unchanged program's checkpoints, or a trainer's
 
     def _program_stamps(self) -> dict[str, Stamp]:
-        if not (program := self._program):
-            return {}
-        stamps = {name: stamp_of(program.cwd / name) for name in program.names()}
+        names = self._program.names() if self._program else trainers_files(self._folder)
+        stamps = {name: stamp_of(self._cwd / name) for name in names}
         return {name: stamp for name, stamp in stamps.items() if stamp}
 
     def _send_program(self, with_older: bool) -> tuple[dict[str, Files], bool]:
         """Send one save, and return all that the mirror is to keep and whether more is waiting.
 
         A save is the files of one number, with those that have none, such as `last.ckpt`.
+        A trainer's are one save, and are complete: a state of the run has referred to them.
         """
-        held = dict(self.index.program)
-        if not (program := self._program):
-            return held, False
-        stamps = self._program_stamps()
+        held, stamps = dict(self.index.program), self._program_stamps()
         sound = [n for n in stamps if self._damaged.get(n, (None,))[0] != stamps[n]]
-        numbers = {name: number_of(Path(name)) for name in sound}
+        numbers = {name: number_of(Path(name)) if self._program else () for name in sound}
         series = list(dict.fromkeys(filter(None, numbers.values())))
         if "keep" in self._folder.launch.given({}):
             series = series[: self._folder.settings.keep]
@@ -233,12 +231,11 @@ class Uploader:
             name
             for name in lacking
             if self.is_ending
-            or not program_files.is_being_written(program.cwd / name, stamps[name])
+            or not self._program
+            or not program_files.is_being_written(self._cwd / name, stamps[name])
         ]
         highest = next(filter(None, map(numbers.get, ready)), ())
-        sent = self._send_copies(
-            program, {n: stamps[n] for n in ready if numbers[n] in ((), highest)}
-        )
+        sent = self._send_copies({n: stamps[n] for n in ready if numbers[n] in ((), highest)})
         held = {name: files for name, files in held.items() if name not in sent} | sent
         # What the program has pruned stays until as many newer ones are there.
         staying = {*wanted, *(stamps.keys() - sound)}
@@ -248,12 +245,12 @@ class Uploader:
                 del held[name]
         return held, len(sent) < len(lacking)
 
-    def _send_copies(self, program: ProgramFiles, stamps: dict[str, Stamp]) -> dict[str, Files]:
+    def _send_copies(self, stamps: dict[str, Stamp]) -> dict[str, Files]:
         """Copy checkpoints of the program, and send the copies that are whole."""
         spool, copies = self._folder.pinned.mirror_scratch, {}
         try:
             for number, (name, stamp) in enumerate(stamps.items()):
-                path = program.cwd / name
+                path = self._cwd / name
                 copy = spool / str(number) / path.name
                 if program_files.copy_if_whole(path, stamp, copy):
                     copies[name] = copy

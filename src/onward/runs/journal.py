@@ -56,6 +56,7 @@ class Journal:
         self._file = LineWriter(path)
         self.decisions: list[Entry] = []
         self.changes: list[Entry] = []  # those of this launch, after which results may differ
+        self.own_checkpoints: dict[str, list[str]] = {}  # the latest that each loop has named
         self.attempts = self.launches = 0
         self.damaged_lines = 0  # that no launch has reported
         for entry in read_lines(path):
@@ -86,6 +87,8 @@ class Journal:
             self.launches += 1
         elif entry["event"] == Event.RECOVERED and isinstance(entry.get("launches"), int):
             self.launches, self.damaged_lines = entry["launches"], 0
+        elif entry["event"] == Event.OWN_CHECKPOINTS and isinstance(entry.get("paths"), list):
+            self.own_checkpoints[str(entry.get("loop"))] = list(map(str, entry["paths"]))
         elif entry["event"] in DECISIONS and not _is_decision(entry):
             self.damaged_lines += 1
         if not isinstance(entry.get("step"), int):
