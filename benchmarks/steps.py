@@ -1,76 +1,125 @@
 """What Onward adds to a step and to a launch, with every guard on.
 
-The peer is a bare loop over a `DataLoader` under plain `python`, or plain DDP under torchrun, on
-one thread per process. A machine's speed drifts by more than is to be measured here, so the two
-take short turns, each suspended while the other runs. The figure is the ratio of their total times,
-so snapshots and logging count. Launches take turns too.
+The peer is a bare loop over a `DataLoader` under plain `python`, or DDP under torchrun at its
+quickest: gradients as views of the buckets, and no broadcast of buffers. Both sides have one thread
+per process, and read the same data set sample by sample.
 
-Onward gathers a `TensorDataset`'s batch in one call. The other rows read sample by sample.
+A machine's speed drifts by more than is to be measured here, so a pair of launches takes turns,
+each suspended while the other runs. Every step of a turn counts, with its snapshots and logging.
+These fall due by the clock, so the suspension makes them more frequent, to Onward's cost. One
+process also differs from the next, so a whole pair is one sample of the interval.
 """
 
-import statistics
+import argparse
+import contextlib
+import time
+from typing import NamedTuple
 
-from benchmarks.measuring import family, heading, launched, onward, row, torchrun
+import psutil
 
-TURNS, PAIRS, LAUNCHES = 10, 4, 9
-SMALL = ["--width", 112, "--batch", 40]
-LARGE = ["--by-sample", "--width", 1024, "--batch", 416]
+from benchmarks.measuring import (
+    family,
+    heading,
+    last_report,
+    launched,
+    median,
+    onward,
+    ratio,
+    row,
+    torchrun,
+)
 
-
-def turns(launcher, loop, arguments, stretch):
-    """Yields seconds per step over a stretch, and leaves the job suspended in between."""
-    options = [loop, *arguments, "--report-every", stretch]
-    with launched(launcher, "training.py", *options) as (process, reports):
-        next(reports)
-        while True:
-            began, ended = next(reports), next(reports)  # The stretch before held the pause.
-            for member in (members := family(process)):
-                member.suspend()
-            yield (ended["time"] - began["time"]) / stretch
-            for member in members:
-                member.resume()
-
-
-def pair_times(ours, theirs, arguments, stretch):
-    both = turns(ours, "onward", arguments, stretch), turns(theirs, "plain", arguments, stretch)
-    try:
-        return [list(map(next, both)) for _ in range(TURNS)]
-    finally:
-        for each in both:
-            each.close()
+TURNS, SECONDS_A_TURN = 4, 0.6
 
 
-def step_times(*how):
-    """Over several pairs of launches, since one process differs from the next by some percent."""
-    times = [turn for _ in range(PAIRS) for turn in pair_times(*how)]
-    return map(statistics.mean, zip(*times, strict=True))
+class Workload(NamedTuple):
+    name: str
+    ranks: int
+    arguments: list
+    report_every: int  # steps
 
 
-def first_step(launcher, loop):
-    with launched(launcher, "training.py", loop) as (process, reports):
-        return next(reports)["time"] - process.began
+WORKLOADS = {
+    "small": Workload("Time per small step", 1, ["--width", 112, "--batch", 40], 100),
+    "large": Workload("Time per large step", 1, ["--width", 1024, "--batch", 416], 2),
+    "ranks": Workload("Samples per second on two ranks", 2, ["--width", 1024, "--batch", 640], 2),
+}
 
 
-def main():
+class Job:
+    """A training that runs only in its turns."""
+
+    def __init__(self, stack, launcher, loop, workload):
+        options = [loop, *workload.arguments, "--report-every", workload.report_every]
+        process, self._reports = stack.enter_context(launched(launcher, "training.py", *options))
+        self._last = next(self._reports)
+        self.seconds_to_begin = self._last["time"] - process.began
+        self._members = family(process)
+        self._suspend()
+        self.turn()  # It warms up.
+
+    def turn(self):
+        """Run for a turn, and return how many seconds and steps that was."""
+        before, paused = self._last, time.monotonic() - self._suspended_at
+        self._signal(psutil.Process.resume)
+        while (seconds := self._last["time"] - before["time"] - paused) < SECONDS_A_TURN:
+            self._last = next(self._reports)
+        self._suspend()
+        return seconds, self._last["step"] - before["step"]
+
+    def _suspend(self):
+        self._suspended_at = time.monotonic()
+        self._signal(psutil.Process.suspend)
+
+    def _signal(self, send):
+        for member in reversed(self._members):  # The workers come last in the list.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                send(member)
+
+
+def pair(workload, is_ours_first):
+    """Return for Onward and for the peer the seconds per step, and those to the first step."""
+    peer = torchrun(workload.ranks) if workload.ranks > 1 else []
+    sides = {"onward": onward("--nproc", workload.ranks), "plain": peer}
+    order = list(sides) if is_ours_first else list(reversed(sides))
+    with contextlib.ExitStack() as stack:
+        jobs = {loop: Job(stack, sides[loop], loop, workload) for loop in order}
+        turns = [{loop: job.turn() for loop, job in jobs.items()} for _ in range(TURNS)]
+    totals = [map(sum, zip(*(turn[loop] for turn in turns), strict=True)) for loop in sides]
+    return [seconds / steps for seconds, steps in totals], [jobs[n].seconds_to_begin for n in sides]
+
+
+def compare(measure, above, below, scale, unit):
+    ours, theirs = (f"{median(side, scale).value:.3g} {unit}" for side in (above, below))
+    row(measure, f"{ratio(above, below, paired=True):.3f}; {ours} against {theirs}")
+
+
+def main(names=(*WORKLOADS, "counts"), pairs=5):
     heading()
-    for name, arguments, stretch, goal in [
-        ("small steps from a `TensorDataset`", SMALL, 400, 1.05),
-        ("small steps from any other data set", [*SMALL, "--by-sample"], 400, 1.05),
-        ("large steps", LARGE, 15, 1.02),
-    ]:
-        ours, theirs = step_times(onward(), [], arguments, stretch)
-        result = f"{ours / theirs:.3f} ({ours * 1000:.2f} ms against {theirs * 1000:.2f} ms)"
-        row(f"Time per step, {name}", result, goal, ours / theirs <= goal)
-
-    ours, theirs = step_times(onward("--nproc", 2), torchrun(2), [*LARGE, "--batch", 640], 10)
-    result = f"{theirs / ours:.3f} ({ours * 1000:.1f} ms against {theirs * 1000:.1f} ms a step)"
-    row("Samples per second on two ranks, against DDP", result, 0.97, theirs / ours >= 0.97)
-
-    times = [(first_step(onward(), "onward"), first_step([], "plain")) for _ in range(LAUNCHES)]
-    ours, theirs = map(statistics.median, zip(*times, strict=True))
-    result = f"{ours / theirs:.2f} ({ours:.2f} s against {theirs:.2f} s)"
-    row("From the launch to the first step", result, 1.15, ours / theirs <= 1.15)
+    launches = []
+    for workload in (WORKLOADS[name] for name in names if name in WORKLOADS):
+        steps, begins = zip(*(pair(workload, n % 2 == 0) for n in range(pairs)), strict=True)
+        if workload.ranks > 1:
+            rates = zip(
+                *([workload.arguments[-1] / s for s in both] for both in steps), strict=True
+            )
+            compare(f"{workload.name}, against DDP", *rates, 1e-3, "thousand")
+        else:
+            compare(f"{workload.name}, against a bare loop", *zip(*steps, strict=True), 1e3, "ms")
+            launches += begins
+    if launches:
+        compare("From the launch to the first step", *zip(*launches, strict=True), 1, "s")
+    if "counts" in names:
+        for case, (waits, added) in last_report([], "device_counts.py").items():
+            row(
+                f"A step on the simulated device: {case}",
+                f"waits: {waits}; launches added: {added}",
+            )
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "counts"])
+    parser.add_argument("--pairs", type=int, default=5, help="of launches, for each comparison")
+    args = parser.parse_args()
+    main(args.only or (*WORKLOADS, "counts"), args.pairs)

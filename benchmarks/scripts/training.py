@@ -17,7 +17,6 @@ parser = argparse.ArgumentParser()
 parser.add_argument("loop", choices=["plain", "onward"])
 parser.add_argument("--width", type=int, default=128)
 parser.add_argument("--batch", type=int, default=64)
-parser.add_argument("--by-sample", action="store_true", help="a data set that Onward cannot gather")
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--steps", type=int, default=10**9)
 parser.add_argument("--save-every", type=int, default=0, help="steps; for the plain loop")
@@ -27,19 +26,18 @@ rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 
 
 class BySample(TensorDataset):
-    """Onward gathers only from the very class."""
+    """Is read sample by sample on both sides, as Onward gathers only from the very class."""
 
 
 def build():
-    kind = BySample if args.by_sample else TensorDataset
-    data = kind(torch.randn(1 << 17, 32), torch.randint(10, (1 << 17,)))
+    data = BySample(torch.randn(1 << 17, 32), torch.randint(10, (1 << 17,)))
     layers = [nn.Linear(32, args.width), nn.BatchNorm1d(args.width), nn.ReLU(), nn.Dropout(0.1)]
     layers += [nn.Linear(args.width, args.width), nn.ReLU(), nn.Linear(args.width, 10)]
     return data, nn.Sequential(*layers)
 
 
 def report(step, **more):
-    if step % args.report_every == 0 and rank == ranks - 1:
+    if (step == 1 or step % args.report_every == 0) and rank == ranks - 1:
         facts = {"step": step, "pid": os.getpid(), "time": time.monotonic(), **more}
         print(json.dumps(facts), flush=True)
 
@@ -49,7 +47,7 @@ def on_onward():
 
     run = onward.start()
     data, model = build()
-    model = run.prepare(model)
+    model = run.prepare(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters())
     train = run.loader(data, args.batch, shuffle=True, num_workers=args.workers)
     run.track(model=model, optimizer=optimizer)
@@ -66,7 +64,9 @@ def plain():
     sampler = None
     if ranks > 1:
         dist.init_process_group("gloo")
-        model, sampler = nn.parallel.DistributedDataParallel(model), DistributedSampler(data)
+        quickest = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+        model = nn.parallel.DistributedDataParallel(model, **quickest)
+        sampler = DistributedSampler(data)
     optimizer, done = torch.optim.AdamW(model.parameters()), 0
     if os.path.exists("last.pt"):
         weights, moments, done = torch.load("last.pt")

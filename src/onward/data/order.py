@@ -237,13 +237,22 @@ def _encipher(values: Words, keys: Words, half: int) -> Words:
     shift, mask = _words([half, (1 << half) - 1])
     left, right = values >> shift, values & mask
     for key in keys:
-        left, right = right, left ^ (_mix(right + key) & mask)
+        mixed = _mix(right + key)
+        mixed &= mask
+        left ^= mixed
+        left, right = right, left
     joined: Words = (left << shift) | right
     return joined
 
 
+_SPLITMIX = tuple(_words([30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB, 31]))
+
+
 def _mix(values: Words) -> Words:
-    """Apply the finaliser of SplitMix64."""
-    for shift, factor in _words([30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB]).reshape(2, 2):
-        values = (values ^ (values >> shift)) * factor
-    return values ^ (values >> numpy.uint64(31))
+    """Apply the finaliser of SplitMix64, in place."""
+    values ^= values >> _SPLITMIX[0]
+    values *= _SPLITMIX[1]
+    values ^= values >> _SPLITMIX[2]
+    values *= _SPLITMIX[3]
+    values ^= values >> _SPLITMIX[4]
+    return values

@@ -127,6 +127,8 @@ class Totals:
         return fill_in(terms, from_bytes(read_out(data, status).get(), layout))
 
     def loss(self) -> float:
+        if len(self.raw_terms) == 1 and type(loss := self.raw_terms[0].loss) is float:
+            return loss
         mean: float = _mean([(term.loss, term.weight) for term in self.raw_terms])
         return mean
 

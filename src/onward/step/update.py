@@ -1,9 +1,7 @@
 """`run.update`: one batch's gradient, and one guarded optimizer step."""
 
-import functools
 import inspect
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +25,7 @@ from onward.tensors.gradients import (
     Factor,
     LossScale,
     Precision,
+    are_finite,
     backward,
     clip_norm,
     flag_nonfinite,
@@ -39,7 +38,6 @@ from onward.tensors.torch_private import is_like_cuda, mark_stepped
 Clip = float | Callable[..., object] | None
 
 _LOSS, _GRADIENT = "the loss", "the gradient"  # what the journal may call non-finite
-_is_float = float.__instancecheck__
 
 
 @dataclass(slots=True)
@@ -106,19 +104,13 @@ class Updater:
         prefix = optimizers.prefix(core.step_name)
         rates, step = optimizers.rates(prefix), core.position.step
         number = core.position.tally[Tally.UPDATE]
-        # The fingerprint has the rates, as a wrong one would show only in the next step's loss.
-        summands = [*filter(_is_float, rates.values())]
         if not (late := self._late):
-            core.add_fingerprint(
-                step, number, functools.reduce(operator.add, summands, result.loss)
-            )
+            core.add_fingerprint(step, number, _fingerprint(result.loss, rates))
             core.log(as_logged(prefix, result) | rates)
             return result
 
         def arrived(_: object) -> None:
-            core.write_fingerprint(
-                step, number, functools.reduce(operator.add, summands, result.loss)
-            )
+            core.write_fingerprint(step, number, _fingerprint(result.loss, rates))
 
         self._late = None
         self._attempt.backlog.append(late.readout.then(arrived))
@@ -162,7 +154,7 @@ class Updater:
         if scale and stray:
             flag_nonfinite(stray, device, factor)
         if self._is_on_cpu:
-            totals, finite = own, not flag_nonfinite(gradients, device, factor).item()
+            totals, finite = own, are_finite(gradients, factor)
             if self._group.size > 1:
                 by_rank = self._group.exchange((own.terms(self._status), finite), "run.update")
                 terms, verdicts = zip(*by_rank, strict=True)
@@ -264,15 +256,16 @@ class Updater:
         for piece, data in self._splitter.each(in_turn):
             arguments = () if data is None and not _takes_argument(request.loss_fn) else (data,)
             loss, metrics, outputs = unpack(self._precision.call(request.loss_fn, *arguments))
-            if piece.whole and getattr(loss, "is_cpu", False):  # The kill may come in `backward`.
+            value = loss.item() if self._is_on_cpu and getattr(loss, "is_cpu", False) else loss
+            if piece.whole and type(value) is float:  # The kill may come in `backward`.
                 part = hash((number, piece.lane))
-                self._core.add_fingerprint(self._core.position.step, part, loss.item())
+                self._core.add_fingerprint(self._core.position.step, part, value)
             self._status.backward = True
             backward(loss, piece.weight / total, factor)
             if piece.weight:
-                totals.add((piece.lane, piece.part), piece.weight, loss, metrics, outputs)
+                totals.add((piece.lane, piece.part), piece.weight, value, metrics, outputs)
             # They hold memory that the next piece needs.
-            del loss, metrics, outputs, data, arguments
+            del loss, value, metrics, outputs, data, arguments
         return totals
 
     def _test_loss(
@@ -402,6 +395,14 @@ class Optimizers:
                     rates[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
                 number += 1
         return rates
+
+
+def _fingerprint(loss: float, rates: Mapping[str, Any]) -> float:
+    """Add the rates to the loss, as a wrong one would show only in the next step's."""
+    for rate in rates.values():
+        if isinstance(rate, float):
+            loss += rate
+    return loss
 
 
 def _with_groups(given: Any) -> list[Any]:

@@ -29,6 +29,8 @@ Factor = float | torch.Tensor  # a loss scale; a tensor while only the device kn
 NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
 _KERNEL_TYPES = (torch.float32, torch.float64, torch.float16)
+_ONLY_PLAIN = frozenset({torch.Tensor})
+_CLEAR, _ONE = (torch.tensor(n, dtype=torch.float32, device="cpu") for n in (0, 1))
 _KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
 
 
@@ -178,6 +180,20 @@ def backward(loss: Any, share: float, factor: Factor) -> None:
 @functools.lru_cache(maxsize=16)
 def _inverse(scale: float, device: torch.device) -> torch.Tensor:
     return torch.full((), 1 / scale, dtype=torch.float32, device=device)
+
+
+def are_finite(tensors: list[torch.Tensor], scale: Factor) -> bool:
+    """Do as `flag_nonfinite` for a run on the CPU, and read the flag."""
+    if scale == 1 and _ONLY_PLAIN.issuperset(map(type, tensors)):
+        try:  # There the kernel takes any mix of types, and sorting them costs more than it does.
+            torch_private.foreach_check_and_unscale(tensors, _CLEAR, _ONE)
+        except (RuntimeError, ValueError):  # One is sparse, complex or elsewhere, or there is none.
+            pass
+        else:
+            if not _CLEAR.item():
+                return True
+        _CLEAR.zero_()
+    return not flag_nonfinite(tensors, _CLEAR.device, scale).item()
 
 
 def flag_nonfinite(

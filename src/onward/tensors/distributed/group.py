@@ -150,7 +150,11 @@ class DistributedGroup(Group):
             device = self._carrier(tensors[0].device)
             staged = [t if can_flatten(t, device) else _dense_copy(t, device) for t in tensors]
             self._flat = Flat(staged)
-        dist.broadcast(self._flat.joined.view(torch.uint8), source)
+        data = self._flat.joined.view(torch.uint8)
+        if self._mesh and data.is_cpu:
+            self._mesh.broadcast(data.numpy().data, source)
+        else:
+            dist.broadcast(data, source)
         if self.rank != source:
             self._flat.scatter()
             for tensor, copy in zip(tensors, staged, strict=True) if staged is not tensors else ():

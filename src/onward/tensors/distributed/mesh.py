@@ -6,7 +6,7 @@ Gloo passes a message through two more threads on each side, which takes ten tim
 import contextlib
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -50,30 +50,45 @@ class Mesh:
             later = [connections.enter_context(listener.accept()[0]) for _ in paths[rank + 1 :]]
             for peer in earlier + later:
                 peer.settimeout(timeout)
-            later.sort(key=lambda peer: _receive(peer, _RANK_SIZE))
+            later.sort(key=lambda peer: bytes(_receive(peer, bytearray(_RANK_SIZE))))
             connections.pop_all()
         return cls(rank, earlier + later)
 
     def swap(self, data: bytes) -> list[memoryview]:
         """Send a few bytes to every rank, and return as many from each, in the ranks' order."""
-        try:
+        with _as_lost_rank():
             for peer in self._peers:
                 peer.sendall(data)
-            received = [_receive(peer, len(data)) for peer in self._peers]
-        except OSError as error:
-            raise DistError(f"Another rank does not answer: {error}") from None
-        received.insert(self._rank, data)
-        return [memoryview(part) for part in received]
+            received = [_receive(peer, bytearray(len(data))) for peer in self._peers]
+        received.insert(self._rank, memoryview(data))
+        return received
+
+    def broadcast(self, memory: memoryview, source: int) -> None:
+        """Fill every rank's bytes with those of one."""
+        with _as_lost_rank():
+            if source != self._rank:
+                _receive(self._peers[source - (source > self._rank)], memory)
+                return
+            for peer in self._peers:
+                peer.sendall(memory)
 
     def close(self) -> None:
         for peer in self._peers:
             peer.close()
 
 
-def _receive(peer: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := peer.recv(size - len(data))):
+@contextlib.contextmanager
+def _as_lost_rank() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DistError(f"Another rank does not answer: {error}") from None
+
+
+def _receive(peer: socket.socket, room: bytearray | memoryview) -> memoryview:
+    rest = whole = memoryview(room)
+    while rest:
+        if not (count := peer.recv_into(rest)):
             raise ConnectionResetError("it has closed its connection")
-        data += more
-    return data
+        rest = rest[count:]
+    return whole
