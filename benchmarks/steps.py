@@ -29,7 +29,8 @@ from benchmarks.measuring import (
     torchrun,
 )
 
-TURNS, SECONDS_A_TURN = 4, 0.6
+WARM_UP, TURNS, SECONDS_A_TURN = 2, 4, 0.6
+BY_DEFAULT = ("small", "ranks", "counts")
 
 
 class Workload(NamedTuple):
@@ -56,7 +57,6 @@ class Job:
         self.seconds_to_begin = self._last["time"] - process.began
         self._members = family(process)
         self._suspend()
-        self.turn()  # It warms up.
 
     def turn(self):
         """Run for a turn, and return how many seconds and steps that was."""
@@ -77,14 +77,14 @@ class Job:
                 send(member)
 
 
-def pair(workload, is_ours_first):
+def pair(workload):
     """Return for Onward and for the peer the seconds per step, and those to the first step."""
-    peer = torchrun(workload.ranks) if workload.ranks > 1 else []
+    peer = [*torchrun(workload.ranks), "--monitor-interval=5"] if workload.ranks > 1 else []
     sides = {"onward": onward("--nproc", workload.ranks), "plain": peer}
-    order = list(sides) if is_ours_first else list(reversed(sides))
     with contextlib.ExitStack() as stack:
-        jobs = {loop: Job(stack, sides[loop], loop, workload) for loop in order}
-        turns = [{loop: job.turn() for loop, job in jobs.items()} for _ in range(TURNS)]
+        jobs = {loop: Job(stack, launcher, loop, workload) for loop, launcher in sides.items()}
+        turns = [{loop: job.turn() for loop, job in jobs.items()} for _ in range(WARM_UP + TURNS)]
+    turns = turns[WARM_UP:]
     totals = [map(sum, zip(*(turn[loop] for turn in turns), strict=True)) for loop in sides]
     return [seconds / steps for seconds, steps in totals], [jobs[n].seconds_to_begin for n in sides]
 
@@ -94,11 +94,11 @@ def compare(measure, above, below, scale, unit):
     row(measure, f"{ratio(above, below, paired=True):.3f}; {ours} against {theirs}")
 
 
-def main(names=(*WORKLOADS, "counts"), pairs=5):
+def main(names=BY_DEFAULT, pairs=5):
     heading()
     launches = []
     for workload in (WORKLOADS[name] for name in names if name in WORKLOADS):
-        steps, begins = zip(*(pair(workload, n % 2 == 0) for n in range(pairs)), strict=True)
+        steps, begins = zip(*(pair(workload) for _ in range(pairs)), strict=True)
         if workload.ranks > 1:
             rates = zip(
                 *([workload.arguments[-1] / s for s in both] for both in steps), strict=True
@@ -122,4 +122,4 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "counts"])
     parser.add_argument("--pairs", type=int, default=5, help="of launches, for each comparison")
     args = parser.parse_args()
-    main(args.only or (*WORKLOADS, "counts"), args.pairs)
+    main(args.only or BY_DEFAULT, args.pairs)

@@ -256,3 +256,20 @@ def test_ranks_agree_on_the_device_and_one_alone_may_read_the_result(lab):
         (3, 0),
         (3, 1),
     ]
+
+
+def test_the_trainer_keeps_its_statistics_without_waiting(start):
+    run, waits = start(), []
+
+    class Actor(onward.Actor):
+        def __call__(self, batch):
+            loss = self.net(batch).sum() * 0 + (torch.nan if run.step == 4 else run.step)
+            waits.append(torch.sim._call("waits"))
+            return loss, {}
+
+    net = run.prepare(nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(net.parameters(), fused=True)
+    trainer = onward.Trainer(Actor(net, None), [run.loader(torch.ones(12, 1), 2)], optimizer)
+    trainer.train(1)
+    assert trainer.stats["train"]["loss"].history == [(0 + 1 + 2 + 3 + 5) / 5]
+    assert 0 in {after - before for before, after in itertools.pairwise(waits)}

@@ -291,6 +291,7 @@ class _Gauge:
 
     def __init__(self, device: torch.device, cap: int | None) -> None:
         self._device, self._cap = device, cap
+        self._module = torch.get_device_module(device)
         self._statm: int | None = None  # opened in the loop, and so by the process that trains
 
     def used(self) -> dict[str, int]:
@@ -303,8 +304,8 @@ class _Gauge:
             used["host"] = (pages[1] - pages[2]) * resource.getpagesize()
             if _data_limit() >= 0:
                 used["capped"] = pages[5] * resource.getpagesize()
-        if self._device.type == "cuda":
-            used["device"] = torch.cuda.memory_allocated(self._device)
+        if hasattr(self._module, "mem_get_info"):
+            used["device"] = self._module.memory_allocated(self._device)
         return used
 
     def free(self, kind: str, used: int) -> int:
@@ -312,8 +313,8 @@ class _Gauge:
         if kind == "capped":
             return _data_limit() - used
         if kind == "device":
-            cached = torch.cuda.memory_reserved(self._device) - used
-            free = torch.cuda.mem_get_info(self._device)[0] + cached
+            cached = self._module.memory_reserved(self._device) - used
+            free = self._module.mem_get_info(self._device)[0] + cached
             return min(free, self._cap - used) if self._cap else free
         return available_memory()
 

@@ -81,6 +81,17 @@ def from_bytes(data: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
 class Backlog(deque[Readout[None]]):
     """What is left to do for earlier steps once their values have arrived, in their order."""
 
+    def then(self, function: Callable[[], object]) -> None:
+        """Call a function once all that is here now has been done: at once, if there is nothing."""
+
+        def call(_: None) -> None:
+            function()
+
+        if self:
+            self.append(self[-1].then(call))
+        else:
+            function()
+
     def work_off(self, wait: bool) -> None:
         """Do all of it or, without `wait`, as much as can be done at once."""
         while self and (wait or self[0].is_ready()):

@@ -5,6 +5,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,6 +118,7 @@ class Trainer:
         self.actor, self.optimizer, self.scheduler = actor, optimizer, scheduler
         self.loaders = take_over(self.run, loaders)
         self.stats = Statistics({loader.name: {} for loader in self.loaders})
+        self._terms = 0.0  # that the open pass has recorded
         self._count, self._given = count, (clip, print_stats, print_interval)
         self._read_settings()
         self._freezes_backbone = freeze_backbone_bn_layers
@@ -213,18 +215,22 @@ class Trainer:
             for module in self.actor.net.feature_extractor.modules():
                 if isinstance(module, BatchNorm):
                     module.eval()
-        began, terms = time.perf_counter(), 0.0
+        began, backlog = time.perf_counter(), core_of(self.run).attempt.backlog
+        self._terms = 0.0
         if not loader.training:
-            terms += self._record(loader, self.run.evaluate(self._act, loader, count=self._count))
+            self._record(loader, self.run.evaluate(self._act, loader, count=self._count))
         else:
             for batch in loader:
                 result = self.run.update(
                     self.optimizer, self._act, batch, count=self._count, clip=self._clip
                 )
-                terms += self._record(loader, result) if result.applied else 0
+                # To read the result now would wait for a GPU.
+                backlog.then(partial(self._record, loader, result))
                 if self._print_interval and (loader.position + 1) % self._print_interval == 0:
-                    self._print(loader, f", batch {loader.position + 1}", terms, began)
-        self._print(loader, "", terms, began)
+                    backlog.work_off(wait=True)
+                    self._print(loader, f", batch {loader.position + 1}", self._terms, began)
+        backlog.work_off(wait=True)
+        self._print(loader, "", self._terms, began)
 
     def save_checkpoint(self) -> None:
         """Keep the present state for good, as `epoch-0005`. All ranks call this together.
@@ -316,10 +322,10 @@ class Trainer:
             batch.setdefault("settings", self.settings)
         return self.actor(batch)
 
-    def _record(self, loader: Loader, result: Result) -> float:
-        if result.count:
+    def _record(self, loader: Loader, result: Result) -> None:
+        if result.count and (result.applied or not loader.training):
             self.stats.add(loader.name, {"loss": result.loss, **result.metrics}, result.count)
-        return result.count
+            self._terms += result.count
 
     def _print(self, loader: Loader, place: str, terms: float, began: float) -> None:
         if terms and self._print_interval and self.run.rank == 0:
