@@ -108,7 +108,8 @@ class _KerasTrainer(ScoringTrainer):
             return super().cycle_dataset(loader)
         for batch in loader:
             result = self.actor.step(batch, self.scheduler.optimizer, self._clip)
-            if self._record(loader, result):
+            self._record(loader, result)
+            if result.count:
                 rate = self.optimizer.param_groups[0]["lr"]
                 self.run.log(**{f"{loader.name}/loss": result.loss, f"{loader.name}/lr": rate})
         return self._add_scores(loader)
