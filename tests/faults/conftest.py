@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.device import default_device
 from tests.faults.harness import Lab, wait_for
 from tests.loop.workload import outcome
 
@@ -20,7 +21,7 @@ class Victim:
 
     def run(self, *options, faults=None, **config):
         settings = [word for key, value in config.items() for word in ("--set", f"+{key}={value}")]
-        words = ["--dir", self.folder, "--device", "cpu", *options, *settings, VICTIM]
+        words = ["--dir", self.folder, "--device", default_device(), *options, *settings, VICTIM]
         return self.lab.onward("run", *words, FAULTS=json.dumps(faults or {}))
 
     def plain(self, faults=None):

@@ -132,7 +132,7 @@ def breaks_and_two_loops(run, point):
             break
     point()
     with torch.no_grad():
-        model[0].weight.add_(torch.randn(12, 6))
+        model[0].weight.add_(torch.randn(12, 6, device=run.device))
     model[4].requires_grad_(False)
     for epoch in run.epochs(2):
         for batch in train:
@@ -185,11 +185,12 @@ def bounded_steps_and_a_loader_per_epoch(run, point):
 @shape(precision="fp16", lanes=2)
 def fp16_with_no_batch(run, point):
     model, optimizer, _, _ = usual(run)
+
+    def loss_fn():
+        return 50 * model(torch.randn(5, 6, device=run.device)).square().mean()
+
     for _ in run.steps(8):
-        note(
-            run,
-            run.update(optimizer, lambda: 50 * model(torch.randn(5, 6)).square().mean()).applied,
-        )
+        note(run, run.update(optimizer, loss_fn).applied)
         point()
 
 

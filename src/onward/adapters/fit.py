@@ -23,7 +23,7 @@ from onward.store.snapshots import SnapshotFiles
 from onward.tensors.devices import make_current, make_deterministic
 from onward.tensors.distributed.group import DistributedGroup, Group, choose_backend
 from onward.tensors.memory import apply_cap
-from onward.tensors.seeds import Generators, UnseededGenerators
+from onward.tensors.seeds import UnseededGenerators
 from onward.worker.connection import supervisor_connection
 from onward.worker.frameworks import Framework
 from onward.worker.run import Run, core_of
@@ -175,10 +175,6 @@ class Fit:
     def batches_ahead(self) -> int:
         """Return how many batches the trainer fetches before it needs them."""
         return 0
-
-    def devices(self) -> list[torch.device]:
-        """Return the devices whose generators the training draws from."""
-        return [self.attempt.device]
 
     def replica(self) -> object:
         """Return the model in its outermost wrapper."""
@@ -387,7 +383,7 @@ class Fit:
     def moment(self) -> dict[str, Any]:
         """Return where the trainer stands, and the generators' states."""
         return {
-            FitKey.GENERATORS: [Generators(device).get_state() for device in self.devices()],
+            FitKey.GENERATORS: self.attempt.generators.get_state(),
             FitKey.PASSES: self.reading.pass_counts(),
             FitKey.PROGRESS: self.progress(),
         }
@@ -395,8 +391,7 @@ class Fit:
     def set_moment(self, moment: Mapping[str, Any]) -> None:
         self.set_progress(moment[FitKey.PROGRESS])
         self.reading.set_pass_counts(moment[FitKey.PASSES])
-        for device, draws in zip(self.devices(), moment[FitKey.GENERATORS], strict=False):
-            Generators(device).set_state(draws)
+        self.attempt.generators.set_state(moment[FitKey.GENERATORS])
 
     def _name_files_to_mirror(self) -> None:
         """Journal the files that this state refers to, as an empty machine would lack them."""

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import transformers
 from accelerate.data_loader import DataLoaderDispatcher
 from transformers import Trainer
@@ -273,10 +272,6 @@ class TransformersFit(Fit):
             trainer.accelerator.scaler.load_state_dict(state["scaler"])
         for callback in trainer.callback_handler.callbacks:
             vars(callback).update(state["callbacks"].get(type(callback).__name__, {}))
-
-    def devices(self) -> list[torch.device]:
-        several = [torch.device("cuda", number) for number in range(self.trainer.args.n_gpu)]
-        return several if len(several) > 1 else super().devices()
 
     def replica(self) -> object:
         return self.trainer.model_wrapped

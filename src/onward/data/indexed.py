@@ -34,7 +34,7 @@ from onward.data.workers import Workers, is_death_of_worker
 from onward.errors import announce, describe
 from onward.tensors import openmp, torch_private
 from onward.tensors.memory import is_out_of_memory
-from onward.tensors.seeds import HOST
+from onward.tensors.seeds import READING
 
 T = TypeVar("T")
 
@@ -293,7 +293,7 @@ class Fetcher:
         return samples
 
     def _seeded(self, lane: Lane, read: Callable[[list[Any]], list[Any]]) -> list[Any]:
-        HOST.seed(lane.seed)
+        READING.seed(lane.seed)
         if get_worker_info():  # Some data sets seed themselves from it.
             torch_private.patch_worker_info("seed", lane.seed)
         if not self._generators.found:

@@ -22,7 +22,7 @@ from onward.data.batch import Batch, Lane, PassSpec, Unread, cut_into_lanes
 from onward.data.collate import Collation
 from onward.errors import OnwardError
 from onward.runs.paths import SCRATCH_VARIABLE
-from onward.tensors.seeds import HOST
+from onward.tensors.seeds import READING
 from onward.tensors.trees import leaves
 
 # Samples that are read before their lanes are known are read this far from a lane's seed.
@@ -115,7 +115,7 @@ class KeptLane(Lane):
 
     def samples(self) -> list[Any]:
         """Return the lane's samples, and seed the generators for collating them."""
-        HOST.seed(self.seed)
+        READING.seed(self.seed)
         return self.kept.at(self.places)
 
 

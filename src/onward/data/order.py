@@ -17,7 +17,7 @@ from torch.utils import data
 from onward.data.attributes import Attributes
 from onward.data.batch import PassSpec
 from onward.format import SamplerState
-from onward.tensors.seeds import GENERATORS, HOST, reseed
+from onward.tensors.seeds import GENERATORS, READING, reseed
 
 Words = NDArray[numpy.uint64]
 
@@ -154,8 +154,8 @@ class SamplerOrder(Order):
             yield from items
 
     def _take(self, items: Iterable[Any], count: int | None, seed: int) -> list[Any]:
-        with HOST.preserved():
-            HOST.seed(seed)
+        with READING.preserved():
+            READING.seed(seed)
             taken = itertools.islice(items, count)
             # A batch sampler may yield the same list again and again.
             return list(map(_as_list if self._yields_batches else _as_key, taken))

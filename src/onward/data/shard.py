@@ -15,7 +15,7 @@ from onward.data.kept import READ_SEED, KeptSamples
 from onward.data.order import shuffled_from
 from onward.data.workers import Workers
 from onward.errors import OnwardError, UsageError, describe
-from onward.tensors.seeds import HOST
+from onward.tensors.seeds import READING
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Shard:
     @classmethod
     def seeded(cls, spec: ShardSpec) -> Self:
         """Load under the shard's own seed. No other thread may use the generators meanwhile."""
-        return cls(spec, partial(HOST.seed, spec.seed))
+        return cls(spec, partial(READING.seed, spec.seed))
 
     def weak_samples(self) -> Callable[[], Any] | None:
         """Return a weak reference to the samples, if their type allows one."""

@@ -22,7 +22,7 @@ from onward.data.workers import is_death_of_worker
 from onward.errors import OnwardError, announce, describe
 from onward.tensors import torch_private
 from onward.tensors.memory import is_out_of_memory
-from onward.tensors.seeds import HOST, reseed
+from onward.tensors.seeds import READING, reseed
 
 _END = object()
 _SIGN_EVERY = 0.1  # seconds
@@ -83,7 +83,7 @@ def read_chunks(stream: Any, spec: ReaderSpec) -> Generator[Chunk | None, None, 
     samples, draws = _samples(stream, spec), _Draws(stream, spec)
     room = Room(spec.collation.is_default)
     for number in itertools.count(mark.batches if spec.by_state else 0):
-        HOST.seed(pass_spec.sample_seeds[0] + READ_SEED + number)
+        READING.seed(pass_spec.sample_seeds[0] + READ_SEED + number)
         with draws.reading():
             found, failures, count = _take(samples, spec.batch_size, room)
         if number == 0 and not spec.by_state:
@@ -310,7 +310,7 @@ class WorkerReader:
         info = _WorkerInfo(spec.reader, self._readers, seed, self.dataset)
         torch_private.replace_worker_info(info)
         if self._setup:
-            HOST.seed(seed)
+            READING.seed(seed)
             self._setup(spec.reader)
         for chunk in read_chunks(self.dataset, spec):
             is_share = info.was_asked or self._setup is not None

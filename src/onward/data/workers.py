@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from onward.data.batch import Batch
 from onward.runs.paths import SCRATCH_VARIABLE
 from onward.tensors import torch_private
+from onward.tensors.devices import can_pin_memory
 
 # The options of `DataLoader` that concern how batches are read, and not which.
 OPTIONS = (
@@ -84,7 +85,7 @@ class Workers:
 
 def pinned(batch: Batch, options: Mapping[str, Any]) -> Batch:
     """Pin a batch that does not come straight from `Workers`, if the options ask for it."""
-    return batch.pin_memory() if options.get("pin_memory") and torch.cuda.is_available() else batch
+    return batch.pin_memory() if options.get("pin_memory") and can_pin_memory() else batch
 
 
 def is_death_of_worker(error: BaseException) -> bool:

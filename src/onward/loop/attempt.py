@@ -18,7 +18,7 @@ from onward.runs.lines import Entry
 from onward.store.snapshots import SnapshotFiles
 from onward.tensors.distributed.group import Group
 from onward.tensors.readout import Backlog
-from onward.tensors.seeds import Generators, stream
+from onward.tensors.seeds import READING, Generators, stream
 
 E = TypeVar("E", bound=BaseException)
 
@@ -72,7 +72,7 @@ class Attempt:
     set_up: SetUp = field(default_factory=SetUp)
 
     def __post_init__(self) -> None:
-        self.generators = Generators(self.device)
+        self.generators, READING.device = Generators(self.device), self.device
         self.set_root_seed(self.settings.seed)
         self.own_lanes = range(self.group.rank, self.settings.lanes, self.group.size)
         self.ended_by: BaseException | None = None  # set once it is over

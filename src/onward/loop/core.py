@@ -21,6 +21,7 @@ from onward.loop.attempt import Attempt
 from onward.loop.errors import Interrupted
 from onward.loop.fingerprints import WeightSampler
 from onward.loop.guards import LeakGuard, NonFiniteGuard
+from onward.loop.kernels import KernelWatch
 from onward.loop.loop_ends import LoopEnds
 from onward.loop.metrics import MetricLog
 from onward.loop.own_seed import OwnSeed
@@ -127,6 +128,7 @@ class Core:
         self.skips = Skips(attempt)
         self.nonfinite = NonFiniteGuard(attempt, self.tracked, self.skips)
         self.leaks = LeakGuard(attempt, self.snapshots)
+        self.kernels = KernelWatch(attempt, self.tracked)
         self.starting_weights = StartingWeights(attempt)
         self.own_seed = OwnSeed(attempt, self.state)
         self.unseen_training = UnseenTraining(attempt, self.tracked)
@@ -236,6 +238,7 @@ class Core:
         elif number == 0:
             self._begin_training()
             self.state.warn_of_lost_weights()
+            self.kernels.begin_loop()
         if position.loop != number:
             position.loop, position.loop_step, position.loop_epoch = number, 0, 0
             position.loop_left, position.within, position.cut = False, None, None
@@ -538,6 +541,8 @@ class Core:
             backlog.work_off(wait=self.probe is not None)
         self.nonfinite.at_safe_point()
         self.leaks.at_safe_point()
+        if self.attempt.settings.deterministic:
+            self.kernels.at_safe_point()
         if self.probe:
             self.probe.at_safe_point()
 

@@ -33,7 +33,7 @@ def digest(data: Any) -> float:
 def _can_read(weight: torch.Tensor) -> bool:
     part = local_part(weight)
     is_plain = type(part) in (torch.Tensor, nn.Parameter) and part.layout is torch.strided
-    return is_plain and part.is_contiguous() and part.numel() > 0 and (part.is_cpu or part.is_cuda)
+    return is_plain and part.is_contiguous() and part.numel() > 0 and not part.is_meta
 
 
 class _Window:
@@ -98,7 +98,7 @@ class WeightSampler:
         # By the optimizer's `id`, or None for the modules: the choice's hash, and its windows.
         self._chosen: dict[int | None, tuple[int, list[_Window]]] = {}
         self._step, self._number = -1, 0  # of the fingerprint within its step
-        self._copying: deque[tuple[int, int, torch.Tensor, torch.cuda.Event]] = deque()
+        self._copying: deque[tuple[int, int, torch.Tensor, torch.Event]] = deque()
         attempt.status.varies = attempt.device.type != "cpu" and not attempt.settings.deterministic
 
     def after_optimizer(self, optimizer: Optimizer, generation: int) -> list[Fingerprint]:
@@ -142,12 +142,13 @@ class WeightSampler:
 
     def _take_from_gpu(self, step: int, part: int, views: list[torch.Tensor]) -> list[Fingerprint]:
         """Start a copy to the host, and return the fingerprints whose copies have arrived."""
-        if torch.cuda.is_current_stream_capturing():
-            return []
         device = views[0].device
+        if getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)():
+            return []
         joined = torch.cat([view for view in views if view.device == device])
         copy = joined.to("cpu", non_blocking=True)
-        self._copying.append((step, part, copy, torch.cuda.current_stream(device).record_event()))
+        copied = torch.accelerator.current_stream(device).record_event()
+        self._copying.append((step, part, copy, copied))
         ready = []
         while self._copying and self._copying[0][3].query():
             step, part, copy, _ = self._copying.popleft()

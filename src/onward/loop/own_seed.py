@@ -15,7 +15,7 @@ from onward.tensors.seed_watch import WATCH, Seeds, is_hand_picked, seed_of
 from onward.tensors.seeds import HOST, stream
 
 _LOADER_OPTIONS = ("generator", "sampler", "batch_sampler")
-# Whose generator each of `Generators.get_state` is. The last is the device's.
+# Whose generator each of `Generators.get_state` is. The last stands for every device's.
 _LIBRARIES: tuple[str, ...] = (
     GeneratorLibrary.TORCH,
     GeneratorLibrary.NUMPY,
@@ -101,7 +101,7 @@ class OwnSeed:
         self._replaced = {
             place: pair
             for place, pair in enumerate(zip(before, generators.get_state(), strict=True))
-            if _LIBRARIES[place] in given
+            if _LIBRARIES[min(place, len(_LIBRARIES) - 1)] in given
         }
 
     def undo_seed_at_start(self) -> None:

@@ -6,6 +6,7 @@ of the optimizer's state.
 """
 
 import resource
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -78,6 +79,9 @@ class State:
         self._misfit: CheckpointError | None = None
         self._last: StateFile | None = None
         self._files: dict[Path, StoredStateFile] = {}  # what is being restored
+        # Weakly, the last restore's tensors: by file and stored name, and by path in the state.
+        self._leftovers: dict[StoredStateFile, Mapping[str, torch.Tensor]] = {}
+        self._placed: Mapping[str, torch.Tensor] = {}
         self._point: str = RestorePoint.LOOP  # of the last restore
         # For the two points at which a restore may happen: the loop's entry, and the pass's start.
         self._identities: dict[str, ObjectsByPath] = {RestorePoint.LOOP: {}, RestorePoint.PASS: {}}
@@ -129,7 +133,7 @@ class State:
         """Return this rank's state as it is now, by file name. The tensors are not copied yet."""
         self._attempt.backlog.work_off(wait=True)  # A skip is journalled before anything holds it.
         group = self._attempt.group
-        encoder = Encoder()
+        encoder = Encoder(self._attempt.device)
         sections: dict[str, Node] = {}
         weights: list[str] = []
         if group.is_rank_zero or self.sharder:
@@ -185,6 +189,10 @@ class State:
         self.changes, self._misfit = [], None
         before, self._point = self._objects(), point
         at_loop = self._identities[RestorePoint.LOOP]
+        decoders = {file: decoder, own_file: own_decoder}
+        self._reuse_last_restore(
+            decoders, at_paths(before, own_file.tree[Tree.SAME_OBJECTS][point])
+        )
         fill_tensors(at_loop, own_file.tree.get(Tree.SAME_TENSORS, {}), own_decoder)
         # First, as it gives the tracked objects the structure that their state has to fit.
         changes, position = own_file.tree.get(Tree.SCRIPT), self.position_in(saved)
@@ -214,6 +222,20 @@ class State:
         preserve_identity(self._objects(), since_loop, at_paths(before, same[point]))
         for name, state in parts.items():
             self._parts[name].load_state_dict(state)
+        self._leftovers = {each: decoders[each].leftovers() for each in decoders}
+        tensors = {path: v for path, v in self._objects().items() if isinstance(v, torch.Tensor)}
+        self._placed = weakref.WeakValueDictionary(tensors)
+
+    def _reuse_last_restore(
+        self, decoders: Mapping[StoredStateFile, Decoder], to_fill: ObjectsByPath
+    ) -> None:
+        """Have a second restore from a file write into the tensors that the first has built.
+
+        One that the script has since put at another path may be filled from that path instead.
+        """
+        moved = [value for path, value in to_fill.items() if self._placed.get(path) is not value]
+        for file in decoders.keys() & self._leftovers.keys():
+            decoders[file].reuse(self._leftovers[file], moved)
 
     def saved_part(self, saved: SnapshotFiles, key: str, of_this_rank: bool = False) -> Any:
         """Return one part's saved state ahead of the restore, or None if it was not saved."""
@@ -238,6 +260,7 @@ class State:
     def forget_files(self) -> None:
         """Let go of the files that were being restored."""
         self._files.clear()
+        self._leftovers, self._placed = {}, {}
 
     def warn_of_lost_weights(self) -> None:
         """Warn of weights that are trained but not stored: a resume would have random values."""

@@ -7,7 +7,8 @@ import enum
 import random
 import sys
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy
@@ -15,10 +16,12 @@ import torch
 
 from onward.format import GeneratorLibrary, NodeKey, NodeKind, Tree
 from onward.state.encode import FACTORIES, MAPPINGS, SEQUENCES, TEXTS, Node
+from onward.tensors.devices import is_present
 from onward.tensors.torch_private import STATE_DICT_METADATA
-from onward.tensors.writing import write_into
+from onward.tensors.writing import storage_address, write_into
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_CPU = torch.device("cpu")
 _CONTAINERS = {**SEQUENCES, **MAPPINGS}
 
 
@@ -28,6 +31,9 @@ class Decoder:
     Each node is built once, so what was one object when it was saved is one again. All that
     `decode` returns owns its memory, so that no later step writes into a snapshot. A class is only
     looked up among those that the program has imported; without it, the plain values come back.
+
+    A device may have no room for a second copy of the state. So a stored tensor goes into *spare*
+    memory where there is any: that of the live tensor which it is about to replace.
     """
 
     def __init__(
@@ -39,17 +45,66 @@ class Decoder:
     ) -> None:
         """Take a file's tree, and `read`, which gives a stored tensor by its name.
 
-        What was on an accelerator goes to `device`, if any. With `read_shard`, what was sharded
-        stays so, and only this rank's rows are read.
+        What was on the run's device goes to `device`, and what was on another goes back there; with
+        None, all stays on the CPU. With `read_shard`, what was sharded stays so, and only this
+        rank's rows are read.
         """
         self._read_shard, self._sharded = read_shard, tree[Tree.SHARDED] if read_shard else {}
         self._shared, self._aliases = tree[Tree.SHARED], tree[Tree.ALIASES]
         self._read = read
-        self._device = device or torch.device("cpu")
+        self._device = device or _CPU
+        self._places_tensors = device is not None
         self._built: dict[int, Any] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
         # By stored name. Filled in beforehand with a model's own tensors, it keeps them shared.
         self.tensors: dict[str, torch.Tensor] = {}
+        self._spare: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def offer(self, pairs: Iterable[tuple[Node, torch.Tensor]]) -> None:
+        """Let each of these nodes be decoded into the memory of its live tensor, if that fits."""
+        nodes = [(self.follow(node), live) for node, live in pairs]
+        taken = set(map(storage_address, self.tensors.values())) if nodes else set()
+        offered = {}
+        for node, live in nodes:
+            is_new = (
+                node[NodeKey.KIND] == NodeKind.TENSOR and node[NodeKey.VALUE] not in self.tensors
+            )
+            if is_new and storage_address(live) not in taken:
+                taken.add(storage_address(live))
+                offered[node[NodeKey.VALUE]] = live
+        if offered:
+            self._withdraw(taken)
+            self._spare.update(offered)
+
+    def pairs(self, node: Node, live: Any, depth: int = 8) -> Iterator[tuple[Node, torch.Tensor]]:
+        """Yield each tensor in a live state with the node that stands in its place."""
+        if not isinstance(node, dict) or not depth:
+            return
+        node = self.follow(node)
+        if isinstance(live, torch.Tensor):
+            yield node, live
+        elif node[NodeKey.KIND] in (*MAPPINGS, NodeKind.DEFAULTDICT) and isinstance(live, dict):
+            for key, item in node[NodeKey.VALUE]:
+                if not isinstance(key, dict):
+                    yield from self.pairs(item, live.get(key), depth - 1)
+        elif node[NodeKey.KIND] in SEQUENCES and isinstance(live, list | tuple):
+            for item, member in zip(node[NodeKey.VALUE], live, strict=False):
+                yield from self.pairs(item, member, depth - 1)
+
+    def leftovers(self) -> "weakref.WeakValueDictionary[str, torch.Tensor]":
+        """Return the tensors that have been decoded, for a later decoder's `reuse`."""
+        plain = {n: t for n, t in self.tensors.items() if not isinstance(t, torch.nn.Parameter)}
+        return weakref.WeakValueDictionary(plain)
+
+    def reuse(self, leftovers: Mapping[str, torch.Tensor], moved: Iterable[object]) -> None:
+        """Decode into what an earlier decoder of this file has built, but not into `moved`."""
+        self._spare.update(leftovers)
+        self._withdraw({storage_address(t) for t in moved if isinstance(t, torch.Tensor)})
+
+    def _withdraw(self, addresses: Collection[int]) -> None:
+        for name, tensor in list(self._spare.items()):
+            if storage_address(tensor) in addresses:
+                del self._spare[name]
 
     def follow(self, node: Node) -> Node:
         """Return the node that a reference points to, or any other node itself."""
@@ -142,7 +197,7 @@ class Decoder:
 
     def _tensor(self, node: Node) -> torch.Tensor:
         if is_first := node[NodeKey.VALUE] not in self.tensors:
-            self.tensors[node[NodeKey.VALUE]] = self._copy(node)
+            self.tensors[node[NodeKey.VALUE]] = self._copy(node, may_reuse=True)
         tensor = self.tensors[node[NodeKey.VALUE]]
         trainable = node.get(NodeKey.REQUIRES_GRAD, False)
         if not node.get(NodeKey.PARAMETER):
@@ -151,14 +206,30 @@ class Decoder:
         is_live = isinstance(tensor, torch.nn.Parameter)
         return tensor if is_live else torch.nn.Parameter(tensor, trainable)
 
-    def _copy(self, node: Node) -> torch.Tensor:
-        stored = self.view(node)
+    def _device_of(self, node: Node) -> torch.device:
+        if NodeKey.DEVICE not in node:
+            return _CPU
+        name = node[NodeKey.DEVICE]
+        is_other = ":" in name and self._places_tensors and is_present(name)
+        return torch.device(name) if is_other else self._device
+
+    def _copy(self, node: Node, may_reuse: bool = False) -> torch.Tensor:
+        stored, device = self.view(node), self._device_of(node)
+        stride = tuple(node.get(NodeKey.STRIDE) or stored.stride())
+        spare = self._spare.pop(node[NodeKey.VALUE], None) if may_reuse else None
+        if spare is not None and node[NodeKey.VALUE] not in self._aliases:
+            data = spare.data  # A new tensor over the same memory.
+            is_alike = (type(data), data.device, data.layout) == (
+                type(stored),
+                device,
+                stored.layout,
+            )
+            if is_alike and data.stride() == stride and write_into(data, stored):
+                return data
         if node[NodeKey.VALUE] in self._sharded:
-            return stored
-        device = self._device if NodeKey.DEVICE in node else stored.device
+            return stored.to(device)
         if NodeKey.STRIDE not in node and node[NodeKey.VALUE] not in self._aliases:
             return stored.to(device, copy=True) if NodeKey.DEVICE in node else stored.clone()
-        stride = node.get(NodeKey.STRIDE) or stored.stride()
         if node[NodeKey.VALUE] in self._aliases:
             number, size, offset = self._aliases[node[NodeKey.VALUE]]
             if number not in self._storages:

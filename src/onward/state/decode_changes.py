@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
@@ -100,6 +101,9 @@ class ChangeDecoder(Decoder):
         known = self._baseline.by_path
         self.missing += [edit[EditKey.PATH] for edit in edits if edit[EditKey.PATH] not in known]
         by_entry = {known[e[EditKey.PATH]]: e for e in edits if e[EditKey.PATH] in known}
+        self.offer(
+            pair for entry, edit in by_entry.items() for pair in self._tensors_of(entry.value, edit)
+        )
         for entry, edit in by_entry.items():
             self._pair_members(
                 edit.get(EditKey.ATTRIBUTES, ()), self._baseline.attributes_of(entry)
@@ -119,6 +123,11 @@ class ChangeDecoder(Decoder):
                 Chain(entry.value, is_replayed=False).set_counts(edit[EditKey.COUNTS])
         for entry in by_entry:
             attach_parametrizations(entry.value)
+
+    def _tensors_of(self, live: Any, edit: Node) -> Iterator[tuple[Node, torch.Tensor]]:
+        if isinstance(live, torch.Tensor):
+            yield from self.pairs(edit.get(EditKey.VALUE), live)
+            yield from self.pairs(edit.get(EditKey.GRADIENT), live.grad if live.is_leaf else None)
 
     def _apply_to_object(self, entry: Entry, edit: Node) -> None:
         value = entry.value

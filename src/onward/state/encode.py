@@ -91,7 +91,9 @@ class Encoder:
     references to it. Tied weights get one name, and views of one storage are listed as aliases.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, home: torch.device | None = None) -> None:
+        """`home` is the run's device, which may be another on a resume, or for another rank."""
+        self._home = home
         self.tensors: dict[str, torch.Tensor] = {}
         self.shared: list[Node] = []  # values that appear more than once, by their number
         self._sharded: dict[str, list[int]] = {}  # the whole shape of each that is only some rows
@@ -137,7 +139,7 @@ class Encoder:
 
     def with_only_shards(self) -> "Encoder":
         """Make an encoder with only the sharded tensors, for the file of a rank other than 0."""
-        encoder = Encoder()
+        encoder = Encoder(self._home)
         encoder.tensors = {name: self.tensors[name] for name in self._sharded}
         return encoder
 
@@ -220,7 +222,8 @@ class Encoder:
     def _dense(self, tensor: torch.Tensor, path: str) -> Node:
         node: Node = {NodeKey.KIND: NodeKind.TENSOR, NodeKey.VALUE: self._store(tensor, path)}
         if not tensor.is_cpu:
-            node[NodeKey.DEVICE] = tensor.device.type
+            device = tensor.device  # Only one that is not the run's is stored with its index.
+            node[NodeKey.DEVICE] = device.type if self._home in (None, device) else str(device)
         if tensor.dtype not in DTYPE_NAMES:
             node[NodeKey.DTYPE] = str(tensor.dtype).removeprefix("torch.")
             node[NodeKey.SHAPE] = list(tensor.shape)

@@ -34,6 +34,10 @@ def _children(value: Any, widest: int | None = None) -> Iterator[tuple[int, Any,
         items = value.items()
     elif isinstance(value, list | tuple | collections.deque):
         items = () if widest is None and SCALARS.issuperset(map(type, value)) else enumerate(value)
+    elif isinstance(value, torch.optim.Optimizer) and has_state_dict(value):
+        # Loading replaces a rate that is a tensor, but a captured graph goes on reading the old.
+        groups = enumerate(vars(value).get("param_groups", ()))
+        items = [(n, g) for n, g in groups if any(map(torch.is_tensor, g.values()))]
     elif _is_record(value):
         items = attributes(value).items()
     numbered = enumerate(itertools.islice(items, widest))

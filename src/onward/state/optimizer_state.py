@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 
 from onward.format import NodeKey, Tree
 from onward.state.decode import Decoder
+from onward.state.encode import Node
 from onward.state.file import StoredStateFile
 from onward.tensors.distributed.sharding import local_part
 from onward.tensors.gradients import inner_optimizers, parameters_of
+from onward.tensors.trees import leaves
 from onward.tensors.writing import write_into
 
 
@@ -36,6 +38,13 @@ def load_in_place(value: Any, state: Any) -> None:
         if isinstance(old_state, dict) and isinstance(holder.state, dict):
             _keep_state(holder, old_state)
     return None
+
+
+def state_tensors(optimizer: Any) -> list[torch.Tensor]:
+    """List the tensors in an optimizer's state."""
+    state = getattr(optimizer, "state", None)
+    found = leaves(list(state.values())) if isinstance(state, dict) else []
+    return [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
 
 
 def _is_stock(state: Any) -> bool:
@@ -68,7 +77,8 @@ def _keep_state(optimizer: Any, old: dict[Any, Any]) -> None:
     if optimizer.state is old:
         return
     # A tensor that shares its memory with a weight, or with one that is written, must be replaced.
-    taken = set(map(_address, parameters_of(optimizer)))
+    # So must one that a loaded tensor has been decoded into, unless that is its own successor.
+    taken = set(map(_address, [*parameters_of(optimizer), *state_tensors(optimizer)]))
     kept: dict[int, torch.Tensor] = {}
 
     def merged(live: Any, loaded: Any) -> Any:
@@ -77,9 +87,12 @@ def _keep_state(optimizer: Any, old: dict[Any, Any]) -> None:
             live.clear()
             live.update(items)
             return live
-        if _is_alike(live, loaded) and id(loaded) not in kept and _address(live) not in taken:
-            taken.add(_address(live))
-            kept[id(loaded)] = live if write_into(live, loaded) else loaded
+        if _is_alike(live, loaded) and id(loaded) not in kept:
+            if _address(live) == _address(loaded):
+                kept[id(loaded)] = live
+            elif _address(live) not in taken:
+                taken.add(_address(live))
+                kept[id(loaded)] = live if write_into(live, loaded) else loaded
         return kept.get(id(loaded), loaded)
 
     optimizer.state = merged(old, optimizer.state)
@@ -89,7 +102,11 @@ def _is_alike(live: Any, loaded: Any) -> bool:
     if not (isinstance(live, torch.Tensor) and type(live) is type(loaded)):
         return False
     is_dense = live.layout == loaded.layout == torch.strided
-    return is_dense and (live.device, live.stride()) == (loaded.device, loaded.stride())
+    return is_dense and _form(live) == _form(loaded)
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -119,14 +136,29 @@ def read_other_shares(
     file: StoredStateFile, name: str, zero: Any, device: torch.device | None
 ) -> dict[int, Any]:
     """Read what the ranks beyond 0 stored of this rank's share, or with no `zero` of all."""
-    wanted = set(_numbers_in_share(zero)) if zero else None
     found: dict[int, Any] = {}
     for other in file.of_each_rank[1:]:
         decoder = Decoder(other.tree, other.tensor, device)
-        if node := decoder.follow(other.tree.get(Tree.OPTIMIZER_SHARES, {}).get(name)):
-            pairs = [pair for pair in node[NodeKey.VALUE] if wanted is None or pair[0] in wanted]
-            found |= {number: decoder.decode(item) for number, item in pairs}
+        if node := other.tree.get(Tree.OPTIMIZER_SHARES, {}).get(name):
+            found |= _read_share(decoder, node, zero)
     return found
+
+
+def read_first_share(decoder: Decoder, node: Node, zero: Any) -> Any:
+    """Read the groups from rank 0's file, and what that rank stored of this rank's share."""
+    return {
+        key: _read_share(decoder, item, zero) if key == "state" else decoder.decode(item)
+        for key, item in decoder.follow(node)[NodeKey.VALUE]
+    }
+
+
+def _read_share(decoder: Decoder, node: Node, zero: Any) -> dict[int, Any]:
+    pairs = decoder.follow(node)[NodeKey.VALUE]
+    if zero:
+        wanted = set(_numbers_in_share(zero))
+        pairs = [pair for pair in pairs if pair[0] in wanted]
+        decoder.offer(decoder.pairs(node, share_of(zero)["state"]))
+    return {number: decoder.decode(item) for number, item in pairs}
 
 
 def _numbers_in_share(zero: Any) -> list[int]:

@@ -26,8 +26,15 @@ from onward.state.objects import (
     load_into,
     misfit,
     settings_of,
+    state_of,
 )
-from onward.state.optimizer_state import is_zero, read_other_shares, share_of
+from onward.state.optimizer_state import (
+    is_zero,
+    read_first_share,
+    read_other_shares,
+    share_of,
+    state_tensors,
+)
 from onward.state.optimizers import (
     Change,
     Names,
@@ -49,7 +56,7 @@ from onward.tensors.modules import (
     with_plain_keys,
 )
 from onward.tensors.seeds import GENERATORS
-from onward.tensors.writing import stored_values
+from onward.tensors.writing import storage_address, stored_values
 
 
 class Tracked:
@@ -391,6 +398,7 @@ class Tracked:
         for name, module in modules.items():
             restore_module(module, decoder.follow(nodes[name]), name, decoder)
         self.restore_loose_parameters(tree, decoder)
+        decoder.offer(self._to_overwrite(tree, decoder))
         extras = decoder.decode(tree[Tree.EXTRAS])
         changes: list[Change] = []
         for name, value in self.objects.items():
@@ -403,7 +411,9 @@ class Tracked:
                 hidden[Hidden.FROZEN] = merge_frozen(hidden[Hidden.FROZEN], *frozen, name, changes)
                 load_hidden_state(modules[name], hidden)
                 continue
-            state = decoder.decode(nodes[name])
+            is_share = is_zero(value) and extras[Extras.CLASSES][name] == class_name(value)
+            node = nodes[name]
+            state = read_first_share(decoder, node, value) if is_share else decoder.decode(node)
             if (new := self._declared[name]) is not None:
                 if (saved_class := extras[Extras.CLASSES][name]) != class_name(value):
                     raise misfit(name, f"it is {saved_class} there, {class_name(value)} here")
@@ -427,6 +437,28 @@ class Tracked:
         self.hand_written.load_state_dict(extras[Extras.GRADIENTS])
         self._unchecked = list(map(plain_key, extras[Extras.UNCHECKED]))
         return changes
+
+    def _to_overwrite(self, tree: Node, decoder: Decoder) -> Iterator[tuple[Node, torch.Tensor]]:
+        """Pair those live tensors with their nodes that loading is going to fill in place anyway.
+
+        They are the optimizers' state, the gradients, and the weights of modules within objects.
+        """
+        optimizers = self.hand_written.optimizers
+        modules = {path: v for path, v in self._nested.items() if isinstance(v, nn.Module)}
+        addresses = {storage_address(t) for o in optimizers.values() for t in state_tensors(o)}
+        if addresses:  # State that shares its memory with a weight is replaced instead.
+            addresses -= {storage_address(p) for p in self.parameters() if not is_lazy(p)}
+        for module in modules.values():
+            addresses |= {storage_address(t) for t in tensors_of(module).values() if not is_lazy(t)}
+        for name, value in self.objects.items() if addresses else ():
+            if _within(name, [*optimizers, *modules]):
+                pairs = decoder.pairs(tree[Tree.OBJECTS][name], state_of(value, self.elsewhere))
+                yield from (pair for pair in pairs if storage_address(pair[1]) in addresses)
+        gradients = {
+            name: {number: p.grad for number, p in enumerate(parameters_of(optimizer))}
+            for name, optimizer in optimizers.items()
+        }
+        yield from decoder.pairs(tree[Tree.EXTRAS], {Extras.GRADIENTS: gradients})
 
     def _follow_changed_schedules(self, changed: set[str]) -> None:
         schedulers = [value for value in self.objects.values() if isinstance(value, LRScheduler)]

@@ -1,10 +1,14 @@
 """Works out how many ranks run on this machine, on which GPUs, and where they meet the others."""
 
 import errno
+import functools
 import ipaddress
 import os
+import re
 import socket
 import subprocess
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import psutil
@@ -16,6 +20,13 @@ from onward.protocol.messages import RankInfo
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29400  # for several machines; torchrun has the same
+# ROCm obeys CUDA's variable too, unless its own is set. The last is that of Intel's GPUs.
+_CUDA, _HIP, _ = _VISIBLE_DEVICES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
+_LONGEST_COUNT = 120  # seconds, to import torch from a slow disk
 
 
 @dataclass(frozen=True)
@@ -97,40 +108,65 @@ def process_count(settings: Settings) -> int:
     if settings.gpus:
         return len(settings.gpus)
     if settings.nproc == AUTO and settings.device != "cpu":
-        return max(len(_visible_gpus()), 1)
+        return max(_nvidia_gpus(settings.device) or _torchs_devices(settings.device), 1)
     return 1
 
 
 def gpu_environment(settings: Settings) -> dict[str, str]:
-    """Return `CUDA_VISIBLE_DEVICES` for `--gpus`, which counts within a scheduler's assignment."""
-    if not settings.gpus:
-        return {}
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, settings.gpus))}
-    assigned = _visible_gpus()
-    if assigned and max(settings.gpus) >= len(assigned):
+    """Return the variables that show only `--gpus`, counted within a scheduler's assignment."""
+    names = [name for name in _VISIBLE_DEVICES if name in os.environ or name != _HIP]
+    return {name: _choose(settings.gpus, name) for name in names} if settings.gpus else {}
+
+
+def _choose(gpus: Sequence[int], variable: str) -> str:
+    if (assigned := _assigned(variable)) is None:
+        return ",".join(map(str, gpus))
+    if assigned and max(gpus) >= len(assigned):
         raise UsageError(
-            f"--gpus asks for GPU {max(settings.gpus)}, but CUDA_VISIBLE_DEVICES assigns only "
+            f"--gpus asks for GPU {max(gpus)}, but {variable} assigns only "
             f"{len(assigned)} ({','.join(assigned)}). Number them from 0 to {len(assigned) - 1}."
         )
-    return {"CUDA_VISIBLE_DEVICES": ",".join(assigned[n] for n in settings.gpus if assigned)}
+    return ",".join(assigned[number] for number in gpus if assigned)
 
 
-def _visible_gpus() -> list[str]:
-    if (assigned := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in assigned.replace(" ", "").split(",") if name not in ("", "-1")]
+def _assigned(variable: str) -> list[str] | None:
+    if variable not in os.environ:
+        return None
+    names = os.environ[variable].replace(" ", "").split(",")
+    return [name for name in names if name not in ("", "-1")]
+
+
+def _nvidia_gpus(device: str) -> int:
+    """Count whole NVIDIA GPUs, which takes no import of torch. 0 if only torch can tell.
+
+    Of a GPU's MIG instances, CUDA may show a process fewer than are listed.
+    """
+    if device.partition(":")[0] not in (AUTO, "cuda") or _HIP in os.environ:
+        return 0
+    if (names := _assigned(_CUDA)) is None:
+        names = re.findall(r"UUID: ([\w-]+)", _output_of(["nvidia-smi", "-L"]))
+    return 0 if any(name.startswith("MIG-") for name in names) else len(names)
+
+
+@functools.cache
+def _torchs_devices(device: str) -> int:
+    """Ask torch, in a process of its own: the supervisor must not start a driver."""
+    code = f"from onward.tensors.devices import count_devices; print(count_devices({device!r}))"
+    last_word = _output_of([sys.executable, "-c", code]).split()[-1:]
+    return int(last_word[0]) if last_word and last_word[0].isdigit() else 0
+
+
+def _output_of(command: list[str]) -> str:
     try:
         process = subprocess.Popen(
-            ["nvidia-smi", "-L"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
         )
-        listing = process.communicate(timeout=60)[0]
+        return process.communicate(timeout=_LONGEST_COUNT)[0]
     except OSError:
-        return []
+        return ""
     except subprocess.TimeoutExpired:
         process.kill()  # `subprocess.run` would now wait for it, though it is stuck in the driver.
-        return []
-    count = sum(channel.startswith("GPU ") for channel in listing.splitlines())
-    return [str(number) for number in range(count)]
+        return ""
 
 
 def listen(host: str, port: int | None) -> socket.socket:

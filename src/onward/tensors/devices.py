@@ -12,6 +12,22 @@ from onward.errors import NoDevice, UsageError
 from onward.tensors import torch_private
 
 
+def default_type() -> str:
+    """Return the type of device that `auto` stands for."""
+    return next((k for k, module in torch_private.device_modules() if module.is_available()), "cpu")
+
+
+def count_devices(name: str) -> int:
+    """Count the accelerators of the type that `--device` names."""
+    kind = default_type() if name == AUTO else name.partition(":")[0]
+    module = dict(torch_private.device_modules()).get(kind)
+    return module.device_count() if module else 0
+
+
+def can_pin_memory() -> bool:
+    return default_type() not in ("cpu", "mps")  # MPS shares the host's memory.
+
+
 def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
     """Make the device current. This starts an accelerator, so no fork may follow."""
     return make_current(find_device(name, local_rank, ranks))
@@ -21,7 +37,7 @@ def find_device(name: str, local_rank: int, ranks: int) -> torch.device:
     """Return the device that `--device` stands for, without starting it."""
     kind, _, number = name.partition(":")
     if kind == AUTO:
-        kind = next((k for k, m in torch_private.device_modules() if m.is_available()), "cpu")
+        kind = default_type()
     if kind == "cpu":
         return torch.device("cpu")
     modules = dict(torch_private.device_modules())
@@ -54,6 +70,11 @@ def make_current(device: torch.device) -> torch.device:
     if hasattr(module, "init"):
         module.init()
     return device
+
+
+def is_present(name: str) -> bool:
+    """Tell whether this machine has a device, such as `cuda:1`."""
+    return int(name.partition(":")[2]) < count_devices(name)
 
 
 def started_accelerator() -> str | None:

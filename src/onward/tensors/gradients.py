@@ -21,7 +21,7 @@ from onward.errors import UsageError
 from onward.tensors import torch_private
 from onward.tensors.distributed.sharding import is_sharded, local_part
 from onward.tensors.trees import map_tensors
-from onward.tensors.writing import stored_values
+from onward.tensors.writing import stored_values, write_into
 
 T = TypeVar("T")
 Factor = float | torch.Tensor  # a loss scale; a tensor while only the device knows it
@@ -370,10 +370,21 @@ class HandWrittenSteps:
             for number, parameter in enumerate(parameters_of(optimizer)):
                 if number not in state.get(name, ()):
                     parameter.grad = None
-                elif (gradient := state[name][number]) is None:
-                    parameter.grad = torch.zeros_like(parameter)
                 else:
-                    parameter.grad = gradient.to(parameter.device)
+                    _load_gradient(parameter, state[name][number])
+
+
+def _load_gradient(parameter: torch.Tensor, saved: torch.Tensor | None) -> None:
+    """Set a gradient, or zero it for None: in place, as a captured graph may write to it."""
+    live = parameter.grad
+    is_kept = live is not None and live.layout == torch.strided and not live.requires_grad
+    if saved is None:
+        zeros = live.zero_() if live is not None and is_kept else torch.zeros_like(parameter)
+        # Replaying a graph calls no hook, and raises no version either.
+        setattr(zeros, _APPLIED, torch_private.version_of(zeros))
+        parameter.grad = zeros
+    elif not (live is not None and is_kept and write_into(live, saved)):
+        parameter.grad = saved.to(parameter.device)
 
 
 def _is_unapplied(gradient: torch.Tensor) -> bool:

@@ -11,6 +11,8 @@ import numpy
 import torch
 import xxhash
 
+from onward.tensors.torch_private import is_in_bad_fork
+
 _WORD = 0xFFFF_FFFF
 _NUMPY_OFFSET = 0x8000_0000
 
@@ -31,9 +33,12 @@ def stream(seed: int, *name: object) -> int:
     return xxhash.xxh3_64_intdigest(repr((seed, *name)).encode()) >> 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Generators:
-    """The global generators of Python, NumPy, torch, and the device that is trained on."""
+    """The global generators of Python, NumPy, torch, and of every device of the run's type.
+
+    A model may lie on several GPUs. Seeding or reading a GPU's generator takes none of its memory.
+    """
 
     device: torch.device = torch.device("cpu")  # noqa: RUF009
 
@@ -44,22 +49,35 @@ class Generators:
         # NumPy and torch share an algorithm, and would draw the same bits from the same seed.
         numpy.random.seed((seed + _NUMPY_OFFSET) & _WORD)
         random.seed(seed)
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(seed)
+        if self.device.type != "cpu" and self._can_use_devices():
+            module = torch.get_device_module(self.device)
+            generators = getattr(module, "default_generators", ())  # none until it has started
+            for generator in generators:
+                generator.manual_seed(seed)
+            if not generators:
+                getattr(module, "manual_seed_all", module.manual_seed)(seed)
 
     def get_state(self) -> list[Any]:
-        """Return a copy of their states."""
+        """Return a copy of their states. Of the devices, the run's own comes first."""
         states = [torch.get_rng_state(), numpy.random.get_state(), random.getstate()]
-        if self.device.type != "cpu":
-            states.append(torch.get_device_module(self.device).get_rng_state(self.device))
-        return states
+        return states + [torch.get_device_module(d).get_rng_state(d) for d in self._devices()]
 
     def set_state(self, states: Sequence[Any]) -> None:
         torch.set_rng_state(states[0])
         numpy.random.set_state(states[1])
         random.setstate(states[2])
-        for state in states[3:] if self.device.type != "cpu" else ():
-            torch.get_device_module(self.device).set_rng_state(state, self.device)
+        for device, state in zip(self._devices(), states[3:], strict=False):
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def _can_use_devices(self) -> bool:
+        return True
+
+    def _devices(self) -> list[torch.device]:
+        kind, first = self.device.type, self.device.index or 0
+        if kind == "cpu" or not self._can_use_devices():
+            return []
+        count = torch.get_device_module(kind).device_count()
+        return [torch.device(kind, (first + number) % count) for number in range(count)]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -78,7 +96,15 @@ class UnseededGenerators(Generators):
         pass
 
 
+class _ReadingGenerators(Generators):
+    """The generators that a data set may draw from. A loader worker has only the host's."""
+
+    def _can_use_devices(self) -> bool:
+        return not is_in_bad_fork()
+
+
 HOST = Generators()
+READING = _ReadingGenerators()  # Each attempt gives it its device.
 
 
 def seed_for_numpy(seed: int) -> int:

@@ -2,6 +2,7 @@
 
 import torch
 
+from onward.tensors.distributed.sharding import local_part
 from onward.tensors.torch_private import sparse_indices, sparse_values
 
 
@@ -24,6 +25,14 @@ def in_a_row(tensor: torch.Tensor) -> torch.Tensor:
     """View a contiguous tensor with one dimension, such that it can be viewed as another type."""
     # That needs a stride of 1, while a single value counts as contiguous with any.
     return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Return a number that is the same for tensors which may share memory."""
+    tensor = local_part(tensor)
+    has_memory = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    is_dense = has_memory and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
 
 
 def write_into(live: torch.Tensor, saved: torch.Tensor) -> bool:

@@ -38,6 +38,12 @@ Onward could not cure this by splitting the batch. It splits a batch only as run
 move any change to the batch into loss_fn, and leave split=True. If the optimizer's step itself
 does not fit, the model is too large for this memory."""
 
+_NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
+_NOT_REPEATABLE = """\
+Torch has no repeatable kernel for this operation here, so no restart can help. Replace it, or run
+it on the CPU. Or give up the same bits after a restart: leave out --deterministic, or after
+onward.start() call torch.use_deterministic_algorithms(True, warn_only=True)."""
+
 _RESUMING = """\
 The script was on its way back to the saved position, where finished passes yield nothing and
 what Onward has not saved stays unset. Keep what the code after a pass needs in run.state."""
@@ -73,7 +79,8 @@ def _crash_of(error: BaseException, training: bool, resuming: bool) -> Crash:
     if hint := _hint(error, training, resuming):
         report += f"\nonward: {hint}"
     # Leaving the debugger with `q` is the user's wish.
-    exit_code = FAILED if type(error).__name__ == "BdbQuit" else None
+    is_final = type(error).__name__ == "BdbQuit" or _lacks_deterministic_kernel(error)
+    exit_code = FAILED if is_final else None
     lines = [frame.lineno for frame in script_frames(error)[:1]]
     signature = f"{type(error).__name__} {lines}"
     by_peer, by_kill = _is_caused_by_peer(error), training and _is_kill(error)
@@ -89,6 +96,10 @@ def _crash_of(error: BaseException, training: bool, resuming: bool) -> Crash:
         by_killed_child=by_kill,
         is_out_of_memory=by_memory,
     )
+
+
+def _lacks_deterministic_kernel(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _NO_DETERMINISTIC_KERNEL in str(error)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
@@ -140,6 +151,8 @@ def _traceback(error: BaseException) -> str:
 
 
 def _hint(error: BaseException, training: bool, resuming: bool) -> str | None:
+    if _lacks_deterministic_kernel(error):
+        return _NOT_REPEATABLE
     if resuming and isinstance(error, NameError | ZeroDivisionError | StopIteration):
         return _RESUMING
     if not training:

@@ -4,10 +4,13 @@ import hashlib
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 OPTIONS = json.loads(Path("options.json").read_text())
 RANK = os.environ.get("LOCAL_RANK", "0")  # Lightning's own launcher sets no RANK.
+if "device" in OPTIONS:  # Accelerate and Transformers then take one that they do not know.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = OPTIONS["device"]
 
 
 def attach(trainer):
@@ -49,5 +52,7 @@ def digest(arrays):
 
 def report(model, **values):
     weights = digest(value.cpu().float().numpy() for value in model.state_dict().values())
+    if "device" in OPTIONS:
+        values["used the device"] = sys.modules["torch"].accelerator.max_memory_allocated() > 0
     if RANK == "0":
         Path("report.json").write_text(json.dumps({"weights": weights, **values}, default=float))

@@ -20,7 +20,8 @@ if "settings" in OPTIONS:
     run = onward.start(dir="run", tensorboard=False, **OPTIONS["settings"])
     epochs, attach, hooks.flush = run.epochs, run.attach, onward.worker.start.flush_current_run
 config = DataLoaderConfiguration(**OPTIONS.get("config", {}))
-accelerator = attach(Accelerator(cpu=True, gradient_accumulation_steps=2, dataloader_config=config))
+given = {"cpu": "device" not in OPTIONS, "dataloader_config": config}
+accelerator = attach(Accelerator(gradient_accumulation_steps=2, **given))
 
 
 class Samples(torch.utils.data.Dataset):

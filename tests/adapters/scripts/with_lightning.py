@@ -154,8 +154,12 @@ more = [CALLBACKS[OPTIONS["callback"]]()] if "callback" in OPTIONS else []
 best = L.callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
 stopping = L.callbacks.EarlyStopping("val_loss", min_delta=99, patience=OPTIONS.get("patience", 99))
 given = {"max_epochs": 2, "log_every_n_steps": 1, "enable_progress_bar": False, "devices": 1}
+given["accelerator"] = "cpu"
+if "device" in OPTIONS:  # The CPU's plug-in will do for any device, once it stops checking.
+    plugin = type("Plugin", (L.accelerators.CPUAccelerator,), {"setup_device": lambda *_: None})
+    strategy = L.strategies.SingleDeviceStrategy(OPTIONS["device"], plugin())
+    given |= {"accelerator": "auto", "strategy": strategy}
 trainer = L.Trainer(
-    accelerator="cpu",
     logger=L.loggers.CSVLogger("."),
     callbacks=[best, stopping, *more],
     enable_model_summary=False,

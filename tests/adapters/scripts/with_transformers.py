@@ -91,7 +91,7 @@ class Hungry(Trainer):
     def compute_loss(self, model, inputs, **keywords):
         count = len(inputs["input_ids"])
         if model.training and inputs["input_ids"].numel() > OPTIONS["fits"]:
-            torch.empty(1 << 60, dtype=torch.uint8)
+            torch.empty(1 << 60, dtype=torch.uint8, device=self.args.device)
         loss = super().compute_loss(model, inputs, **keywords)
         return loss * count if OPTIONS.get("sums") else loss
 
@@ -104,7 +104,7 @@ arguments = {
     "learning_rate": 0.02,
     "logging_steps": 2,
     "save_strategy": "no",
-    "use_cpu": True,
+    "use_cpu": "device" not in OPTIONS,
     "disable_tqdm": True,
     "dataloader_pin_memory": False,
     **OPTIONS.get("arguments", {}),

@@ -136,7 +136,7 @@ class SemanticSegmentation:
             sampler=sampler,
             collate_fn=clouds.collate,
             num_workers=cfg.num_workers,
-            pin_memory=cfg.pin_memory and self.run.device.type == "cuda",
+            pin_memory=cfg.pin_memory and self.run.device.type not in ("cpu", "mps"),
         )
 
 

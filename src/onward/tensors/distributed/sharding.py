@@ -83,14 +83,23 @@ class Sharder:
             fully_shard(part, mesh=self._mesh, **(options if part in wide else narrowed))
 
     def wrap(self, rows: torch.Tensor, shape: list[int]) -> torch.Tensor:
-        """Make a sharded tensor of this shape from this rank's rows."""
+        """Make a sharded tensor of this shape from this rank's rows, on the rows' own device.
+
+        That may be the CPU under a mesh of GPUs, as for weights that FSDP2 offloads.
+        """
         from torch.distributed.tensor import DTensor, Shard
 
         whole = torch.empty(shape, device="meta")
-        rows = rows.to(self._device)
-        return DTensor.from_local(
-            rows, self._mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
+        is_on_mesh = rows.device.type == self._device.type
+        # `from_local` would move rows from any other device but this one to the mesh.
+        local = rows if is_on_mesh else rows.to("meta")
+        sharded: torch.Tensor = DTensor.from_local(
+            local, self._mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
         )
+        if not is_on_mesh:
+            sharded = torch.empty_like(sharded, device=rows.device)
+            local_part(sharded).copy_(rows)
+        return sharded
 
 
 def _is_norm(layer: nn.Module) -> bool:

@@ -142,7 +142,7 @@ class Bridge(abc.ABC):
         defaults = {
             "batch_size": cfg[BATCH_SIZES[name]] * lanes,
             "num_workers": cfg.num_workers,
-            "pin_memory": cfg.pin_memory and self.run.device.type == "cuda",
+            "pin_memory": cfg.pin_memory and self.run.device.type not in ("cpu", "mps"),
         }
         options = {"training": name == "train", "name": name, **defaults, **options}
         return self.run.loader(samples, collate_fn=collate, **options)
