@@ -26,7 +26,13 @@ memory_stats, memory_allocated = accelerator.memory_stats, accelerator.memory_al
 memory_reserved = accelerator.memory_reserved
 max_memory_allocated = accelerator.max_memory_allocated
 reset_peak_memory_stats = accelerator.reset_peak_memory_stats
-default_generators = ()  # As on CUDA, there are none until the device has started.
+
+
+def __getattr__(name):
+    # Not a global, which Onward would save as a variable of the script's, and so hide its faults.
+    if name == "default_generators":
+        return _generators() if is_initialized() else ()
+    raise AttributeError(name)
 
 
 def register():
@@ -104,17 +110,14 @@ def device_count():
 
 
 def init():
-    global default_generators
     if _is_in_bad_fork():
         raise RuntimeError("Cannot re-initialize SIM in forked subprocess")
     _call("start")
-    default_generators = _generators()
 
 
 _lazy_init = init
 
 
-@functools.cache
 def _generators():
     return tuple(map(torch.ops.sim.default_generator, range(device_count())))
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from onward.config.settings import Settings
 from onward.errors import NoDevice, UsageError
+from onward.supervisor.ranks import process_count
 
 
 @pytest.mark.parametrize(("name", "index"), [("sim:1", 1), ("sim", 0), ("auto", 0)])
@@ -23,3 +25,7 @@ def test_the_chosen_device_is_current(start, name, index):
 def test_a_missing_device_is_named(start, name, error, words):
     with pytest.raises(error, match=words):
         start(device=name)
+
+
+def test_nproc_auto_counts_the_devices_that_only_torch_knows():
+    assert process_count(Settings(nproc="auto", device="sim")) == 2

@@ -23,7 +23,7 @@ class KernelWatch:
         Nothing can save that state. Seeding each step has cuDNN build it anew, which is exact.
         """
         layers = (layer for module in self._tracked.modules() for layer in module.modules())
-        if layer := next(filter(_has_own_dropout, layers), None):
+        if layer := next(filter(has_own_dropout, layers), None):
             self._say(
                 f"cuDNN keeps the random state of the dropout in your {type(layer).__name__} to "
                 "itself. In Onward's loop it is built anew for each step, which waits for the GPU; "
@@ -53,7 +53,7 @@ class KernelWatch:
             self._attempt.say(text)
 
 
-def _has_own_dropout(layer: nn.Module) -> bool:
+def has_own_dropout(layer: nn.Module) -> bool:
     """Tell whether cuDNN would run dropout within this layer."""
     has_dropout = isinstance(layer, nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1
     return has_dropout and torch.backends.cudnn.enabled and next(layer.parameters()).is_cuda
