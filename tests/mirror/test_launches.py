@@ -12,7 +12,7 @@ from onward.errors import UsageError
 from onward.mirror.connect import folder_of, open_bucket
 from onward.mirror.lease import parse_head
 from tests.adapters.trials import lay_out
-from tests.faults.harness import events, read_lines, wait_for
+from tests.faults.harness import PATIENCE, events, read_lines, wait_for
 from tests.faults.s3_server import KEY, SECRET
 
 # It saves once for each step that the file `allowed` lets it make, and keeps two checkpoints.
@@ -168,6 +168,17 @@ def test_a_run_that_is_stopped_in_an_outage_says_what_the_mirror_lacks(lab, fold
     launched.process.terminate()
 
     assert "lacks the run's last state" in launched.finish(75)
+
+
+@pytest.mark.parametrize(("target", "is_named"), [("'best.pt'", True), ("run.dir / 'b.pt'", False)])
+def test_a_script_is_told_of_files_that_stay_behind(lab, folder_url, target, is_named):
+    text = f"raise SystemExit\nimport onward\nrun = onward.start()\ntorch.save(0, {target})"
+    words = ["run", "--mirror", folder_url, "--", sys.executable, lab.write("train.py", text)]
+
+    launched = lab.onward(*words)
+
+    launched.process.wait(PATIENCE)
+    assert ("writes with torch.save is mirrored only" in launched.output) == is_named
 
 
 def test_a_launch_without_a_mirror_imports_nothing_of_it(lab):

@@ -13,10 +13,10 @@ from onward.mirror import lease
 from onward.mirror.bucket import Unreachable
 from onward.mirror.connect import open_bucket
 from onward.mirror.copy import copy_run
-from onward.mirror.index import parse_index
+from onward.mirror.index import checksum, parse_index
 from onward.mirror.lease import LeaseLost
 from onward.mirror.mirror import Mirror
-from onward.mirror.transfer import go_on
+from onward.mirror.transfer import fill, go_on, reserve
 from onward.mirror.upload import Overtaken
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
@@ -271,6 +271,23 @@ def test_a_damaged_upload_gives_way_to_the_one_before(machine, url, word):
     assert events(second.root, "damaged_checkpoint")
     second.train(2)
     assert machine("c").steps == [2]
+
+
+def test_a_piece_that_is_lost_or_too_long_leaves_a_hole_and_spares_the_next(machine, url, tmp_path):
+    first = machine("a")
+    first.save(1, size=2 * PIECE_SIZE + 5)
+    first.upload()
+    stored = first.uploader.index.checkpoints["checkpoints/step-000000001"]["state.safetensors"]
+    first.bucket.put(stored.key(0), b"x" * (PIECE_SIZE + 9))
+    first.bucket.delete([stored.key(2)])
+    reserve(path := tmp_path / "state", stored)
+
+    found = [fill(first.bucket, path, stored, number) for number in (2, 1, 0)]
+
+    assert found == ["is missing", None, "does not match its checksum"]
+    assert checksum(path.read_bytes()) == checksum(
+        bytes(PIECE_SIZE) + b"\1" * PIECE_SIZE + bytes(5)
+    )
 
 
 def test_a_damaged_index_gives_way_to_the_one_before(machine, url):

@@ -13,7 +13,7 @@ from onward.errors import UsageError
 from onward.runs.record import Command
 from onward.runs.secrets import Blanker, References
 from onward.worker.start import end_current_run
-from tests.faults.harness import read_lines, wait_for
+from tests.faults.harness import PATIENCE, read_lines, wait_for
 from tests.faults.s3_server import free_ports
 
 RECORD = "sh -c 'cat >> events'"
@@ -217,7 +217,7 @@ def test_a_script_without_a_supervisor_reports_its_error_and_check_reports_nothi
     (failure,) = told(lab.folder, "failed")
     assert "ValueError: once" in failure["cause"]
 
-    lab.onward("check", "--notify", RECORD, script).process.wait()
+    lab.onward("check", "--notify", RECORD, script).process.wait(PATIENCE)
 
     assert read_lines(lab.folder / "events") == [failure]
 

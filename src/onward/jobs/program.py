@@ -20,6 +20,9 @@ from onward.supervisor.failures import Failure
 from onward.supervisor.supervisor import Supervisor
 from onward.supervisor.task import Program, Task
 
+_SAVES_ELSEWHERE = re.compile(
+    r"^[^#\n]*?\b(torch\.save|save_(?:pretrained|model|file|weights))\((?!.*\.dir\b)", re.MULTILINE
+)
 # The settings that have an effect on a program that does not call `onward.start`.
 FOR_ANY_PROGRAM = {
     "dir",
@@ -59,8 +62,8 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
         if not program.may_fit:
             _name_idle_settings(supervisor)
     if not (pattern := command.options.get(JobOption.CHECKPOINTS)):
-        if supervisor.open_run.mirror and not program.uses_onward:
-            supervisor.say("the mirror gets only the run folder, unless --checkpoints names more")
+        if supervisor.open_run.mirror:
+            _name_unmirrored_files(program, supervisor)
         supervisor.run(_PlainTask(program, supervisor))
         return
     first, second = Path(pattern), Path(command.words[0])
@@ -69,6 +72,20 @@ def run_program(program: Program, command: Command, supervisor: Supervisor) -> N
     supervisor.run(_ResumingTask(program, command.options, supervisor))
     if not matching(pattern, Path(program.cwd)):
         supervisor.say(f"nothing matches --checkpoints {pattern}; check the pattern")
+
+
+def _name_unmirrored_files(program: Program, supervisor: Supervisor) -> None:
+    """Warn of files that would go with the machine, as far as the script's text shows any."""
+    if not (program.uses_onward or program.may_fit):
+        supervisor.say("the mirror gets only the run folder, unless --checkpoints names more")
+        return
+    script = supervisor.folder.launch.script
+    text = script.read_text(errors="replace") if script and script.is_file() else ""
+    if call := _SAVES_ELSEWHERE.search(text):
+        supervisor.say(
+            f"what the script writes with {call[1]} is mirrored only if it lies in the run "
+            "folder; `onward export` gets the run's weights from the mirror"
+        )
 
 
 def _name_idle_settings(supervisor: Supervisor) -> None:
