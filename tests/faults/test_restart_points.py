@@ -87,7 +87,9 @@ def test_the_set_up_runs_once_whatever_ends_the_attempts(lab, driver):
     body = """
         import tqdm
         ctypes.CDLL(os.environ["DRIVER"])  # Loading it starts nothing.
+        torch.set_num_threads(2)
         start()
+        torch.ones(1 << 20).sum()
         list(tqdm.trange(3))  # It leaves a thread and a lock behind.
         source = open(__file__, "rb", buffering=0)
         build()
@@ -99,6 +101,7 @@ def test_the_set_up_runs_once_whatever_ends_the_attempts(lab, driver):
 
         train({0: kill_with_lock, 3: fail, 5: os.abort, 6: kill, 9: kill_with_lock})
         list(tqdm.trange(3))
+        assert torch.ones(1 << 20).sum() and torch.get_num_threads() == 2
         assert source.read(6) == b"import"
     """
     launch(lab, body, CALM="1", DRIVER=driver).finish()

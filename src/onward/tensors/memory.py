@@ -10,6 +10,7 @@ import torch
 
 from onward.config.units import format_size
 from onward.errors import UsageError
+from onward.tensors import openmp
 from onward.tensors.torch_private import device_modules
 
 # Known by its name, so that TensorFlow need not be imported.
@@ -133,8 +134,7 @@ def apply_cap(cap: int, device: torch.device) -> None:
     if device.type != "cpu":
         _cap_device(cap, device)
         return
-    # Threads take memory when they first run, and OpenMP aborts if it cannot start one.
-    torch.ones(1 << 17).sum()
+    openmp.start_threads()
     used = psutil.Process().memory_info().data
     if cap <= used:
         raise UsageError(

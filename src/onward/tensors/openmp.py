@@ -5,6 +5,8 @@ import ctypes
 import functools
 from typing import Any
 
+import torch
+
 from onward.tensors import torch_private
 
 _PAUSE_HARD = 2
@@ -17,6 +19,11 @@ def find_function(name: str) -> Any:
     with contextlib.suppress(OSError):
         return getattr(ctypes.CDLL(torch_private.EXTENSION_FILE), name, None)
     return None
+
+
+def start_threads() -> None:
+    """Start the pool now, under a cap: threads take memory, and OpenMP aborts if one gets none."""
+    torch.ones(1 << 17).sum()
 
 
 def end_threads() -> None:

@@ -51,7 +51,7 @@ class Holdings:
 
     @classmethod
     def now(cls) -> Self:
-        return cls(frozenset(open_files()), frozenset(_mappings()), frozenset(_threads()))
+        return cls(frozenset(open_files()), frozenset(_mappings()), frozenset(threads()))
 
 
 def open_files() -> list[tuple[int, str]]:
@@ -69,7 +69,8 @@ def _mappings() -> list[Mapping]:
     return [Mapping(int(words[0].partition("-")[0], 16), words[-1]) for words in shared]
 
 
-def _threads() -> list[str]:
+def threads() -> list[str]:
+    """List this process's threads, with those that Python does not know of."""
     return os.listdir("/proc/self/task")
 
 
@@ -148,7 +149,7 @@ def obstacle_in_libraries(before: Holdings) -> str | None:
 
     Call it just after a fork, which makes the libraries that are ready for one end their threads.
     """
-    for thread in set(_threads()) - before.threads:
+    for thread in set(threads()) - before.threads:
         with contextlib.suppress(OSError):
             if Path(f"/proc/self/task/{thread}/comm").read_text().strip() not in _HARMLESS_THREADS:
                 return "has a library start threads"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from onward.introspect.frames import has_handlers
 from onward.loop.attempt import SetUp
 from onward.loop.core import Core
 from onward.protocol.messages import PROBE_VARIABLE, Forking, Join, LateTemplate, RankInfo
-from onward.tensors import torch_private
+from onward.tensors import openmp, torch_private
 from onward.tensors.devices import make_current
 from onward.tensors.distributed.deferred import DeferredGroup
 from onward.tensors.distributed.group import Group
@@ -30,6 +31,7 @@ from onward.worker.fork_obstacles import (
     obstacle_in_set_up,
     obstacle_to_any_fork,
     open_files,
+    threads,
 )
 from onward.worker.frameworks import Framework, needs_group
 from onward.worker.trials import current_trials
@@ -131,12 +133,16 @@ class LateTemplates(SetUp):
     # Leaving a template
 
     def _offer(self, where: str) -> None:
-        supervisor, before, core = self._supervisor, self._before, self._core
-        if not (before and supervisor.is_this_process and self.is_wanted):
-            return
+        if self._before and self._supervisor.is_this_process and self.is_wanted:
+            self._leave_template(self._before, where)
+            self._offered_at = time.monotonic()
+            if resource.getrlimit(resource.RLIMIT_DATA)[0] >= 0:
+                openmp.start_threads()
+
+    def _leave_template(self, before: Holdings, where: str) -> None:
+        supervisor, core = self._supervisor, self._core
         if core:
             core.snapshots.close()  # It opens its memory again when it needs that.
-        self._offered_at = time.monotonic()
         with self._first_use.unwatched():
             obstacle = obstacle_to_any_fork()
         now = before if obstacle else Holdings.now()
@@ -156,7 +162,6 @@ class LateTemplates(SetUp):
             else:
                 supervisor.connection.send(LateTemplate(None, has_handlers()))
                 send_handle(supervisor.connection, ours.fileno(), 0)
-        self._offered_at = time.monotonic()
 
     def _go_on_in_fork(self, status: bytes, before: Holdings, at_fork: Holdings) -> None:
         supervisor = self._supervisor
@@ -167,8 +172,10 @@ class LateTemplates(SetUp):
             os.setpgid(0, 0)
             self._core.go_on_in_fork(point)
             self._rank_info = point.rank_info
+            # This renews a pool of torch's, whose lost threads the exit would wait for.
+            torch.set_num_threads(torch.get_num_threads())
         own = frozenset(open_files()) - at_fork.files
-        self._before = replace(before, files=before.files | own)
+        self._before = replace(before, files=before.files | own, threads=frozenset(threads()))
 
 
 def _is_main_thread() -> bool:
