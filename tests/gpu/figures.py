@@ -7,6 +7,7 @@ which makes those about twice as frequent as in a run of its own.
 
 import json
 import os
+import re
 import signal
 import time
 from functools import partial
@@ -26,13 +27,11 @@ class _Loop:
     def __init__(self, rig, launched):
         self._rig, self.launched = rig, launched
 
-    def report(self, is_wanted):
-        def find():
-            lines = self.launched.output.splitlines(keepends=True)
-            reports = (json.loads(line) for line in lines if line[0] == "{" and line[-1] == "\n")
-            return next(filter(is_wanted, reports), None)
+    def reports(self):
+        return map(json.loads, re.findall(r'\{"\w+": .*"time": [\d.]+\}', self.launched.output))
 
-        return self._rig.until(self.launched, find)
+    def report(self, is_wanted):
+        return self._rig.until(self.launched, lambda: next(filter(is_wanted, self.reports()), None))
 
     def take_turn(self, turn):
         """Let it train for a stretch, and return its reports from the start and the end."""
@@ -62,7 +61,10 @@ def measure(rig, model):
         [(ended["time"] - began["time"]) / size.stretch for began, ended in side]
         for side in zip(*turns[_WARM_UP:counted], strict=True)
     ]
-    yield "time per step against a bare loop", against(*times, ".3f")
+    first, last = (turns[turn][0][0]["time"] for turn in (_WARM_UP, counted))
+    snapshots = sum("snapshot" in each and first < each["time"] < last for each in ours.reports())
+    taken = f"snapshots in {size.turns * size.stretch} steps: {snapshots}"
+    yield "time per step against a bare loop", f"{against(*times, '.3f')}; {taken}"
     if rig.device != "cpu":
         own, other = (ended["waits"] / size.stretch for _, ended in turns[counted])
         yield "waits for the device in a step", f"{own:.2f}, against {other:.2f}"

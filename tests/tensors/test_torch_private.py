@@ -131,7 +131,7 @@ def test_each_accelerators_module_can_be_asked_for_devices():
 def test_a_fork_is_bad_once_cuda_has_started(uses_cuda):
     if uses_cuda:
         torch.cuda.init()
-    elif torch.cuda.is_available():
+    elif torch.backends.cuda.is_built():
         pytest.skip("CUDA may have started in this process")
     assert not torch_private.is_in_bad_fork()
     if not (pid := os.fork()):

@@ -64,9 +64,7 @@ class TransformersFit(Fit):
     @classmethod
     def obstacle(cls, trainer: Any, *arguments: Any, **keywords: Any) -> str | None:
         args, kind = trainer.args, type(trainer)
-        has_hooks = all(
-            hasattr(Trainer, name) for name in (*_LOOP_METHODS, "get_resumed_dataloader")
-        )
+        has_hooks = all(hasattr(Trainer, name) for name in _LOOP_METHODS) and _skipping(trainer)
         if (
             not has_hooks
             or _EPOCH_ARGUMENTS - inspect.signature(Trainer._run_epoch).parameters.keys()
@@ -106,7 +104,8 @@ class TransformersFit(Fit):
         patches.around(handler, "on_train_begin", self._begin)
         patches.before(handler, "on_epoch_begin", self._begin_epoch)
         patches.around(trainer, "_run_epoch", self._run_epoch)
-        patches.around(trainer, "get_resumed_dataloader", self._skip_own_batches)
+        if skipping := _skipping(trainer):
+            patches.around(*skipping, self._skip_own_batches)
         patches.around(trainer, "get_batch_samples", self._next_batches)
         patches.around(trainer, "training_step", self._training_step)
         patches.before(handler, "on_step_end", self._end_of_update)
@@ -175,7 +174,7 @@ class TransformersFit(Fit):
     def _begin_epoch(self) -> None:
         trainer = self.trainer
         trainer.args.eval_on_start = self._evaluates_on_start
-        self.begin_epoch(trainer.state.max_steps - trainer._initial_global_step)
+        self.begin_epoch(trainer.state.max_steps - getattr(trainer, "_initial_global_step", 0))
 
     def _run_epoch(self, method: Callable[..., Any], **given: Any) -> None:
         """Run an epoch. A resumed one is entered as if from a checkpoint at the saved batch."""
@@ -230,7 +229,7 @@ class TransformersFit(Fit):
 
     def progress(self) -> dict[str, Any]:
         trainer = self.trainer
-        counters = {name: copy.copy(getattr(trainer, name)) for name in _COUNTERS}
+        counters = {n: copy.copy(getattr(trainer, n)) for n in _COUNTERS if hasattr(trainer, n)}
         state = {k: v for k, v in vars(trainer.state).items() if not isinstance(v, list | dict)}
         return {
             "epoch": self._epoch,
@@ -279,6 +278,12 @@ class TransformersFit(Fit):
 
 # What `TrainerState` takes from the arguments, which a resumed script may have changed.
 _SET_UP = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps")
+
+
+def _skipping(trainer: Any) -> tuple[object, str] | None:
+    """Find what skips a resumed epoch's batches: a method, or in 5.17 a function of the module."""
+    places = (trainer, "get_resumed_dataloader"), (transformers.trainer, "skip_first_batches")
+    return next((place for place in places if hasattr(*place)), None)
 
 
 def _is_outside(callback: object) -> bool:

@@ -1,7 +1,7 @@
 """Trains in stretches, on Onward or in a bare loop, and prints each one's time as JSON.
 
 A stretch begins once the file `go-N` exists, so that two processes can take turns on one device.
-The first step of each process is reported too, which times a restart.
+The first step of each process is reported too, which times a restart; and so is each snapshot.
 """
 
 import json
@@ -14,9 +14,21 @@ import waits
 from models import Samples, build
 from trial import DEVICE, OPTIONS, SIZE
 
+
+def tell(**facts):
+    line = json.dumps({**facts, "pid": os.getpid(), "time": time.monotonic()})
+    os.write(1, f"{line}\n".encode())
+
+
 if OPTIONS["onward"]:
     import onward
+    from onward.protocol.store_api import StoreClient
 
+    def publish_and_tell(*arguments, publish=StoreClient.publish):
+        publish(*arguments)
+        tell(snapshot=True)
+
+    StoreClient.publish = publish_and_tell
     run = onward.start()
 
 shape, is_conv = getattr(SIZE, OPTIONS["model"]), OPTIONS["model"] == "timed_conv"
@@ -30,10 +42,6 @@ if is_conv:
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 else:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-
-
-def tell(**facts):
-    print(json.dumps({**facts, "pid": os.getpid(), "time": time.monotonic()}), flush=True)
 
 
 def before(step):

@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from models import Samples, build
 from trial import DEVICE, EPOCHS, SIZE, STEPS, die_if_due, report, weights_of
 
@@ -34,7 +35,7 @@ trainer = lightning.Trainer(
     enable_progress_bar=False,
     enable_model_summary=False,
     # Or Lightning would start MPI to ask it, wherever mpi4py is installed.
-    plugins=[lightning.pytorch.plugins.environments.LightningEnvironment()],
+    plugins=[LightningEnvironment()],
 )
 loader = torch.utils.data.DataLoader(samples, SIZE.conv.batch, shuffle=True, num_workers=2)
 trainer.fit(network, loader)
