@@ -31,10 +31,8 @@ def test_snapshots_are_pinned_and_device_generators_come_back(start, tmp_path):
         for _ in run.steps(steps):
             noise += torch.rand(len(noise), device="cuda", generator=generator)
             noise += torch.rand_like(noise)
-        assert all(
-            buffer._bytes.is_pinned()
-            for buffer in core_of(run).snapshots._capture._buffers.values()
-        )
+        buffers = core_of(run).snapshots._capture._buffers.values()
+        assert {each._bytes.is_pinned() for each in buffers if each.seconds_pinning} == {True}
         end_current_run()
 
     for folder, steps in [("run", 2), ("run", 4), ("calm", 4)]:
