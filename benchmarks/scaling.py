@@ -2,14 +2,14 @@
 
 The steps are empty but for one logged value, so all of their time is Onward's. A resume is timed
 from the launch of `onward run` to the script's end one step later. State and tensors are
-timed as in `benchmarks.snapshots`: from the safe point until the commit.
+timed from the safe point until the commit.
 """
 
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measuring import against, heading, last_report, launched, median, onward, row
+from benchmarks.measuring import against, heading, last_report, median, onward, row
 
 SAMPLES = 2_000_000
 
@@ -21,8 +21,7 @@ def train(folder, steps, samples=SAMPLES):
 
 
 def until_durable(mebibytes, tensors):
-    with launched(onward(), "state.py", "onward", mebibytes, tensors) as (_, reports):
-        return [report["durable"] for report in reports if "durable" in report]
+    return last_report(onward(), "saving.py", mebibytes, tensors)["durable"]
 
 
 def main(steps=100_000, rounds=4, mebibytes=50):
