@@ -12,7 +12,7 @@ from onward.state.file import StoredStateFile
 from onward.store import snapshots as store_module
 from onward.tensors.host_copy import HostCopy
 from onward.worker.run import core_of
-from tests.faults.harness import wait_for
+from tests.faults.harness import events, wait_for
 from tests.loop.workload import digest
 
 WIDTH = 256  # A square weight is then large enough to be copied late.
@@ -243,3 +243,46 @@ def test_a_slot_that_is_given_up_is_unpinned(train, monkeypatch):
             training.store._slots_fitted = (0, 0.0)
     assert pinned[2] > 2 * training.average.nbytes
     assert pinned[3:] == [pytest.approx(pinned[2] / 2, rel=0.01), 0]
+
+
+# The simulation has no collectives, so the run itself is on the CPU. ZeRO's shares make
+# each rank copy its own file, as under FSDP2.
+RANKS = """
+    import os, pathlib, torch, onward
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from onward.worker.run import core_of
+
+    run = onward.start()
+    small = run.prepare(torch.nn.Linear(2, 2))
+    zero = ZeroRedundancyOptimizer(small.parameters(), torch.optim.Adam)
+    weight = torch.nn.Parameter(torch.zeros(256, 256, device="sim"))
+    optimizer = torch.optim.SGD([weight], lr=1)
+    run.state["own"] = own = torch.zeros(4, device="sim")
+    run.track(small=small, zero=zero, weight=weight, optimizer=optimizer)
+    snapshots = core_of(run).snapshots
+    for step in run.steps(12):
+        if step == 1 and run.rank == 0 and snapshots._pending:
+            print("a named save while the shared copy is under way")
+            run.save("named")
+        if step == 9 and run.rank == 1 and not pathlib.Path("killed").exists():
+            pathlib.Path("killed").touch()
+            os.kill(os.getpid(), 9)
+        if not snapshots._pending:
+            core_of(run).attempt.store.newest()  # waits for its checks
+            snapshots._snapshot_at = 0
+        own += 1 + run.rank
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    print(f"rank {run.rank} has {weight.unique().tolist()} and {own.unique().tolist()}")
+"""
+
+
+@pytest.mark.slow
+def test_ranks_publish_together_once_all_their_copies_are_done(lab):
+    options = ["--dir", "run", "--device", "cpu", "--nproc", "2", "--save-every", "1h"]
+    output = lab.onward("run", *options, lab.write("ranks.py", RANKS)).finish()
+
+    assert "a named save while" in output
+    assert "rank 0 has [-12.0] and [12.0]" in output and "rank 1 has [-12.0] and [24.0]" in output
+    (restart,) = events(lab.folder / "run", "restart")
+    assert restart["step"] >= 5
