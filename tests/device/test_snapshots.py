@@ -261,6 +261,9 @@ RANKS = """
     run.track(small=small, zero=zero, weight=weight, optimizer=optimizer)
     snapshots = core_of(run).snapshots
     for step in run.steps(12):
+        if step == 1:  # Unlike a GPU's, the simulation's pinned pages do not outlive their file.
+            torch.sim.synchronize()
+            torch.distributed.barrier()
         if step == 1 and run.rank == 0 and snapshots._pending:
             print("a named save while the shared copy is under way")
             run.save("named")

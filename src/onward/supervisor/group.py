@@ -12,6 +12,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+import psutil
+
 from onward.config.settings import Settings
 from onward.config.units import format_duration
 from onward.errors import INTERRUPTED, STOPPED, printable_lines
@@ -419,6 +421,10 @@ class WorkerGroup:
         progress = ProgressReport(status.step, status.last_step or None, status.epoch, metrics)
         if line := self._display.show(progress):
             first.relay.record(f"{line}\n".encode(errors="replace"))
+
+    def processes(self) -> list[psutil.Process]:
+        """List the processes of the attempt. Any thread may call this."""
+        return [process for worker in self.workers.copy() for process in worker.processes()]
 
     def _running(self) -> list[Worker]:
         return [worker for worker in self.workers if worker not in self._done]

@@ -177,7 +177,8 @@ class Coordinator:
             Rendezvous(self._nodes, _LAST_CALL if self._numbers else _FIRST_CALL)
         )
         state = CoordinatorState(requirements_of(open_run.folder))
-        self._round = Round(self._host, self._port, Credentials(0, self._gate.secret), state)
+        credentials, workers = Credentials(0, self._gate.secret), self._worker_group.processes
+        self._round = Round(self._host, self._port, credentials, state, workers)
         self._round.post_as(COORDINATOR_KEY)
         self._round.subscribe([PENDING_KEY])
         node = NodeInfo(0, process_count(self._worker_group.settings(open_run)), self._address)

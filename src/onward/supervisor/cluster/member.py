@@ -84,7 +84,11 @@ class Member(Peers):
         """Take part until the run ends or this machine is stopped, and return the exit code."""
         while True:
             self._round: Round[MemberState, CoordinatorState] = Round(
-                self._host, self._port, self._credentials, MemberState(self._number)
+                self._host,
+                self._port,
+                self._credentials,
+                MemberState(self._number),
+                self._worker_group.processes,
             )
             self._open_run = RemoteRun(self._launch, self._round, self._shards)
             self._has_joined = False

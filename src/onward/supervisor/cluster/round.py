@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -39,7 +39,16 @@ class Round(Generic[Own, Theirs]):
     no method blocks on the network, and any thread may call.
     """
 
-    def __init__(self, host: str, port: int, credentials: Credentials, own_state: Own) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        credentials: Credentials,
+        own_state: Own,
+        workers: Callable[[], list[psutil.Process]] = list,
+    ) -> None:
+        """`workers` lists the attempt's processes. A late template's are no descendants of ours."""
+        self._workers = workers
         self.own_state: Own = own_state
         self.received: dict[str, Theirs] = {}  # by key, the newest state
         self.members: list[NodeInfo] | None = None  # by number, once the rendezvous is complete
@@ -124,7 +133,7 @@ class Round(Generic[Own, Theirs]):
             heard_at.update(dict.fromkeys(reply.news, now))
             self._answered_at, self._answer_due = now, now + SILENCE
             self.members, self.waiting = self.members or reply.members, reply.waiting
-            found = _ports_of_workers(self._port) if reply.unknown_ports else set()
+            found = _ports_of(self._workers(), self._port) if reply.unknown_ports else set()
             own_ports = {port: port in found for port in reply.unknown_ports}
             if not any(own_ports.values()):  # A worker that waits is answered for at once.
                 self._changed.wait(POLL_INTERVAL)
@@ -135,10 +144,10 @@ class Round(Generic[Own, Theirs]):
         self._changed.set()
 
 
-def _ports_of_workers(port: int) -> set[int]:
-    """Return the local ports of the connections that this process's descendants have to `port`."""
+def _ports_of(workers: list[psutil.Process], port: int) -> set[int]:
+    """Return the local ports of the connections that these, or our descendants, have to `port`."""
     found: set[int] = set()
-    for process in psutil.Process().children(recursive=True):
+    for process in {*workers, *psutil.Process().children(recursive=True)}:
         with contextlib.suppress(psutil.Error):
             connections = process.net_connections("tcp")
             found.update(each.laddr[1] for each in connections if each.raddr[1:] == (port,))
