@@ -211,3 +211,23 @@ def test_a_rate_that_the_script_only_reads_is_left_alone(start, tmp_path):
             point()
 
     resumed(start, script, tmp_path)
+
+
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_sharded_state_is_not_built_beside_itself(start, tmp_path, is_offloaded):
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    def script(run, point):
+        options = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if is_offloaded else {}
+        model = run.prepare(network().to(run.device), **options)
+        run.track(model=model, optimizer=(optimizer := adam(model)))
+        train = batches(run)
+        for _ in run.epochs(2):
+            for batch in train:
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                point()
+
+    training, resuming = resumed(start, script, tmp_path, strategy="fsdp")
+    assert resuming <= training and (training < 2 * WEIGHTS) == is_offloaded

@@ -1,11 +1,13 @@
 """Draws, running out of memory, `--deterministic` and real kills, on the device."""
 
 import contextlib
+import io
 
 import pytest
 import torch
 from torch import nn
 
+from onward.errors import OnwardError
 from onward.tensors.memory import is_out_of_memory
 from onward.worker.run import core_of
 from tests.device.test_restoring import resumed
@@ -143,3 +145,13 @@ def test_a_step_by_hand_is_fingerprinted_with_no_wait(deterministic):
             optimizer.step()
         assert counts.waits == 0
     assert core_of(run).attempt.status.fingerprints >= 2
+
+
+def test_a_leak_of_the_devices_memory_is_noticed(start):
+    run = start(on_leak="fail", memory_cap=sim.memory_allocated() + (1 << 30))
+    hoard = io.StringIO()  # Onward does not look into it, and so takes nothing for state.
+    hoard.tensors = []
+    with sim.capped(1 << 40), pytest.raises(OnwardError, match="GPU memory has grown"):
+        for _ in run.steps(1500):  # The device would give more than the guard's cap.
+            hoard.tensors.append(torch.empty(4 << 20, dtype=torch.uint8, device="sim"))
+    hoard.tensors.clear()
