@@ -434,6 +434,7 @@ class Extras:
     ADDED_GROUPS: Final = "added_groups"
     HIDDEN: Final = "hidden"
     GRADIENTS: Final = "gradients"
+    SAME_GRADIENTS: Final = "same_gradients"
     UNCHECKED: Final = "unchecked"
     RESIZED: Final = "resized"
 

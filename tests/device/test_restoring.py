@@ -231,3 +231,18 @@ def test_sharded_state_is_not_built_beside_itself(start, tmp_path, is_offloaded)
 
     training, resuming = resumed(start, script, tmp_path, strategy="fsdp")
     assert resuming <= training and (training < 2 * WEIGHTS) == is_offloaded
+
+
+def test_a_gradient_from_before_the_loop_that_training_has_replaced_is_left_alone(start, tmp_path):
+    def script(run, point):
+        model = run.prepare(nn.Linear(2, 2))
+        run.track(model=model, optimizer=(optimizer := adam(model)))
+        model.weight.square().sum().backward()
+        importance = model.weight.grad
+        for _ in run.steps(8):
+            optimizer.zero_grad()
+            (model.weight.square() * importance).sum().backward()
+            optimizer.step()
+            point()
+
+    resumed(start, script, tmp_path)

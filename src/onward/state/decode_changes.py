@@ -127,7 +127,8 @@ class ChangeDecoder(Decoder):
     def _tensors_of(self, live: Any, edit: Node) -> Iterator[tuple[Node, torch.Tensor]]:
         if isinstance(live, torch.Tensor):
             yield from self.pairs(edit.get(EditKey.VALUE), live)
-            yield from self.pairs(edit.get(EditKey.GRADIENT), live.grad if live.is_leaf else None)
+            if live.is_leaf and id(live.grad) not in self._baseline.by_id:
+                yield from self.pairs(edit.get(EditKey.GRADIENT), live.grad)
 
     def _apply_to_object(self, entry: Entry, edit: Node) -> None:
         value = entry.value

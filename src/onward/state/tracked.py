@@ -1,6 +1,7 @@
 """The objects that a script asked Onward to save and restore."""
 
 import collections
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -77,6 +78,8 @@ class Tracked:
         self.hand_written = HandWrittenSteps()
         # Objects, by `id`, that are no part of the state of a plain object that refers to them.
         self.elsewhere: set[int] = set()
+        # By optimizer and number: the gradients that there were when the loop began.
+        self._first_gradients: Mapping[tuple[str, int], torch.Tensor] = {}
         self.is_open = True
         self.frozen = False  # whether any loop has begun
         self.generators: list[Any] = []
@@ -199,6 +202,9 @@ class Tracked:
         """Take no more objects, and note what the script declared before a restore undoes it."""
         self.is_open, self.frozen = False, True
         self._find_nested()
+        self._first_gradients = weakref.WeakValueDictionary(
+            {key: p.grad for key, p in self._optimized() if p.grad is not None}
+        )
         for name in self.objects:
             if name in self._new:
                 self._declare(name)
@@ -258,6 +264,17 @@ class Tracked:
                 if id(parameter) not in in_modules and not is_lazy(parameter):
                     yield name, number, parameter
 
+    def _optimized(self) -> Iterator[tuple[tuple[str, int], torch.Tensor]]:
+        for name, optimizer in self.hand_written.optimizers.items():
+            for number, parameter in enumerate(parameters_of(optimizer)):
+                yield (name, number), parameter
+
+    def _with_first_gradients(self) -> dict[tuple[str, int], torch.Tensor]:
+        """Return the parameters whose gradient is still the tensor that it was before the loop."""
+        first = self._first_gradients
+        pairs = self._optimized() if first else ()
+        return {key: p for key, p in pairs if p.grad is not None and p.grad is first.get(key)}
+
     def _bare_weights(self) -> list[str]:
         return [name for name, v in self.objects.items() if isinstance(v, Proxy) and v.is_weight]
 
@@ -292,6 +309,7 @@ class Tracked:
             Extras.ADDED_GROUPS: self._added_groups(),
             Extras.HIDDEN: {name: hidden_state(module) for name, module in modules.items()},
             Extras.GRADIENTS: self.hand_written.state_dict(),
+            Extras.SAME_GRADIENTS: list(self._with_first_gradients()),
             Extras.UNCHECKED: self._unchecked,
             Extras.RESIZED: {
                 name: find_resized(self._resizable(name), forms)
@@ -392,8 +410,12 @@ class Tracked:
             )
         modules = self.named_modules()
         # The other extras may share tensors with the modules, and so are decoded after those.
-        resized = dict(decoder.follow(tree[Tree.EXTRAS])[NodeKey.VALUE]).get(Extras.RESIZED)
-        for name, saved in (decoder.decode(resized) or {}).items():
+        early = dict(decoder.follow(tree[Tree.EXTRAS])[NodeKey.VALUE])
+        same = set(decoder.decode(early.get(Extras.SAME_GRADIENTS)) or ())
+        for key, parameter in self._with_first_gradients().items():
+            if key not in same:  # Training has replaced it, and the script may still want the old.
+                parameter.grad = None
+        for name, saved in (decoder.decode(early.get(Extras.RESIZED)) or {}).items():
             resize(self._resizable(name), self._forms.get(name, {}), saved)
         for name, module in modules.items():
             restore_module(module, decoder.follow(nodes[name]), name, decoder)
