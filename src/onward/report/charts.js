@@ -207,6 +207,7 @@ class Charts {
         yanchor: "top",
         showarrow: false,
         font: { color: colour },
+        bgcolor: colourOf("--card"),
       })),
     };
   }
