@@ -4,7 +4,12 @@ import shutil
 
 import pytest
 
+from onward.jobs.fork import first_events, write_fork
+from onward.runs.paths import RunPaths
+from onward.runs.record import Parent, read_record
+from onward.store.copying import copy_state
 from tests.adapters.trials import Trials
+from tests.faults.test_replay import contents
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +29,22 @@ def test_a_kill_at_every_point_ends_as_plain_python_does(trials):
     calm, killed = trials.assert_exact("all", arguments=arguments)
     assert killed.launches == 10 + 5 + 2 + 1 + 1  # batches, validations, epochs, the end, the last
     assert len(calm.report["table"]) == 1
+
+
+def test_a_fork_leaves_its_parents_logs_and_checkpoints_alone(trials):
+    trial = trials.attached(settings={"keep": "all"}).finish()
+    logs = trial.folder / "lightning_logs"
+    before = contents(logs / "version_0")
+    run, fork = RunPaths(trial.folder / "parent"), RunPaths(trial.folder / "run")
+    fork.root.rename(run.root)
+    record = read_record(run.record)
+    parent = Parent(str(run.root), record.created, 7)
+    write_fork(fork, record, parent, copy_state(run, fork, 7), first_events([], parent, {}))
+
+    trial.finish()
+
+    assert contents(logs / "version_0") == before
+    assert (logs / "version_1/metrics.csv").exists() and list(logs.glob("version_1/*/*.ckpt"))
 
 
 def test_no_used_sample_is_read_again(trials):

@@ -11,6 +11,8 @@ from tests.faults.test_replay import contents
 from tests.loop.workload import outcome
 from tests.release.stored import ENVIRONMENT, StoredRun
 
+pytestmark = pytest.mark.slow
+
 SPOIL = "model[0].weight.data[0, 0] = torch.nan"
 
 
@@ -51,7 +53,6 @@ def test_from_a_mirror_with_nothing_changed_it_ends_as_its_parent(parent, lab):
     assert shown["created"] > shown["parent"]["created"] and shown["mirror"] is None
 
 
-@pytest.mark.slow
 def test_changes_wait_for_their_step_through_kills_and_in_a_fork_of_the_fork(parent, lab):
     fork, faults = lab.folder / "fork", {"updated 4": "kill()", "updated 6": "pause()"}
     words = ["fork", parent, "--step", 7, "--set", "lr=0.5", "--dir", "fork"]
@@ -77,7 +78,6 @@ def test_changes_wait_for_their_step_through_kills_and_in_a_fork_of_the_fork(par
     assert outcome(lab.folder / "again") == outcome(fork)
 
 
-@pytest.mark.slow
 def test_a_live_parent_on_two_ranks_goes_on_untouched(lab):
     victim = Victim(lab)
     options = ["--nproc", 2, "--keep", 1, "--save-every", "3steps"]
@@ -112,7 +112,6 @@ OWN_FILES = """
 """
 
 
-@pytest.mark.slow
 def test_a_finished_run_gets_more_epochs_and_keeps_its_files_and_its_secret(lab):
     lab.write("train.py", OWN_FILES.replace("SCALE", "1"))
     lab.write("config.yml", "epochs: 2\napi_key: hunter2hunter2")
@@ -134,7 +133,6 @@ def test_a_finished_run_gets_more_epochs_and_keeps_its_files_and_its_secret(lab)
     assert contents(parent) == before
 
 
-@pytest.mark.slow
 def test_a_parent_of_format_1_gives_its_own_bits(lab):
     run = StoredRun("decisions", lab)
     shutil.rmtree(run.folder / "checkpoints/step-000000008")

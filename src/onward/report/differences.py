@@ -23,7 +23,7 @@ Values = dict[str, Any]  # by dotted key
 
 # These say where a run is and whom it tells, and not what it does.
 _PLACES = {f"{SETTINGS_SECTION}.{name}" for name in ("name", "root", "mirror", "notify")}
-_BEFORE_KEY = re.compile(r"(?<=\n)(?=[\w'\"])")
+_BEFORE_KEY = re.compile(r"\n(?=[\w'\"])")
 _SECTION = re.compile(r"([A-Za-z_][\w.-]*):\n(?= +\w[\w.-]*:[ \n])")
 
 
@@ -66,8 +66,8 @@ def _parse(text: str) -> Values:
     """Parse YAML as Onward writes it, key by key, so that what the runs share is parsed once."""
     from onward.config.yaml_text import parse_yaml
 
-    if len(entries := _BEFORE_KEY.split(text)) > 1:
-        return {key: value for entry in entries for key, value in _parse(entry).items()}
+    if len(entries := _BEFORE_KEY.split(text.removesuffix("\n"))) > 1:
+        return {key: value for entry in entries for key, value in _parse(f"{entry}\n").items()}
     if section := _SECTION.match(text):
         inside = _parse(textwrap.dedent(text[section.end() :]))
         return {f"{section[1]}.{key}": value for key, value in inside.items()}
