@@ -473,9 +473,14 @@ class Tracked:
         for module in modules.values():
             addresses |= {storage_address(t) for t in tensors_of(module).values() if not is_lazy(t)}
         for name, value in self.objects.items() if addresses else ():
-            if _within(name, [*optimizers, *modules]):
-                pairs = decoder.pairs(tree[Tree.OBJECTS][name], state_of(value, self.elsewhere))
-                yield from (pair for pair in pairs if storage_address(pair[1]) in addresses)
+            if not _within(name, [*optimizers, *modules]):
+                continue
+            try:
+                live = state_of(value, self.elsewhere)
+            except Exception:  # It is half restored: it may have state for weights that are gone.
+                continue
+            pairs = decoder.pairs(tree[Tree.OBJECTS][name], live)
+            yield from (pair for pair in pairs if storage_address(pair[1]) in addresses)
         gradients = {
             name: {number: p.grad for number, p in enumerate(parameters_of(optimizer))}
             for name, optimizer in optimizers.items()
