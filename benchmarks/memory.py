@@ -4,7 +4,8 @@ An epoch is 2,000 batches of eight point clouds, whose sizes are log-normal. The
 limit on the process: what it holds at its first step, plus the least room in which a batch at the
 95th percentile fits. A restart gets the same cap, and its time counts. The peers are Accelerate's
 `find_executable_batch_size`, which starts over with a smaller batch, and a loop that drops each
-batch that fails. All begin with glibc's default settings.
+batch that fails. Onward begins with glibc's default settings. The peers are told to map each tensor
+on its own, as holes in the heap would take up their room.
 
 Two runs go on at a time, a core each. The counts are the highest of the rounds. The network twice
 as wide has one round, and so no rates.

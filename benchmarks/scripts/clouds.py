@@ -1,6 +1,7 @@
 """Trains on point clouds of very unequal sizes in one of several ways, and reports as JSON."""
 
 import bisect
+import ctypes
 import json
 import os
 import resource
@@ -20,6 +21,8 @@ if way == "onward":
     import onward
 
     run = onward.start()
+elif way != "find":  # The peers' best setting, M_MMAP_THRESHOLD. Without it, Accelerate gives up.
+    ctypes.CDLL(None).mallopt(-3, 128 << 10)
 
 SIZES = numpy.random.default_rng(0).lognormal(5, 1, STEPS * BATCH).clip(8, 1500).astype(int)
 model = nn.Sequential(nn.Linear(3, width), nn.ReLU(), nn.Linear(width, 1))
