@@ -1,25 +1,42 @@
 """What a kill costs, beside torchrun.
 
-Both train the same small network. torchrun has its quickest settings (a monitor interval of 10 ms
-and a fresh store for each attempt), and its script saves every 100 steps. A restart is timed from
-the SIGKILL of the last rank to the end of the new process's first step; the figure is the median.
+torchrun has its quickest settings: a monitor interval of 10 ms and a fresh store for each attempt.
+Both sides are killed equally often, one after the other. For the large model (`scripts/large.py`)
+a restart is timed from the SIGKILL to the start of the new process's first step. For the small
+network it is timed to the end of that step, so that starting loader workers counts, and torchrun's
+script saves every 100 steps.
 """
 
+import itertools
 import os
 import signal
-import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measuring import heading, last_report, launched, onward, row, torchrun
+from benchmarks.measuring import (
+    heading,
+    last_report,
+    launched,
+    median,
+    onward,
+    ratio,
+    row,
+    torchrun,
+)
 
 PLAIN = ["plain", "--save-every", 100]
+KILLS = 8
+KILL_EVERY, WINDOWS = 5, 10  # seconds, and how many such periods
 
 
-def restart_times(launcher, arguments, kills):
-    """Also returns the script's last report, if it runs to its end."""
+def restart_times(launcher, script, arguments, kills, patience, threads=1):
+    """Kill each process once `patience(kills so far)` of its reports have come.
+
+    Also returns the script's last report, if it runs to its end.
+    """
     times, killed, killed_at, steps, last = [], None, None, 0, None
-    with launched(launcher, "training.py", *arguments) as (_, reports):
+    with launched(launcher, script, *arguments, threads=threads) as (_, reports):
         for last in reports:
             if last["pid"] == killed:
                 continue
@@ -29,68 +46,85 @@ def restart_times(launcher, arguments, kills):
             steps += 1
             if len(times) == kills and "--steps" not in arguments:
                 break
-            if len(times) < kills and steps == 30 + 7 * (len(times) % 5):
+            if len(times) < kills and steps == patience(len(times)):
                 killed, killed_at = last["pid"], time.monotonic()
                 os.kill(killed, signal.SIGKILL)
+    assert len(times) == kills, "the run ended early; VERBOSE=1 shows why"
     return times, last
 
 
-def compare(measure, goal, ours, theirs):
-    ours, theirs = statistics.median(ours), statistics.median(theirs)
-    result = f"{theirs / ours:.1f} times faster ({ours * 1000:.0f} ms against {theirs:.2f} s)"
-    row(measure, result, f"{goal} times", theirs / ours >= goal)
+def small_restarts(launcher, arguments, kills=KILLS):
+    """The first process lives until the plain loop has saved."""
+    return restart_times(
+        launcher, "training.py", arguments, kills, lambda n: 30 + 7 * (n % 5) if n else 130
+    )
 
 
-def steps_per_second(launcher, arguments, seconds, kill_every=None):
-    """From the first step on. Steps that a kill has undone do not count."""
-    with launched(launcher, "training.py", *arguments, "--report-every", 10) as (_, reports):
-        first = next(reports)
-        next_kill = first["time"] + (kill_every or 2 * seconds) / 2
-        for report in reports:
-            if report["time"] >= first["time"] + seconds:
-                return (report["step"] - first["step"]) / (report["time"] - first["time"])
-            if kill_every and report["time"] >= next_kill:
-                os.kill(report["pid"], signal.SIGKILL)
-                next_kill += kill_every
-    raise AssertionError("the run ended early; VERBOSE=1 shows why")
+def compare(measure, ours, theirs):
+    times = f"{median(ours, 1000).text('.0f', 'ms')} against {median(theirs).text('.2f', 's')}"
+    row(measure, f"{ratio(theirs, ours).text('.1f', 'times faster')}; {times}")
 
 
-def one_rank():
-    for workers, goal in [(0, 25), (2, 10)]:
-        ours, _ = restart_times(onward(), ["onward", "--workers", workers], 15)
-        theirs, _ = restart_times(torchrun(1), [*PLAIN, "--workers", workers], 3)
-        compare(f"SIGKILL to the next finished step, {workers} loader workers", goal, ours, theirs)
+def large_model():
+    ours, theirs = (
+        restart_times(launcher, "large.py", [loop], KILLS, lambda n: 2 if n else 6, threads=2)[0]
+        for launcher, loop in [(onward(), "onward"), (torchrun(1), "plain")]
+    )
+    compare("SIGKILL to the start of the next step: 80 M parameters, 5 s of set-up", ours, theirs)
+
+
+def small_network():
+    for workers in (0, 2):
+        ours, _ = small_restarts(onward(), ["onward", "--workers", workers])
+        theirs, _ = small_restarts(torchrun(1), [*PLAIN, "--workers", workers])
+        compare(
+            f"SIGKILL to the end of the next step: small network, {workers} workers", ours, theirs
+        )
 
 
 def two_ranks():
     two, arguments = onward("--nproc", 2), ["onward", "--steps", 3000]
-    ours, last = restart_times(two, arguments, 50)
-    theirs, _ = restart_times(torchrun(2), PLAIN, 3)
-    compare("The same for one of two ranks", 10, ours, theirs)
+    ours, last = small_restarts(two, arguments, 50)
+    compare("The same for one of two ranks", ours[:KILLS], small_restarts(torchrun(2), PLAIN)[0])
     same = last.get("weights") == last_report(two, "training.py", *arguments)["weights"]
-    result = f"{len(ours)} of 50, {'the same' if same else 'other'} weights"
-    row("Recoveries of two ranks", result, "50, the same", same and len(ours) == 50)
+    row("Two ranks after 50 kills", f"{'the same' if same else 'other'} weights")
+
+
+def rates(launcher, arguments, start, is_killed):
+    """Return the steps gained per second in each period. One that is killed is so in its middle."""
+    marks, kill_at = [], start + KILL_EVERY / 2
+    with launched(launcher, "training.py", *arguments, "--report-every", 10) as (_, reports):
+        for report in reports:
+            if report["time"] >= start + KILL_EVERY * len(marks):
+                marks.append(report)
+            if len(marks) > WINDOWS:
+                pairs = itertools.pairwise(marks)
+                return [(b["step"] - a["step"]) / (b["time"] - a["time"]) for a, b in pairs]
+            if is_killed and report["time"] >= kill_at:
+                os.kill(report["pid"], signal.SIGKILL)
+                kill_at += KILL_EVERY
+    raise AssertionError("the run ended early; VERBOSE=1 shows why")
 
 
 def share_kept(launcher, arguments):
-    """The two runs go on at the same time, a core each, since a machine's speed drifts."""
+    """A killed and an undisturbed run go on at the same time, since a machine's speed drifts."""
+    start = time.monotonic() + 10  # by when both have been launched
     with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(steps_per_second, launcher(), arguments, 60, n) for n in (5, None)]
-    return jobs[0].result() / jobs[1].result()
+        jobs = [pool.submit(rates, launcher(), arguments, start, kill) for kill in (True, False)]
+    return ratio(jobs[0].result(), jobs[1].result(), paired=True)
 
 
 def throughput():
     ours, theirs = share_kept(onward, ["onward"]), share_kept(lambda: torchrun(1), PLAIN)
-    result = f"{ours:.0%} (torchrun: {theirs:.0%})"
-    row("Throughput with a SIGKILL every 5 s", result, "90%", ours >= 0.9)
+    row("Throughput with a SIGKILL every 5 s", f"{ours:.1%}; torchrun {theirs:.1%}")
 
 
-def main():
+def main(names):
     heading()
-    one_rank()
-    two_ranks()
-    throughput()
+    for measure in (large_model, small_network, two_ranks, throughput):
+        if measure.__name__ in names or not names:
+            measure()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
