@@ -54,10 +54,7 @@ def restart_times(launcher, script, arguments, kills, patience, threads=1):
 
 
 def small_restarts(launcher, arguments, kills=KILLS):
-    """The first process lives until the plain loop has saved."""
-    return restart_times(
-        launcher, "training.py", arguments, kills, lambda n: 30 + 7 * (n % 5) if n else 130
-    )
+    return restart_times(launcher, "training.py", arguments, kills, lambda n: 200 + 17 * (n % 5))
 
 
 def compare(measure, ours, theirs):
@@ -83,7 +80,7 @@ def small_network():
 
 
 def two_ranks():
-    two, arguments = onward("--nproc", 2), ["onward", "--steps", 3000]
+    two, arguments = onward("--nproc", 2), ["onward", "--steps", 13_000]
     ours, last = small_restarts(two, arguments, 50)
     compare("The same for one of two ranks", ours[:KILLS], small_restarts(torchrun(2), PLAIN)[0])
     same = last.get("weights") == last_report(two, "training.py", *arguments)["weights"]

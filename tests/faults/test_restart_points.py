@@ -15,6 +15,7 @@ HEADER = """\
 import ctypes, fcntl, json, os, signal, sys, tempfile, threading, time
 import psutil, torch, torch.distributed as dist
 import onward
+from torch import nn
 
 def passed(place):
     with open(f"passed-{os.environ.get('RANK', 0)}", "a") as file:
@@ -23,9 +24,9 @@ def passed(place):
 def once(name):
     return not os.path.exists(name) and not open(name, "w").close()
 
-def build():
+def build(width=1):
     global model, optimizer
-    model = run.prepare(torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(3, 1)))
+    model = run.prepare(nn.Sequential(nn.Dropout(0.3), nn.Linear(3, width)))
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     run.track(model=model, optimizer=optimizer)
 
@@ -86,20 +87,34 @@ def driver(tmp_path_factory):
 def test_the_set_up_runs_once_whatever_ends_the_attempts(lab, driver):
     body = """
         import tqdm
+        from functools import partial
         ctypes.CDLL(os.environ["DRIVER"])  # Loading it starts nothing.
         torch.set_num_threads(2)
         start()
         torch.ones(1 << 20).sum()
         list(tqdm.trange(3))  # It leaves a thread and a lock behind.
         source = open(__file__, "rb", buffering=0)
-        build()
+        build(width=30_000)  # so that a fork's weights fill whole pages
+
+        def end(spare):
+            spare.kill()
+            while spare.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.01)
+
+        def once_there_is_a_spare(fault):
+            me = psutil.Process()
+            while not (spares := [p for p in me.parent().children() if p != me]):
+                time.sleep(0.01)
+            fault(spares[0])
+            kill()
 
         def kill_with_lock():
             tqdm.tqdm.get_lock().acquire()
             source.read(5)
             kill()
 
-        train({0: kill_with_lock, 3: fail, 5: os.abort, 6: kill, 9: kill_with_lock})
+        spared = {n: partial(once_there_is_a_spare, f) for n, f in [(6, id), (7, end)]}
+        train({0: kill_with_lock, 3: fail, 5: os.abort, **spared, 9: kill_with_lock})
         list(tqdm.trange(3))
         assert torch.ones(1 << 20).sum() and torch.get_num_threads() == 2
         assert source.read(6) == b"import"
@@ -108,7 +123,7 @@ def test_the_set_up_runs_once_whatever_ends_the_attempts(lab, driver):
     calm = weights(lab)
     output = launch(lab, body, DRIVER=driver).finish()
 
-    assert "with 5 restarts" in output
+    assert "with 6 restarts" in output
     assert passed(lab) == ["imports", "start", "loop"]
     assert weights(lab) == calm
 

@@ -744,3 +744,21 @@ def test_what_is_tracked_after_the_last_loop_does_not_spoil_the_run(scripts):
     """)
     assert "late was tracked after the last loop" in calm.warnings[0]
     calm.finish()
+
+
+def test_steps_that_only_a_captured_graph_makes_are_saved(scripts):
+    """Replaying a graph calls no hook and raises no version, like these writes through `data`."""
+    body = """
+        head = nn.Linear(4, 1)
+        replayed = torch.optim.SGD(head.parameters(), 0.1)
+        head(data[:][0]).mean().backward()
+        replayed.step()
+        run.track(head=head, replayed=replayed)
+        for _ in run.steps(12):
+            fault(run.step)
+            head.bias.grad.data.copy_(torch.rand(1))
+            head.bias.data.sub_(head.bias.grad)
+        report(head)
+    """
+    _, killed = scripts.assert_exact(body)
+    assert [entry["step"] for entry in killed.events("checkpoint")] == list(range(1, 13))

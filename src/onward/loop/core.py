@@ -635,6 +635,7 @@ class Core:
     def go_on_in_fork(self, point: ResumePoint) -> None:
         """Become a later attempt, in a fork that was made before the first loop had restored."""
         self.attempt.go_on_from(point)
+        self.state.is_in_new_fork = True
         self.own_seed.look_ahead()
         self.skips.recall_decisions()
         self._stop_signals.listen()

@@ -72,6 +72,7 @@ class State:
         # Set by a trainer that leaves frozen weights alone. They are then copied into a slot only
         # if their outline has changed, and not checked for non-finite values.
         self.trusts_frozen = False
+        self.is_in_new_fork = False  # as in `Decoder`, until the first restore
         self._parts: dict[str, Stateful] = {}
         self._per_rank: set[str] = set()
         self.buffers: BufferSlots | None = None
@@ -179,6 +180,7 @@ class State:
         group, device = self._attempt.group, self._attempt.device
         file = self._open(saved)
         decoder = Decoder(file.tree, file.tensor, device, file.sharded_reader(self.sharder))
+        decoder.is_in_new_fork, self.is_in_new_fork = self.is_in_new_fork, False
         own_file, own_decoder = file, decoder
         if 0 < group.rank < file.tree[Tree.RANKS]:  # A rank that is new begins as a copy of rank 0.
             own_file = self._open(saved, rank_file(group.rank))

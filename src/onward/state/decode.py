@@ -54,6 +54,7 @@ class Decoder:
         self._read = read
         self._device = device or _CPU
         self._places_tensors = device is not None
+        self.is_in_new_fork = False  # whether the live weights lie in pages of a template's
         self._built: dict[int, Any] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
         # By stored name. Filled in beforehand with a model's own tensors, it keeps them shared.

@@ -20,6 +20,7 @@ from onward.state.objects import misfit
 from onward.tensors.distributed.sharding import is_sharded
 from onward.tensors.modules import is_lazy, load_module, plain_key, with_plain_keys
 from onward.tensors.torch_private import STATE_DICT_METADATA, own_buffers
+from onward.tensors.writing import write_into_new_pages
 
 Form = tuple[torch.Size, torch.dtype]
 # By key: the form that was declared, if any, then the present one and its strides.
@@ -88,6 +89,8 @@ def restore_module(module: nn.Module, node: Node, name: str, decoder: Decoder) -
         is_dense = isinstance(item, dict) and item[NodeKey.KIND] == NodeKind.TENSOR
         if is_dense and id(live.get(key)) in own:
             state[key], stored_names[item[NodeKey.VALUE]] = decoder.view(item), key
+            if decoder.is_in_new_fork:
+                write_into_new_pages(live[key], state[key])
         else:
             state[key] = decoder.decode(item)
     load_module(module, state, name)

@@ -28,6 +28,7 @@ Factor = float | torch.Tensor  # a loss scale; a tensor while only the device kn
 
 NARROW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _APPLIED = "_onward_applied"  # on a gradient: its version when an optimizer last used it
+_IDLE = "_onward_idle"  # its version when it was first seen
 _KERNEL_TYPES = (torch.float32, torch.float64, torch.float16)
 _ONLY_PLAIN = frozenset({torch.Tensor})
 _CLEAR, _ONE = (torch.tensor(n, dtype=torch.float32, device="cpu") for n in (0, 1))
@@ -311,6 +312,7 @@ class HandWrittenSteps:
             hook = functools.partial(self._after_step, optimizer)
             self.optimizers[name] = optimizer
             self._hooks[name] = [(each, each.register_step_post_hook(hook)) for each in hooked]
+            _mark_idle(p.grad for p in parameters_of(optimizer) if p.grad is not None)
 
     def unfollow(self, name: str) -> None:
         """Let go of the optimizer of this name, if there is one."""
@@ -352,7 +354,8 @@ class HandWrittenSteps:
 
     def waiting(self) -> bool:
         """Tell whether gradients are being accumulated, which rules out a safe point."""
-        return not self.stepped and any(_is_unapplied(g) for _, _, g in self._gradients())
+        gradients = (gradient for _, _, gradient in self._gradients())
+        return not self.stepped and any(not _is_idle(g) and _is_unapplied(g) for g in gradients)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the gradients that a later step may add to; None for one spent or zero."""
@@ -366,12 +369,24 @@ class HandWrittenSteps:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        idle = [gradient for _, _, gradient in self._gradients() if _is_idle(gradient)]
         for name, optimizer in self.optimizers.items():
             for number, parameter in enumerate(parameters_of(optimizer)):
                 if number not in state.get(name, ()):
                     parameter.grad = None
                 else:
                     _load_gradient(parameter, state[name][number])
+        _mark_idle(idle)
+
+
+def _mark_idle(gradients: Iterable[torch.Tensor]) -> None:
+    """Note gradients from before the tracking, which only a captured graph may ever touch again."""
+    for gradient in gradients:
+        setattr(gradient, _IDLE, torch_private.version_of(gradient))
+
+
+def _is_idle(gradient: torch.Tensor) -> bool:
+    return bool(getattr(gradient, _IDLE, None) == torch_private.version_of(gradient))
 
 
 def _load_gradient(parameter: torch.Tensor, saved: torch.Tensor | None) -> None:

@@ -1,9 +1,14 @@
 """Reads and overwrites tensors of any layout, dense or sparse."""
 
+import ctypes
+import mmap
+
 import torch
 
 from onward.tensors.distributed.sharding import local_part
 from onward.tensors.torch_private import sparse_indices, sparse_values
+
+_FEW_PAGES = 64 * mmap.PAGESIZE
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -50,3 +55,21 @@ def write_into(live: torch.Tensor, saved: torch.Tensor) -> bool:
     except RuntimeError:  # It is expanded, or was made in inference mode.
         return False
     return True
+
+
+def write_into_new_pages(live: torch.Tensor, saved: torch.Tensor) -> None:
+    """Overwrite a large host tensor whose pages a fork still shares with its parent.
+
+    Written as they are, each would first be copied, at several times the cost of getting a new one.
+    """
+    is_plain = type(live) in (torch.Tensor, torch.nn.Parameter) and live.layout == torch.strided
+    if not (is_plain and live.is_cpu and live.nbytes > _FEW_PAGES and live.is_contiguous()):
+        return
+    if (live.shape, live.dtype) != (saved.shape, saved.dtype) or live.is_pinned():
+        return
+    if live.is_inference() or saved.layout != torch.strided:
+        return
+    start = live.data_ptr() + -live.data_ptr() % mmap.PAGESIZE
+    size = (live.data_ptr() + live.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    live.detach().copy_(saved)

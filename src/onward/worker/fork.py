@@ -15,12 +15,16 @@ import signal
 import stat
 import sys
 from collections.abc import Callable, Iterable
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import NoReturn
+
+import psutil
+import torch
 
 from onward.importing import import_quickly
 from onward.protocol.messages import RETIRE_SIGNAL, Greeting
+from onward.store.free_memory import available_memory
 from onward.worker.fork_obstacles import (
     Mapping,
     obstacle_by_trial,
@@ -38,6 +42,8 @@ _PRELOADED = (
     "multiprocessing.resource_sharer",
 )
 _SEMAPHORE_SIZE = 32  # bytes
+_TICK = 0.1  # seconds between a late template's looks at the memory, while its fork runs
+_ROOM_FOR_SPARE = 4  # times the template's size, in free memory
 # What a retired template becomes: it gives back its memory, and still reports its fork's end.
 _WAITER = """\
 import os, sys
@@ -85,6 +91,8 @@ def prepare_early_template(framework: Framework) -> str | None:
         return "forking is only safe on Linux"
     for name in _PRELOADED:
         import_quickly(name)
+    with torch.profiler.record_function(__name__):  # Its first use has imports of its own.
+        pass
     with contextlib.suppress(ImportError):  # The attempt will be the one to say so.
         import_quickly(framework.slow_import)
     obstacle = obstacle_to_any_fork() or obstacle_by_trial()
@@ -95,7 +103,15 @@ def become_early_template(supervisor: Connection) -> None:
     """Fork whenever the supervisor asks. This returns only in a fork, connected as an attempt."""
     _flush_output()
     gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
-    _fork_attempts(supervisor, Inheritance(), _wait)
+    inheritance = Inheritance()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            descriptor = recv_handle(supervisor)
+            if not (pid := os.fork()):
+                return _become_attempt(supervisor, descriptor, inheritance)
+            os.close(descriptor)
+            supervisor.send(_wait(pid))
+    os._exit(0)
 
 
 def leave_late_template(
@@ -119,11 +135,11 @@ def leave_late_template(
             os.setpgid(0, os.getsid(0))
             if os.fork():
                 os._exit(0)
-            take_over(supervisor, os.dup(own.fileno()))
+            _take_over(supervisor, os.dup(own.fileno()))
             own.close()
             let_go()
             supervisor.send(Greeting(os.getpid()))
-            _fork_attempts(supervisor, inheritance, lambda pid: _wait_or_retire(pid, supervisor))
+            _become_attempt(supervisor, _fork_late_attempts(supervisor), inheritance)
         except BaseException:
             os._exit(1)  # It must never go on with the script.
         return True
@@ -131,36 +147,72 @@ def leave_late_template(
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def take_over(supervisor: Connection, descriptor: int) -> None:
+def _take_over(supervisor: Connection, descriptor: int) -> None:
     """Put another socket behind a connection, for all who hold that object."""
     os.dup2(descriptor, supervisor.fileno(), inheritable=False)
     os.close(descriptor)
 
 
-def _fork_attempts(
-    supervisor: Connection, inheritance: Inheritance, wait: Callable[[int], int]
-) -> None:
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            descriptor = recv_handle(supervisor)
-            if not (pid := os.fork()):
-                take_over(supervisor, descriptor)
-                inheritance.put_back()
-                return
-            os.close(descriptor)
-            supervisor.send(wait(pid))
-    os._exit(0)
+def _become_attempt(supervisor: Connection, descriptor: int, inheritance: Inheritance) -> None:
+    _take_over(supervisor, descriptor)
+    inheritance.put_back()
 
 
 def _wait(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _wait_or_retire(pid: int, supervisor: Connection) -> int:
-    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        if signal.sigwait({signal.SIGCHLD, RETIRE_SIGNAL}) == RETIRE_SIGNAL:
-            _retire(pid, supervisor.fileno())
-    return _wait(pid)
+class _Spare:
+    """A fork that is made ahead of need, as forking takes a while for a large process."""
+
+    def __init__(self) -> None:
+        templates, own = Pipe()
+        self.pid = os.fork()  # 0 in the spare itself
+        self._connection, other = (templates, own) if self.pid else (own, templates)
+        other.close()
+
+    def wait(self) -> int:
+        """In the spare: return the socket of its attempt. Raises `EOFError` if it is not needed."""
+        with self._connection:
+            return recv_handle(self._connection)
+
+    def start(self, descriptor: int) -> bool:
+        """Make it an attempt, unless it has died."""
+        try:
+            send_handle(self._connection, descriptor, self.pid)
+        except OSError:
+            self.close()
+            return False
+        self._connection.close()
+        return True
+
+    def close(self) -> None:
+        self._connection.close()
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+
+
+def _fork_late_attempts(supervisor: Connection) -> int:
+    """Fork whenever the supervisor asks. This returns only in a fork, with its attempt's socket."""
+    spare: _Spare | None = None
+    while True:
+        descriptor = recv_handle(supervisor)
+        if not (pid := spare.pid if spare and spare.start(descriptor) else os.fork()):
+            return descriptor
+        os.close(descriptor)
+        spare = None
+        while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            heard = signal.sigtimedwait({signal.SIGCHLD, RETIRE_SIGNAL}, _TICK)
+            if heard and heard.si_signo == RETIRE_SIGNAL:
+                _retire(pid, supervisor.fileno())
+            # A spare would hide from the supervisor how much memory this template holds.
+            has_room = available_memory() > _ROOM_FOR_SPARE * psutil.Process().memory_info().rss
+            if spare and not has_room:
+                spare.close()
+                spare = None
+            elif has_room and not (spare or heard) and not (spare := _Spare()).pid:
+                return spare.wait()
+        supervisor.send(_wait(pid))
 
 
 def _retire(pid: int, descriptor: int) -> NoReturn:
