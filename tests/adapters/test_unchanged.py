@@ -60,13 +60,16 @@ def test_transformers_gets_the_whole_promise(labs):
 def test_lightning_survives_a_hang_and_the_kill_of_the_whole_job(labs):
     calm, expected = labs("with_lightning.py", {})
     actions = {"batch 3": "hang", "batch 8": "hang"}
-    lab, found = labs("with_lightning.py", {}, ["batch 2", "validation 5"], actions)
+    lab, found = labs(
+        "with_lightning.py", {"counts_set_ups": True}, ["batch 2", "validation 5"], actions
+    )
     plain = calm.python("train.py")
 
     job = lab.onward("run", "--hang-timeout", "10", "--save-every", "2steps", "train.py")
     job.wait_until((lab.folder / "seen-batch-8").exists)
     job.end()
     assert "hang in a step" in job.output
+    assert (lab.folder / "set-ups").read_text().split() == ["one"]
     lab.onward("resume", "latest").finish()
 
     plain.finish()

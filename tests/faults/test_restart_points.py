@@ -252,6 +252,22 @@ def test_forks_that_fail_before_the_loop_for_no_known_reason_are_given_up(lab, d
     assert [e["warm"] for e in events(lab.folder / "run", "attempt")] == [False, True, False, False]
 
 
+@pytest.mark.system
+def test_a_restart_takes_its_kernels_from_the_compile_cache(lab):
+    body = """
+        start()
+        model = run.prepare(nn.Linear(3, 1))
+        model.forward = torch.compile(lambda x: nn.functional.linear(x, model.weight))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run.track(model=model, optimizer=optimizer)
+        train({2: kill})
+        print("in the cache:", dict(torch._dynamo.utils.counters["aot_autograd"]))
+    """
+    output = launch(lab, body).finish()
+
+    assert "autograd_cache_hit" in output and "autograd_cache_miss" not in output
+
+
 def test_no_attempt_begins_while_a_process_of_the_last_one_holds_a_device(lab):
     body = """
         start()

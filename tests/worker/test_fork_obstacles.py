@@ -34,6 +34,7 @@ libc.pthread_create(ctypes.byref(thread), None, libc.pause, None)
         ("signal.alarm(999)", "sets a timer"),
         ("kept += [mmap.mmap(-1, 8)]", "as shared memory"),
         ("kept += [torch.ones(1).share_memory_()]", "for writing"),
+        ("import psutil; kept += [psutil.Process()]", "keeps a psutil.Process"),
         (NATIVE_THREAD, "has a library start threads"),
     ],
 )

@@ -41,6 +41,7 @@ _PRELOADED = (
     "multiprocessing.synchronize",
     "multiprocessing.resource_sharer",
 )
+_SET_CHILD_SUBREAPER = 36  # of `prctl`
 _SEMAPHORE_SIZE = 32  # bytes
 _TICK = 0.1  # seconds between a late template's looks at the memory, while its fork runs
 _ROOM_FOR_SPARE = 4  # times the template's size, in free memory
@@ -103,11 +104,16 @@ def become_early_template(supervisor: Connection) -> None:
     """Fork whenever the supervisor asks. This returns only in a fork, connected as an attempt."""
     _flush_output()
     gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
-    inheritance = Inheritance()
+    inheritance, handler = Inheritance(), signal.getsignal(signal.SIGCHLD)
+    # Late templates become its children, and so stay among the supervisor's descendants.
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with contextlib.suppress(EOFError, OSError):
         while True:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Orphans leave no zombies.
             descriptor = recv_handle(supervisor)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if not (pid := os.fork()):
+                signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
                 return _become_attempt(supervisor, descriptor, inheritance)
             os.close(descriptor)
             supervisor.send(_wait(pid))
@@ -159,7 +165,10 @@ def _become_attempt(supervisor: Connection, descriptor: int, inheritance: Inheri
 
 
 def _wait(pid: int) -> int:
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    """Return a child's exit code once it has ended. Any other that ends meanwhile is reaped."""
+    while (ended := os.wait())[0] != pid:
+        pass
+    return os.waitstatus_to_exitcode(ended[1])
 
 
 class _Spare:
@@ -212,7 +221,7 @@ def _fork_late_attempts(supervisor: Connection) -> int:
                 spare = None
             elif has_room and not (spare or heard) and not (spare := _Spare()).pid:
                 return spare.wait()
-        supervisor.send(_wait(pid))
+        supervisor.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def _retire(pid: int, descriptor: int) -> NoReturn:

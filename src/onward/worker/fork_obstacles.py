@@ -6,6 +6,7 @@ The answers complete the words "the script".
 import contextlib
 import ctypes
 import fcntl
+import gc
 import os
 import select
 import signal
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import psutil
 import torch
 
 from onward.tensors import openmp, torch_private
@@ -130,6 +132,8 @@ def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
         return "starts a child process"
     if any(signal.getitimer(timer)[0] for timer in _TIMERS):
         return "sets a timer"
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # No fork's end could be waited for.
+        return "ignores SIGCHLD"
     for number, name in sorted(now.files - before.files):
         mode = os.fstat(number).st_mode
         if stat.S_ISCHR(mode) or stat.S_ISDIR(mode):  # such as /dev/urandom; they hold no state
@@ -141,6 +145,8 @@ def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
     for mapping in sorted(now.mappings - before.mappings):
         if not mapping.is_semaphore:
             return f"maps {mapping.file} as shared memory"
+    if any(type(each) is psutil.Process and each.pid == os.getpid() for each in gc.get_objects()):
+        return "keeps a psutil.Process of itself"
     return None
 
 

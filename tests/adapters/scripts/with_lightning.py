@@ -165,6 +165,8 @@ trainer = L.Trainer(
     enable_model_summary=False,
     **given | OPTIONS.get("arguments", {}),
 )
+if OPTIONS.get("counts_set_ups"):
+    hooks.note("set-ups", "one")
 if OPTIONS.get("tunes"):
     L.tuner.Tuner(hooks.attach(trainer)).lr_find(model, Data(), num_training=3, update_attr=False)
 for _ in range(2):

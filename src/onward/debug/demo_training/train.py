@@ -4,6 +4,7 @@ An ordinary Onward script, except that it leaves notes for `onward demo` in its 
 """
 
 import ast
+import functools
 import json
 import os
 import random
@@ -73,10 +74,16 @@ def memory_in_use() -> int:
     return int(getattr(psutil.Process().memory_info(), "data", 0)) - holes_in_heap()
 
 
+@functools.cache
+def tell_of_process(folder: Path, pid: int) -> None:
+    """Let the demo know which process to kill. Each restart is a new one, forked at the loop."""
+    (draft := folder / "worker.new").write_text(str(pid))
+    draft.replace(folder / "worker.pid")
+
+
 def main() -> None:
     torch.set_num_threads(1)  # More would not speed up so small a model.
     run = onward.start(device="cpu")
-    (run.dir / "worker.pid").write_text(str(os.getpid()))
 
     functions = library_functions(run.config["functions"])
     train = run.loader(
@@ -104,6 +111,7 @@ def main() -> None:
 
     for _ in run.epochs(run.config["epochs"]):
         for batch in train:
+            tell_of_process(run.dir, os.getpid())
             result = run.update(optimizer, loss_fn, batch, count=lambda b: (b[1] != PADDING).sum())
             scheduler.step()
             if result.applied:
