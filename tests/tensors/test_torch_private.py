@@ -124,7 +124,7 @@ def test_an_optimizer_imports_the_compiler_module():
 def test_each_accelerators_module_can_be_asked_for_devices():
     modules = dict(torch_private.device_modules())
     assert modules["cuda"] is torch.cuda and modules["mps"] is torch.mps
-    assert all(module.is_available() == bool(module.device_count()) for module in modules.values())
+    assert all(module.is_available() == (module.device_count() > 0) for module in modules.values())
 
 
 @pytest.mark.parametrize("uses_cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])

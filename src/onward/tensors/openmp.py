@@ -29,4 +29,7 @@ def start_threads() -> None:
 def end_threads() -> None:
     """Let the pool of threads go; it comes back when needed. A fork would wait for it in vain."""
     if pause := find_function("omp_pause_resource_all"):
+        count = torch.get_num_threads()
         pause(_PAUSE_HARD)
+        if torch.get_num_threads() != count:  # A runtime may forget its settings too.
+            torch.set_num_threads(count)

@@ -66,6 +66,7 @@ class Inheritance:
         self._offsets = _read_offsets()
         self._locks = {s.address: ctypes.string_at(s.address, _SEMAPHORE_SIZE) for s in semaphores}
         self._draws = random.getstate()  # Python seeds it anew in a fork.
+        self._threads = torch.get_num_threads()  # LLVM's and Intel's OpenMP forget it there.
 
     def put_back(self) -> None:
         for number, offset in self._offsets.items():
@@ -74,6 +75,8 @@ class Inheritance:
         for address, value in self._locks.items():
             ctypes.memmove(address, value, _SEMAPHORE_SIZE)
         random.setstate(self._draws)
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
 
 
 def _read_offsets() -> dict[int, int]:
