@@ -4,6 +4,7 @@ import pytest
 
 from tests.faults.test_restart_points import launch, passed, weights
 
+OPTIONS = ("--device", "sim:1", "--memory-cap", "1MiB")
 BODY = """
     start()
     torch.manual_seed(5)
@@ -11,7 +12,10 @@ BODY = """
     passed("data")
     {use}
     assert torch.sim.is_initialized() and torch.sim.current_device() == 1
-    passed("device")
+    try:
+        torch.empty(1 << 20, device="sim")
+    except torch.OutOfMemoryError:
+        passed("device")
     build()
     model[1].bias.data += torch.rand(1, device="sim")
     train({{2: kill, 7: fail}})
@@ -20,10 +24,10 @@ BODY = """
 
 @pytest.mark.parametrize("use", ["torch.ones(1).to('sim')", "run.prepare(torch.nn.ReLU())"])
 def test_the_set_up_before_the_first_use_runs_once(lab, use):
-    launch(lab, BODY.format(use=use), "--device", "sim:1").finish()
+    launch(lab, BODY.format(use=use), *OPTIONS).finish()
 
     assert passed(lab) == ["imports", "start", "data", *["device", "loop"] * 3]
     if "prepare" in use:  # The run gets the same bits with the device started at once.
         found, body = weights(lab), BODY.format(use=use).replace("assert not", "assert")
-        launch(lab, body, "--device", "sim:1", "--restart", "early", CALM="1").finish()
+        launch(lab, body, *OPTIONS, "--restart", "early", CALM="1").finish()
         assert weights(lab) == found

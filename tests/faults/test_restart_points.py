@@ -219,6 +219,53 @@ def test_two_ranks_go_on_from_before_they_have_met(lab):
     assert weights(lab) == calm
 
 
+@pytest.mark.slow
+def test_ranks_may_take_turns_with_the_device_and_their_children_keep_their_rank(lab):
+    body = """
+        start()
+        if not (child := os.fork()):
+            dist.group.WORLD  # It cannot meet the others, but is still told of them.
+            os._exit(not dist.is_initialized())
+        assert not os.waitpid(child, 0)[1]
+        with open(__file__) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            run.prepare(nn.ReLU())
+        build()
+        train()
+    """
+    assert "restart" not in launch(lab, body, "--nproc", 2).finish()
+
+
+def test_clean_up_that_begins_after_the_template_counts_too(lab):
+    body = """
+        start()
+        os.mkdir("cache")
+        time.sleep(0.6)
+        build()
+        log = open("log.txt", "w")  # So the last template is that of `build`.
+        try:
+            train({2: fail})
+        finally:
+            os.rmdir("cache")
+    """
+    assert "with 1 restart" in launch(lab, body).finish()
+
+
+def test_a_script_that_has_come_to_no_loop_reads_its_own_checkpoint_again(lab):
+    body = """
+        start()
+        is_resumed = os.path.exists("checkpoint")
+        time.sleep(0.6)
+        build()
+        passed(is_resumed)
+        if once("checkpoint"):
+            kill()
+    """
+    launch(lab, body).finish()
+
+    assert passed(lab) == ["imports", "start", "False", "start", "True"]
+
+
 def test_a_driver_that_is_started_before_the_run_rules_out_forks(lab, driver):
     body = """
         driver = ctypes.CDLL(os.environ["DRIVER"])

@@ -410,7 +410,7 @@ def test_a_device_is_made_current_only_when_it_starts(monkeypatch):
 
 def test_the_ways_into_a_device_and_the_default_group_are_there():
     """`test_first_use.py` shows that every use takes one of them."""
-    assert len(torch_private.device_entry_points(torch.cuda)) == 5
+    assert len(torch_private.device_entry_points(torch.cuda)) == 6
     holder, name = torch_private.default_group_property()
     assert isinstance(vars(holder)[name], property)
 

@@ -1,6 +1,7 @@
 """What a worker is given to work with, whether a supervisor gives it or the worker itself."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -33,12 +34,19 @@ class Host(Protocol):
 class SetUp:
     """Follows the script from `start` to its first loop, for a worker that can restart from there.
 
-    This base class does nothing. In a subclass each call may return twice: in this process, and
-    later in a fork, whose attempt has another `resume_point`.
+    This base class puts nothing off. In a subclass each call may return twice: in this process,
+    and later in a fork, whose attempt has another `resume_point`.
     """
 
     def progress(self) -> None:
         """Hear that the script has made another part of its training."""
+
+    def with_device(self, action: Callable[[], None]) -> None:
+        """Do something that needs the device: now, or as soon as that is started."""
+        action()
+
+    def before_device(self) -> None:
+        """Hear that the device is about to be used."""
 
     def before_use(self) -> None:
         """Hear that the device and the process group are about to be used."""

@@ -108,7 +108,11 @@ class LateTemplate:
     """Says that the attempt has left a template behind, or why it has not."""
 
     obstacle: str | None
-    has_clean_up: bool = False  # whether an exception would run code that may undo the set-up
+
+
+@dataclass(frozen=True)
+class CleanUp:
+    """Says that an exception from this loop would run code that may undo the set-up."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from onward.protocol.messages import RETIRE_SIGNAL, Greeting, LateTemplate
+from onward.protocol.messages import RETIRE_SIGNAL, Greeting
 from onward.supervisor.channel import Channel
 
 # A template is given up once the free memory is less than so many times what it alone holds.
@@ -23,10 +23,8 @@ class Template:
     its memory in either state. If it dies while it is busy, the attempt counts as killed.
     """
 
-    def __init__(
-        self, connection: Connection, offer: LateTemplate, on_exit: Callable[[int], None]
-    ) -> None:
-        self.offer, self._on_exit = offer, on_exit
+    def __init__(self, connection: Connection, on_exit: Callable[[int], None]) -> None:
+        self._on_exit = on_exit
         self.is_usable = True
         self._is_busy = False
         self._process: psutil.Process | None = None

@@ -19,6 +19,7 @@ import psutil
 from onward.errors import UsageError
 from onward.protocol.messages import (
     VARIABLE,
+    CleanUp,
     Crash,
     ForkOffer,
     Join,
@@ -101,6 +102,7 @@ class Worker:
         self.joined_at = 0.0
         self.crash: Crash | None = None
         self.run_state: str | None = None  # as in `RunEnded`
+        self._has_clean_up = False  # as in `CleanUp`
         self._asks_in_attempt = False  # whether its `StartRequest` came over the attempt's socket
         self.status.clear()
         self.clear_stacks()
@@ -234,7 +236,7 @@ class Worker:
         if not offer.obstacle:
             own = Connection(recv_handle(connection))
             self.retire_template()
-            self._templates.append(Template(own, offer, self._on_fork_ended))
+            self._templates.append(Template(own, self._on_fork_ended))
 
     def retire_template(self, why: str | None = None) -> None:
         """Free the late template, so that the next attempt is forked from the early one."""
@@ -247,10 +249,13 @@ class Worker:
 
         Such code, which may remove a temporary folder, lies after the loop, in exit handlers, and
         in a `with` or `finally` around the loop. Ranks run the last when they lose one another.
+        A script that has come to no loop may train in its own way, from a checkpoint that its
+        set-up has to read again.
         """
-        if not self.template or (self.status.began and not self.status.in_loop):
+        status = self.status
+        if not (self.template and status.loop_at) or (status.began and not status.in_loop):
             return False
-        if self.template.offer.has_clean_up and (self.crash or not is_alone):
+        if self._has_clean_up and (self.crash or not is_alone):
             return False
         return bool(self.crash) or self._exit_code < 0
 
@@ -263,6 +268,8 @@ class Worker:
             self._events.put((self, message))
         elif isinstance(message, LateTemplate):
             self._take_template(message, connection)
+        elif isinstance(message, CleanUp):
+            self._has_clean_up = True
         elif isinstance(message, RunEnded):
             self.run_state = message.state
         elif isinstance(message, StartRequest):

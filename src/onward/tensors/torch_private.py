@@ -55,11 +55,12 @@ def is_in_bad_fork() -> bool:
 def device_entry_points(module: ModuleType) -> list[tuple[ModuleType, str]]:
     """List the functions of which any use of a device calls one, such as those of `torch.cuda`.
 
-    Those for its memory's statistics do not start the device, but fail unless it has been.
+    Those for its memory's statistics do not start the device, but fail unless it has been. And a
+    generator's state that is set before then would lose to any earlier seed.
     """
     names = {
         module: ["_lazy_init"],
-        getattr(module, "random", None): ["_lazy_init"],
+        getattr(module, "random", None): ["_lazy_init", "is_initialized"],
         getattr(module, "memory", None): ["_lazy_init", "_get_device_index", "is_initialized"],
     }
     return [(part, name) for part in names if part for name in names[part] if name in vars(part)]

@@ -135,6 +135,8 @@ def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # No fork's end could be waited for.
         return "ignores SIGCHLD"
     for number, name in sorted(now.files - before.files):
+        if "\nlock:" in Path(f"/proc/self/fdinfo/{number}").read_text(errors="replace"):
+            return f"holds a lock on {name}"  # A template would never let go of it.
         mode = os.fstat(number).st_mode
         if stat.S_ISCHR(mode) or stat.S_ISDIR(mode):  # such as /dev/urandom; they hold no state
             continue

@@ -72,7 +72,7 @@ class Framework:
         """Apply the thread count and the memory cap, and add the framework's own state."""
         torch.set_num_threads(threads)
         if cap := core.attempt.settings.memory_cap:
-            apply_cap(cap, core.attempt.device)
+            core.attempt.set_up.with_device(lambda: apply_cap(cap, core.attempt.device))
 
     def make_run(self, core: Core, config: Config) -> Run:
         return Run(core, config)

@@ -17,7 +17,7 @@ from onward.config.settings import Settings
 from onward.introspect.frames import has_handlers
 from onward.loop.attempt import SetUp
 from onward.loop.core import Core
-from onward.protocol.messages import PROBE_VARIABLE, Forking, Join, LateTemplate, RankInfo
+from onward.protocol.messages import PROBE_VARIABLE, CleanUp, Forking, Join, LateTemplate, RankInfo
 from onward.tensors import openmp, torch_private
 from onward.tensors.devices import make_current
 from onward.tensors.distributed.deferred import DeferredGroup
@@ -52,10 +52,14 @@ class LateTemplates(SetUp):
 
     def __init__(self, supervisor: SupervisorConnection) -> None:
         self._supervisor = supervisor
-        self._first_use = FirstUse(self.before_use)
+        self._device_use, self._group_use = FirstUse(self.before_device), FirstUse(self.before_use)
         self._core: Core | None = None
         self._rank_info = RankInfo()  # Each attempt's ranks meet at another address.
-        self._start: Callable[[], None] | None = None  # what has been put off until the first use
+        self._awaits_use = False  # of the device or of the process group
+        self._device: torch.device | None = None  # that is still to be made current
+        self._actions: list[Callable[[], None]] = []  # that wait for it
+        self._connect: Callable[[], None] = lambda: None  # joins the other ranks, once
+        self._has_template = self._is_hindered = False  # by any offer, and at the last one
         self._before: Holdings | None = None  # None while no template may be offered
         self._offered_at = time.monotonic()
         self._lock = threading.RLock()
@@ -76,25 +80,23 @@ class LateTemplates(SetUp):
         if device.type == "cpu" and not has_group:
             return device, Group()
         group = DeferredGroup(rank_info.rank, rank_info.size, self.before_use)
-
-        def start() -> None:
-            make_current(device)
-            group.connect(lambda: framework.join_ranks(settings, self._rank_info, device, True))
-
-        self._start = start
+        self._awaits_use, self._device = True, device
+        self._connect = lambda: group.connect(
+            lambda: framework.join_ranks(settings, self._rank_info, device, True)
+        )
         if device.type != "cpu":
             torch_private.make_current_on_start(device)
-            self._first_use.watch_device(torch.get_device_module(device))
+            self._device_use.watch_device(torch.get_device_module(device))
         if has_group:
-            self._first_use.watch_group((group.rank, group.size))
+            self._group_use.watch_group((group.rank, group.size))
         return device, group if has_group else Group()
 
     def watch_libraries(self) -> None:
         """Begin, in a script whose libraries will start the device and the group by themselves."""
-        self._start = lambda: None
+        self._awaits_use = True
         for _, module in torch_private.device_modules():
-            self._first_use.watch_device(module)
-        self._first_use.watch_group()
+            self._device_use.watch_device(module)
+        self._group_use.watch_group()
         self.begin(None)
 
     def begin(self, core: Core | None) -> None:
@@ -102,9 +104,9 @@ class LateTemplates(SetUp):
         self._core, self._before, self._offered_at = core, Holdings.now(), time.monotonic()
 
     def close(self) -> None:
-        """Offer nothing more."""
-        self._first_use.close()
-        self._start = self._before = None
+        """Offer nothing more, and start whatever is still put off."""
+        self._before = None
+        self.before_use()
 
     # What the run tells
 
@@ -112,23 +114,44 @@ class LateTemplates(SetUp):
         if time.monotonic() - self._offered_at > _WORTH_KEEPING:
             self._offer("in its set-up")
 
-    def before_use(self) -> None:
+    def with_device(self, action: Callable[[], None]) -> None:
+        if self._device and self._device.type != "cpu":
+            self._actions.append(action)
+        else:
+            action()
+
+    def before_device(self) -> None:
+        """Start the device, but wait for no rank: one may hold a lock that the others want."""
+        if not self._supervisor.is_this_process:  # A loader worker goes on being told its rank.
+            return
         with self._lock:
-            if not (start := self._start):
-                return
-            self._first_use.close()
-            if self._supervisor.is_this_process:
+            self._device_use.close()
+            if self._awaits_use:
+                self._awaits_use = False
                 self._offer("before it uses the device or the process group")
+                if self._is_hindered:  # That obstacle is the one to name, and not the device.
+                    self._before = None
+            if device := self._device:
                 # Each thread has a current device of its own, so the main one starts it again.
-                self._start = None if _is_main_thread() else start
-                start()
+                self._device = None if _is_main_thread() else device
+                make_current(device)
+            while self._actions:
+                self._actions.pop(0)()
+
+    def before_use(self) -> None:
+        if self._supervisor.is_this_process:
+            with self._lock:
+                self.before_device()
+                self._group_use.close()
+                self._connect()
 
     def at_loop(self) -> None:
-        if self._start:
-            self.before_use()
-        else:
+        if not self._awaits_use:
             self._offer("before its loop")
+        self.before_use()
         self._before = None
+        if self._has_template and self._supervisor.is_this_process and has_handlers():
+            self._supervisor.connection.send(CleanUp())
 
     # Leaving a template
 
@@ -143,13 +166,13 @@ class LateTemplates(SetUp):
         supervisor, core = self._supervisor, self._core
         if core:
             core.snapshots.close()  # It opens its memory again when it needs that.
-        with self._first_use.unwatched():
+        with self._group_use.unwatched():
             obstacle = obstacle_to_any_fork()
         now = before if obstacle else Holdings.now()
         if obstacle := obstacle or obstacle_in_set_up(before, now):
-            if _is_main_thread():  # No other may use the connection.
-                supervisor.connection.send(LateTemplate(f"the script {obstacle} {where}"))
+            self._name_obstacle(obstacle, where)
             return
+        self._has_template, self._is_hindered = True, False
         status = supervisor.status.copy()
         inheritance = fork.Inheritance(now.mappings - before.mappings)
         let_go = core.state.forget_files if core else lambda: None
@@ -158,10 +181,15 @@ class LateTemplates(SetUp):
             if fork.leave_late_template(supervisor.connection, its, inheritance, let_go):
                 self._go_on_in_fork(status, before, now)
             elif obstacle := obstacle_in_libraries(before):
-                supervisor.connection.send(LateTemplate(f"the script {obstacle} {where}"))
+                self._name_obstacle(obstacle, where)
             else:
-                supervisor.connection.send(LateTemplate(None, has_handlers()))
+                supervisor.connection.send(LateTemplate(None))
                 send_handle(supervisor.connection, ours.fileno(), 0)
+
+    def _name_obstacle(self, obstacle: str, where: str) -> None:
+        self._is_hindered = True
+        if _is_main_thread():  # No other may use the connection.
+            self._supervisor.connection.send(LateTemplate(f"the script {obstacle} {where}"))
 
     def _go_on_in_fork(self, status: bytes, before: Holdings, at_fork: Holdings) -> None:
         supervisor = self._supervisor

@@ -89,7 +89,7 @@ class Run:
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"run.prepare takes a torch module, not a {type(module).__name__}.")
         core, inner = self._core, unwrap(module)
-        core.attempt.set_up.before_use()
+        core.attempt.set_up.before_device()
         core.attempt.set_up.progress()
         if inner not in core.tracked.prepared:
             if core.scope == Scope.OUTSIDE and not core.interrupted:

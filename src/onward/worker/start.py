@@ -234,12 +234,13 @@ def _join(
     attempt = Attempt(
         folder, settings, device, store, status, point, True, group, first_format, supervisor
     )
+    if may_fork_later:
+        attempt.set_up = templates
     with in_launch_folder(trials):  # `--weights` may be a relative path.
         supervisor.core = _make_core(attempt, framework, run_info.threads, seeds, run_info.seeds)
     config = run_info.config if supervisor.config is None else supervisor.config
     run = framework.make_run(supervisor.core, config)
     if may_fork_later:
-        attempt.set_up = templates
         templates.begin(supervisor.core)
     return run
 
