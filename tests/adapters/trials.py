@@ -41,6 +41,7 @@ def _launch(folder, settings):
 
     os.chdir(folder)
     os.setpgid(0, 0)
+    sys.modules["torch"].set_num_threads(1)  # Or a device's threads would race to renew its pool.
     output = os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)

@@ -56,7 +56,8 @@ if step == 14 and run.rank == 0 and is_first("c"): Path("drift").touch(); {KILL}
 
     assert re.search(r"restart at step 3: .*; lost .*; \d redone steps? matched\n", output)
     assert re.search(
-        r"restart at step 7: .* s\n(.*\n)?.*since step \d: \d redone steps? matched", output
+        r"restart at step 7: [^;]*; lost [^;]*\n(.*\n)?.*since step \d: \d redone steps? matched",
+        output,
     )
     assert re.search(rf"restart at step 14: .* s; redone step 1\d {MISMATCH}.*onward check", output)
     assert verdicts(lab) == ["matched", "matched", "differed"]

@@ -27,6 +27,7 @@ from onward.protocol.messages import RETIRE_SIGNAL, Greeting
 from onward.store.free_memory import available_memory
 from onward.worker.fork_obstacles import (
     Mapping,
+    has_library_threads,
     obstacle_by_trial,
     obstacle_to_any_fork,
     open_files,
@@ -60,7 +61,13 @@ class Inheritance:
     """What each fork must find as the template had it, and would not by itself.
 
     Forks share the offsets of open files, and semaphores, which a killed one may have held.
+
+    `torch.set_num_threads` makes a pool that a fork must renew by another such call: the exit would
+    wait for its lost threads, and those of a GPU's backward pass would race to renew it. Otherwise
+    that call is avoided, as it changes how MKL divides its work.
     """
+
+    may_have_pool = False
 
     def __init__(self, semaphores: Iterable[Mapping] = ()) -> None:
         self._offsets = _read_offsets()
@@ -75,7 +82,7 @@ class Inheritance:
         for address, value in self._locks.items():
             ctypes.memmove(address, value, _SEMAPHORE_SIZE)
         random.setstate(self._draws)
-        if torch.get_num_threads() != self._threads:
+        if self.may_have_pool or self._threads == 1 or self._threads != torch.get_num_threads():
             torch.set_num_threads(self._threads)
 
 
@@ -107,6 +114,7 @@ def become_early_template(supervisor: Connection) -> None:
     """Fork whenever the supervisor asks. This returns only in a fork, connected as an attempt."""
     _flush_output()
     gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
+    Inheritance.may_have_pool = has_library_threads([str(os.getpid())])
     inheritance, handler = Inheritance(), signal.getsignal(signal.SIGCHLD)
     # Late templates become its children, and so stay among the supervisor's descendants.
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -13,6 +13,7 @@ import signal
 import stat
 import sys
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -152,13 +153,17 @@ def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
     return None
 
 
-def obstacle_in_libraries(before: Holdings) -> str | None:
-    """Name a thread that Python does not know of.
+def has_library_threads(known: Collection[str]) -> bool:
+    """Tell whether there is a thread that Python does not know of, beside the `known` ones.
 
     Call it just after a fork, which makes the libraries that are ready for one end their threads.
     """
-    for thread in set(threads()) - before.threads:
+    for thread in set(threads()).difference(known):
         with contextlib.suppress(OSError):
             if Path(f"/proc/self/task/{thread}/comm").read_text().strip() not in _HARMLESS_THREADS:
-                return "has a library start threads"
-    return None
+                return True
+    return False
+
+
+def obstacle_in_libraries(before: Holdings) -> str | None:
+    return "has a library start threads" if has_library_threads(before.threads) else None

@@ -101,6 +101,7 @@ class LateTemplates(SetUp):
 
     def begin(self, core: Core | None) -> None:
         """Hear that the script's set-up begins. What Onward holds by now is in nobody's way."""
+        fork.Inheritance.may_have_pool |= core is not None  # `start` has set the threads.
         self._core, self._before, self._offered_at = core, Holdings.now(), time.monotonic()
 
     def close(self) -> None:
@@ -200,8 +201,6 @@ class LateTemplates(SetUp):
             os.setpgid(0, 0)
             self._core.go_on_in_fork(point)
             self._rank_info = point.rank_info
-            # This renews a pool of torch's, whose lost threads the exit would wait for.
-            torch.set_num_threads(torch.get_num_threads())
         own = frozenset(open_files()) - at_fork.files
         self._before = replace(before, files=before.files | own, threads=frozenset(threads()))
 
