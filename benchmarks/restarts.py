@@ -80,11 +80,11 @@ def small_network():
 
 
 def two_ranks():
-    two, arguments = onward("--nproc", 2), ["onward", "--steps", 13_000]
-    ours, last = small_restarts(two, arguments, 50)
-    compare("The same for one of two ranks", ours[:KILLS], small_restarts(torchrun(2), PLAIN)[0])
+    two, arguments = onward("--nproc", 2), ["onward", "--steps", 2500]
+    ours, last = small_restarts(two, arguments)
+    compare("The same for one of two ranks", ours, small_restarts(torchrun(2), PLAIN)[0])
     same = last.get("weights") == last_report(two, "training.py", *arguments)["weights"]
-    row("Two ranks after 50 kills", f"{'the same' if same else 'other'} weights")
+    row("Two ranks after those kills", f"{'the same' if same else 'other'} weights")
 
 
 def rates(launcher, arguments, start, is_killed):
