@@ -90,6 +90,19 @@ def test_only_unsaved_growth_that_uses_the_memory_up_is_a_leak(scripts, keep, mo
     assert ("memory has grown by" in output) == is_leak, output
 
 
+def test_a_snapshot_holds_on_to_no_tensor_that_the_script_has_dropped(scripts):
+    body = """
+        import gc, weakref
+        gc.disable()
+        for number in run.steps(4):
+            dropped = number and weakref.ref(run.state["newest"])
+            run.state["newest"] = torch.ones(1)
+            assert not (dropped and dropped() is not None)
+            step(data[:4])
+    """
+    assert len(scripts.run(body, variables="off").events("checkpoint")) == 4
+
+
 def test_a_list_that_is_never_read_is_not_saved(scripts):
     calm, _ = scripts.assert_exact(
         """

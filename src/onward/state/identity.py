@@ -64,6 +64,7 @@ def objects_by_path(
                 visit(child, inner)
 
     visit(roots, "")
+    del visit  # It refers to itself, and would hold all that was found until the next collection.
     return found
 
 
