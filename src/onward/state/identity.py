@@ -51,21 +51,28 @@ def objects_by_path(
 
     Below the roots, objects whose `id` is in `left_out` are not looked into.
     """
-    found, entered = {}, set()
-
-    def visit(value: Any, path: str) -> None:
-        for number, key, child in _children(value, widest):
-            inner = f"{path}/{label(key, number)!r}"
-            found[inner] = child
-            if type(child) in _LEAVES or id(child) in entered:
-                continue
-            if not path or id(child) not in left_out:
-                entered.add(id(child))
-                visit(child, inner)
-
-    visit(roots, "")
-    del visit  # It refers to itself, and would hold all that was found until the next collection.
+    found: ObjectsByPath = {}
+    _visit(roots, "", found, set(), left_out, widest)
     return found
+
+
+def _visit(
+    value: Any,
+    path: str,
+    found: ObjectsByPath,
+    entered: set[int],
+    left_out: Collection[int],
+    widest: int | None,
+) -> None:
+    # As a closure it would refer to itself, and hold all that it finds until the next collection.
+    for number, key, child in _children(value, widest):
+        inner = f"{path}/{label(key, number)!r}"
+        found[inner] = child
+        if type(child) in _LEAVES or id(child) in entered:
+            continue
+        if not path or id(child) not in left_out:
+            entered.add(id(child))
+            _visit(child, inner, found, entered, left_out, widest)
 
 
 def unchanged(before: ObjectsByPath, now: ObjectsByPath) -> list[str]:
