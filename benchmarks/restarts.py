@@ -87,16 +87,16 @@ def two_ranks():
     row("Two ranks after those kills", f"{'the same' if same else 'other'} weights")
 
 
-def rates(launcher, arguments, start, is_killed):
-    """Return the steps gained per second in each period. One that is killed is so in its middle."""
-    marks, kill_at = [], start + KILL_EVERY / 2
+def gains(launcher, arguments, start, is_killed):
+    """Return the steps gained in each period. A run that is killed is so in the middle of each."""
+    marks, step, kill_at = [], 0, start + KILL_EVERY / 2
     with launched(launcher, "training.py", *arguments, "--report-every", 10) as (_, reports):
         for report in reports:
-            if report["time"] >= start + KILL_EVERY * len(marks):
-                marks.append(report)
+            while report["time"] >= start + KILL_EVERY * len(marks):
+                marks.append(step)
+            step = report["step"]
             if len(marks) > WINDOWS:
-                pairs = itertools.pairwise(marks)
-                return [(b["step"] - a["step"]) / (b["time"] - a["time"]) for a, b in pairs]
+                return [b - a for a, b in itertools.pairwise(marks[: WINDOWS + 1])]
             if is_killed and report["time"] >= kill_at:
                 os.kill(report["pid"], signal.SIGKILL)
                 kill_at += KILL_EVERY
@@ -105,10 +105,10 @@ def rates(launcher, arguments, start, is_killed):
 
 def share_kept(launcher, arguments):
     """A killed and an undisturbed run go on at the same time, since a machine's speed drifts."""
-    start = time.monotonic() + 10  # by when both have been launched
+    start = time.monotonic() + 15  # by when both have been launched
     with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(rates, launcher(), arguments, start, kill) for kill in (True, False)]
-    return ratio(jobs[0].result(), jobs[1].result(), paired=True)
+        jobs = [pool.submit(gains, launcher(), arguments, start, kill) for kill in (True, False)]
+    return median(a / b for a, b in zip(*(job.result() for job in jobs), strict=True))
 
 
 def throughput():
