@@ -161,5 +161,5 @@ def heading():
     print("| Measure | Result (95% interval) |\n|---|---|", flush=True)
 
 
-def row(measure, result, *_):
+def row(measure, result):
     print(f"| {measure} | {result} |", flush=True)

@@ -28,11 +28,6 @@ def can_pin_memory() -> bool:
     return default_type() not in ("cpu", "mps")  # MPS shares the host's memory.
 
 
-def choose_device(name: str, local_rank: int, ranks: int) -> torch.device:
-    """Make the device current. This starts an accelerator, so no fork may follow."""
-    return make_current(find_device(name, local_rank, ranks))
-
-
 def find_device(name: str, local_rank: int, ranks: int) -> torch.device:
     """Return the device that `--device` stands for, without starting it."""
     kind, _, number = name.partition(":")

@@ -221,8 +221,9 @@ def _join(
         store = NonZeroRankStore(lambda event, facts: None)
     elif point.rank_info.rank:
         store = NonZeroRankStore(store.log_event, store.shards)
-    may_fork_later = is_own_loop and framework.name == TORCH and supervisor.is_fork and not earlier
-    if may_fork_later := may_fork_later and templates.is_wanted:
+    is_first_torch_run = is_own_loop and framework.name == TORCH and not earlier
+    may_fork_later = is_first_torch_run and supervisor.is_fork and templates.is_wanted
+    if may_fork_later:
         device, group = templates.put_off_set_up(framework, settings, point.rank_info)
     else:
         device, group = framework.set_up(settings, point.rank_info, supervised=True)
