@@ -1,5 +1,6 @@
 """What the benchmarks share: launching a script, estimates with intervals, and printing a table."""
 
+import bisect
 import contextlib
 import itertools
 import json
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,7 @@ from pathlib import Path
 import psutil
 
 SCRIPTS = Path(__file__).with_name("scripts")
+SWAP_EVERY = 0.05  # seconds
 
 
 @contextlib.contextmanager
@@ -51,6 +54,60 @@ def family(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     return []
+
+
+@contextlib.contextmanager
+def swapping_cores(pids):
+    """Keep two processes on a core each, and have them change places many times a second.
+
+    A virtual machine's cores each drift by a third, and not together. This way both processes meet
+    the same speeds: two equal ones agree to 2% within seconds, where they would differ by 10%.
+    `pids` is a list of two, which the caller may change.
+    """
+    cores, is_over = sorted(os.sched_getaffinity(0))[:2], threading.Event()
+
+    def swap():
+        while not is_over.wait(SWAP_EVERY):
+            cores.reverse()
+            for pid, core in zip(pids, cores, strict=True):
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(pid, {core})
+
+    thread = threading.Thread(target=swap)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+class Progress:
+    """Reads a script's reports on a thread, and tells how far the training was at any moment."""
+
+    def __init__(self, reports):
+        self.reports = [next(reports)]
+        threading.Thread(target=self._read, args=[reports], daemon=True).start()
+
+    def _read(self, reports):
+        for report in reports:
+            self.reports.append(report)
+
+    @property
+    def pid(self):
+        return self.reports[-1]["pid"]
+
+    def step_at(self, moment):
+        """Return the step, with a fraction, once a report from after that moment has come."""
+        while self.reports[-1]["time"] <= moment:
+            assert time.monotonic() < moment + 60, "the run has ended; VERBOSE=1 shows why"
+            time.sleep(0.01)
+        at = bisect.bisect(self.reports, moment, key=lambda report: report["time"])
+        before, after = self.reports[at - 1 : at + 1]
+        if before["pid"] != after["pid"]:  # It was restarting.
+            return after["step"]
+        share = (moment - before["time"]) / (after["time"] - before["time"])
+        return before["step"] + share * (after["step"] - before["step"])
 
 
 def last_report(launcher, script, *arguments, threads=1):

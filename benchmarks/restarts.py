@@ -7,14 +7,18 @@ network it is timed to the end of that step, so that starting loader workers cou
 script saves every 100 steps.
 """
 
+import contextlib
 import itertools
 import os
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 
 from benchmarks.measuring import (
+    SWAP_EVERY,
+    Estimate,
+    Progress,
     heading,
     last_report,
     launched,
@@ -22,12 +26,13 @@ from benchmarks.measuring import (
     onward,
     ratio,
     row,
+    swapping_cores,
     torchrun,
 )
 
 PLAIN = ["plain", "--save-every", 100]
 KILLS = 8
-KILL_EVERY, WINDOWS = 5, 10  # seconds, and how many such periods
+KILL_EVERY, PERIODS = 5, 20  # seconds, and how many such periods
 
 
 def restart_times(launcher, script, arguments, kills, patience, threads=1):
@@ -87,32 +92,32 @@ def two_ranks():
     row("Two ranks after those kills", f"{'the same' if same else 'other'} weights")
 
 
-def gains(launcher, arguments, start, is_killed):
-    """Return the steps gained in each period. A run that is killed is so in the middle of each."""
-    marks, step, kill_at = [], 0, start + KILL_EVERY / 2
-    with launched(launcher, "training.py", *arguments, "--report-every", 10) as (_, reports):
-        for report in reports:
-            while report["time"] >= start + KILL_EVERY * len(marks):
-                marks.append(step)
-            step = report["step"]
-            if len(marks) > WINDOWS:
-                return [b - a for a, b in itertools.pairwise(marks[: WINDOWS + 1])]
-            if is_killed and report["time"] >= kill_at:
-                os.kill(report["pid"], signal.SIGKILL)
-                kill_at += KILL_EVERY
-    raise AssertionError("the run ended early; VERBOSE=1 shows why")
+def share_kept(launcher, arguments, periods):
+    """A killed and an undisturbed run go on at the same time, on cores that they keep swapping.
 
-
-def share_kept(launcher, arguments):
-    """A killed and an undisturbed run go on at the same time, since a machine's speed drifts."""
-    start = time.monotonic() + 15  # by when both have been launched
-    with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(gains, launcher(), arguments, start, kill) for kill in (True, False)]
-    return median(a / b for a, b in zip(*(job.result() for job in jobs), strict=True))
+    Each period ends just before a kill, so it holds one whole restart and its redone steps.
+    """
+    with contextlib.ExitStack() as stack:
+        options = ["training.py", *arguments, "--report-every", 10]
+        launches = [stack.enter_context(launched(launcher(), *options)) for _ in range(2)]
+        runs = killed, _ = [Progress(reports) for _, reports in launches]
+        pids = [run.pid for run in runs]
+        stack.enter_context(swapping_cores(pids))
+        moments = [time.monotonic() + KILL_EVERY * (number + 1) for number in range(periods + 1)]
+        for moment in moments:
+            while (left := moment - time.monotonic()) > 0:
+                pids[0] = killed.pid
+                time.sleep(min(left, SWAP_EVERY))
+            killed.step_at(moment)
+            os.kill(killed.pid, signal.SIGKILL)
+        steps = [[run.step_at(moment) for moment in moments] for run in runs]
+    gains = ([b - a for a, b in itertools.pairwise(marks)] for marks in steps)
+    return Estimate(*astuple(ratio(*gains, paired=True)))
 
 
 def throughput():
-    ours, theirs = share_kept(onward, ["onward"]), share_kept(lambda: torchrun(1), PLAIN)
+    ours = share_kept(onward, ["onward"], PERIODS)
+    theirs = share_kept(lambda: torchrun(1), PLAIN, PERIODS)
     row("Throughput with a SIGKILL every 5 s", f"{ours:.1%}; torchrun {theirs:.1%}")
 
 

@@ -4,10 +4,13 @@ The peer is a bare loop over a `DataLoader` under plain `python`, or DDP under t
 quickest: gradients as views of the buckets, and no broadcast of buffers. Both sides have one thread
 per process, and read the same data set sample by sample.
 
-A machine's speed drifts by more than is to be measured here, so a pair of launches takes turns,
-each suspended while the other runs. Every step of a turn counts, with its snapshots and logging.
-These fall due by the clock, so the suspension makes them more frequent, to Onward's cost. One
-process also differs from the next, so a whole pair is one sample of the interval.
+A machine's speed drifts by more than is to be measured here. So two single processes run at the
+same time, on cores that they keep swapping; the supervisor takes its time from both. Jobs of two
+ranks need both cores, so they take short turns, each suspended while the other runs. Snapshots fall
+due by the clock, which makes them more frequent there, to Onward's cost.
+
+Every step counts, with its snapshots and logging. One process also differs from the next, so a
+whole pair of launches is one sample of the interval.
 """
 
 import argparse
@@ -18,6 +21,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.measuring import (
+    Progress,
     family,
     heading,
     last_report,
@@ -26,10 +30,12 @@ from benchmarks.measuring import (
     onward,
     ratio,
     row,
+    swapping_cores,
     torchrun,
 )
 
-WARM_UP, TURNS, SECONDS_A_TURN = 2, 4, 0.6
+WARM_UP, SIDE_BY_SIDE = 2, 6  # seconds
+TURNS, SECONDS_A_TURN = 60, (0.2, 0.1)  # Onward's are longer, so that its clock is less ahead.
 BY_DEFAULT = ("small", "ranks", "counts")
 
 
@@ -43,50 +49,65 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "small": Workload("Time per small step", 1, ["--width", 112, "--batch", 40], 100),
     "large": Workload("Time per large step", 1, ["--width", 1024, "--batch", 416], 2),
-    "ranks": Workload("Samples per second on two ranks", 2, ["--width", 1024, "--batch", 640], 2),
+    "ranks": Workload("Samples per second on two ranks", 2, ["--width", 1024, "--batch", 640], 1),
 }
 
 
 class Job:
-    """A training that runs only in its turns."""
+    """A training that has made its first step, and goes on for as long as it is not suspended."""
 
     def __init__(self, stack, launcher, loop, workload):
         options = [loop, *workload.arguments, "--report-every", workload.report_every]
-        process, self._reports = stack.enter_context(launched(launcher, "training.py", *options))
-        self._last = next(self._reports)
-        self.seconds_to_begin = self._last["time"] - process.began
+        process, reports = stack.enter_context(launched(launcher, "training.py", *options))
+        self.progress = Progress(reports)
+        self.seconds_to_begin = self.progress.reports[0]["time"] - process.began
         self._members = family(process)
-        self._suspend()
 
-    def turn(self):
-        """Run for a turn, and return how many seconds and steps that was."""
-        before, paused = self._last, time.monotonic() - self._suspended_at
-        self._signal(psutil.Process.resume)
-        while (seconds := self._last["time"] - before["time"] - paused) < SECONDS_A_TURN:
-            self._last = next(self._reports)
-        self._suspend()
-        return seconds, self._last["step"] - before["step"]
-
-    def _suspend(self):
-        self._suspended_at = time.monotonic()
-        self._signal(psutil.Process.suspend)
-
-    def _signal(self, send):
+    def signal(self, send):
         for member in reversed(self._members):  # The workers come last in the list.
             with contextlib.suppress(psutil.NoSuchProcess):
                 send(member)
+
+    def seconds_per_step(self, turns):
+        """Take the turns as pairs of moments. Count from the first report to the last in them."""
+        times = [report["time"] for report in self.progress.reports]
+        first, *_, last = (t for t in times if turns[0][0] <= t <= turns[-1][1])
+        seconds = sum(max(min(end, last) - max(start, first), 0) for start, end in turns)
+        steps = {report["time"]: report["step"] for report in self.progress.reports}
+        return seconds / (steps[last] - steps[first])
+
+
+def side_by_side(jobs):
+    for job in jobs:
+        job.signal(psutil.Process.resume)
+    with swapping_cores([job.progress.pid for job in jobs]):
+        start = time.monotonic() + WARM_UP
+        time.sleep(WARM_UP + SIDE_BY_SIDE)
+        return [[(start, time.monotonic())]] * 2
+
+
+def in_turns(jobs):
+    turns = [[], []]
+    for _ in range(TURNS):
+        for job, own, seconds in zip(jobs, turns, SECONDS_A_TURN, strict=True):
+            start = time.monotonic()
+            job.signal(psutil.Process.resume)
+            time.sleep(seconds)
+            job.signal(psutil.Process.suspend)
+            own.append((start, time.monotonic()))
+    return [own[int(WARM_UP / sum(SECONDS_A_TURN)) :] for own in turns]
 
 
 def pair(workload):
     """Return for Onward and for the peer the seconds per step, and those to the first step."""
     peer = [*torchrun(workload.ranks), "--monitor-interval=5"] if workload.ranks > 1 else []
-    sides = {"onward": onward("--nproc", workload.ranks), "plain": peer}
+    sides, jobs = {"onward": onward("--nproc", workload.ranks), "plain": peer}, []
     with contextlib.ExitStack() as stack:
-        jobs = {loop: Job(stack, launcher, loop, workload) for loop, launcher in sides.items()}
-        turns = [{loop: job.turn() for loop, job in jobs.items()} for _ in range(WARM_UP + TURNS)]
-    turns = turns[WARM_UP:]
-    totals = [map(sum, zip(*(turn[loop] for turn in turns), strict=True)) for loop in sides]
-    return [seconds / steps for seconds, steps in totals], [jobs[n].seconds_to_begin for n in sides]
+        for loop, launcher in sides.items():
+            jobs.append(Job(stack, launcher, loop, workload))
+            jobs[-1].signal(psutil.Process.suspend)
+        turns = in_turns(jobs) if workload.ranks > 1 else side_by_side(jobs)
+    return list(map(Job.seconds_per_step, jobs, turns)), [job.seconds_to_begin for job in jobs]
 
 
 def compare(measure, above, below, scale, unit):
