@@ -11,6 +11,7 @@ import fcntl
 import gc
 import os
 import random
+import selectors
 import signal
 import stat
 import sys
@@ -24,6 +25,7 @@ import torch
 
 from onward.importing import import_quickly
 from onward.protocol.messages import RETIRE_SIGNAL, Greeting
+from onward.runs.source_watch import IMPORTS
 from onward.store.free_memory import available_memory
 from onward.worker.fork_obstacles import (
     Mapping,
@@ -33,6 +35,7 @@ from onward.worker.fork_obstacles import (
     open_files,
 )
 from onward.worker.frameworks import Framework
+from onward.worker.working_set import fault_in_like
 
 # Building an optimizer or a loader imports these, which takes longer than all else in a restart.
 _PRELOADED = (
@@ -45,6 +48,7 @@ _PRELOADED = (
 _SET_CHILD_SUBREAPER = 36  # of `prctl`
 _SEMAPHORE_SIZE = 32  # bytes
 _TICK = 0.1  # seconds between a late template's looks at the memory, while its fork runs
+_PAUSES_OF_SPARE = (0.1, 10.0)  # seconds before it looks at the pages of the running attempt
 _ROOM_FOR_SPARE = 4  # times the template's size, in free memory
 # What a retired template becomes: it gives back its memory, and still reports its fork's end.
 _WAITER = """\
@@ -113,6 +117,7 @@ def prepare_early_template(framework: Framework) -> str | None:
 def become_early_template(supervisor: Connection) -> None:
     """Fork whenever the supervisor asks. This returns only in a fork, connected as an attempt."""
     _flush_output()
+    IMPORTS.files()  # A fork would copy a page for each module that it looks at.
     gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
     Inheritance.may_have_pool = has_library_threads([str(os.getpid())])
     inheritance, handler = Inheritance(), signal.getsignal(signal.SIGCHLD)
@@ -191,9 +196,13 @@ class _Spare:
         self._connection, other = (templates, own) if self.pid else (own, templates)
         other.close()
 
-    def wait(self) -> int:
+    def wait(self, running: int) -> int:
         """In the spare: return the socket of its attempt. Raises `EOFError` if it is not needed."""
-        with self._connection:
+        with self._connection, selectors.PollSelector() as asked:
+            asked.register(self._connection, selectors.EVENT_READ)
+            for pause in _PAUSES_OF_SPARE:
+                if not asked.select(pause):
+                    any(asked.select(0) for _ in fault_in_like(running))
             return recv_handle(self._connection)
 
     def start(self, descriptor: int) -> bool:
@@ -231,7 +240,7 @@ def _fork_late_attempts(supervisor: Connection) -> int:
                 spare.close()
                 spare = None
             elif has_room and not (spare or heard) and not (spare := _Spare()).pid:
-                return spare.wait()
+                return spare.wait(pid)
         supervisor.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
