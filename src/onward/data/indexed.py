@@ -316,12 +316,12 @@ class Fetcher:
 
     def _one_by_one(self, keys: list[Any]) -> list[Any]:
         dataset, samples, room = self.dataset, [], self._room
-        if room.is_watching:
+        if is_watching := room.is_watching:
             room.begin()
         try:
             for key in keys:
                 samples.append(dataset[key])
-                if room.is_watching and not room.add(samples[-1]) and len(keys) > 1:
+                if is_watching and not room.add(samples[-1]) and len(keys) > 1:
                     raise MemoryError("The samples of a batch do not fit in memory together.")
         except Exception as error:
             if is_death_of_worker(error) or is_out_of_memory(error):

@@ -1,5 +1,6 @@
 """`run.update`: one batch's gradient, and one guarded optimizer step."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -140,7 +141,7 @@ class Updater:
         self._lanes.at_start.take(self._state.buffers or self._state.find_buffers())
         self._tracked.hand_written.manage(optimizers.members)
         if issued and request.split:
-            purpose = Label.TRAINING_LIMIT.format(loader=issued.loader, optimizer=name)
+            purpose = _purpose(issued.loader, name)
             own = self._splitter.run(issued, purpose, number, compute, undo, self._group.size > 1)
             if self._is_split and purpose not in self._core.skips.split_findings:
                 self._test_loss(
@@ -395,6 +396,11 @@ class Optimizers:
                     rates[f"{prefix}/lr_{number}" if number else f"{prefix}/lr"] = group["lr"]
                 number += 1
         return rates
+
+
+@functools.lru_cache(maxsize=256)
+def _purpose(loader: str, optimizer: str) -> str:
+    return Label.TRAINING_LIMIT.format(loader=loader, optimizer=optimizer)
 
 
 def _fingerprint(loss: float, rates: Mapping[str, Any]) -> float:

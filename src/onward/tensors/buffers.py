@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Sequence
 
+import numpy
 import torch
 
 from onward.tensors.modules import BufferSlots, is_lazy
@@ -36,6 +37,9 @@ class Flat:
         self.views = [in_a_row(tensor.data).view(word) for tensor in tensors]
         self.joined = torch.cat(self.views)
         self._parts = self.joined.split([len(view) for view in self.views])
+        # On the CPU, NumPy joins them in a third of the time. `Tensor.numpy` would forbid resizing.
+        self._arrays = list(map(numpy.from_dlpack, self.views)) if self.joined.is_cpu else None
+        self._joined_array = self.joined.numpy() if self._arrays else None
 
     def is_of(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Tell whether these are its tensors, and still have the memory and shape that they had."""
@@ -43,7 +47,10 @@ class Flat:
 
     def gather(self) -> None:
         """Copy the tensors into `joined`."""
-        torch.cat(self.views, out=self.joined)
+        if self._arrays:
+            numpy.concatenate(self._arrays, out=self._joined_array)
+        else:
+            torch.cat(self.views, out=self.joined)
 
     def scatter(self) -> None:
         """Copy `joined` into the tensors."""

@@ -32,6 +32,7 @@ _IDLE = "_onward_idle"  # its version when it was first seen
 _KERNEL_TYPES = (torch.float32, torch.float64, torch.float16)
 _ONLY_PLAIN = frozenset({torch.Tensor})
 _CLEAR, _ONE = (torch.tensor(n, dtype=torch.float32, device="cpu") for n in (0, 1))
+_CLEAR_VALUE = _CLEAR.numpy().reshape(1).data  # It is quicker to read than by `item`.
 _KIND = operator.attrgetter("__class__", "dtype", "layout", "device")
 
 
@@ -138,7 +139,10 @@ class LossScale:
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    found = []
+    for group in optimizer.param_groups:
+        found += group["params"]
+    return found
 
 
 def inner_optimizers(wrapper: Any, depth: int = 3) -> dict[str, Optimizer]:
@@ -191,7 +195,7 @@ def are_finite(tensors: list[torch.Tensor], scale: Factor) -> bool:
         except (RuntimeError, ValueError):  # One is sparse, complex or elsewhere, or there is none.
             pass
         else:
-            if not _CLEAR.item():
+            if not _CLEAR_VALUE[0]:
                 return True
         _CLEAR.zero_()
     return not flag_nonfinite(tensors, _CLEAR.device, scale).item()

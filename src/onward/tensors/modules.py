@@ -27,7 +27,7 @@ _MOST_LISTED = 10
 
 def is_lazy(value: object) -> bool:
     """Tell whether this is a weight of a lazy layer that has not run, and so has no values."""
-    return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)
+    return isinstance(value, nn.parameter.UninitializedTensorMixin)
 
 
 def unwrap(module: Any) -> Any:

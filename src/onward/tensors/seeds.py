@@ -15,6 +15,9 @@ from onward.tensors.torch_private import is_in_bad_fork
 
 _WORD = 0xFFFF_FFFF
 _NUMPY_OFFSET = 0x8000_0000
+# Not `torch.manual_seed`, which takes a hundred times as long to seed every backend.
+_seed_torch = torch.default_generator.manual_seed
+_seed_numpy, _seed_python = numpy.random.seed, random.seed
 
 # The generators whose state the encoder stores, and that `reseed` can set.
 GENERATORS = (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
@@ -44,11 +47,10 @@ class Generators:
 
     def seed(self, seed: int) -> None:
         """Seed them all from one number."""
-        # Not `torch.manual_seed`, which takes a hundred times as long to seed every backend.
-        torch.default_generator.manual_seed(seed)
+        _seed_torch(seed)
         # NumPy and torch share an algorithm, and would draw the same bits from the same seed.
-        numpy.random.seed((seed + _NUMPY_OFFSET) & _WORD)
-        random.seed(seed)
+        _seed_numpy((seed + _NUMPY_OFFSET) & _WORD)
+        _seed_python(seed)
         if self.device.type != "cpu" and self._can_use_devices():
             module = torch.get_device_module(self.device)
             generators = getattr(module, "default_generators", ())  # none until it has started

@@ -140,7 +140,7 @@ def _leaves_and_marks(batch: Any) -> tuple[list[Any], list[object]]:
     # The usual batch is a list of tensors, and takes no Python call for each.
     if type(batch) in _SEQUENCES and _ONLY_TENSORS.issuperset(map(type, batch)):
         try:
-            return [*batch], [*zip(map(id, batch), map(version_of, batch), strict=True)]
+            return [*batch], [*map(id, batch), *map(version_of, batch)]
         except RuntimeError:  # An inference tensor has no version.
             pass
     found = leaves(batch)
