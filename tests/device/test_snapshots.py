@@ -228,7 +228,7 @@ def test_the_pause_after_a_snapshot_follows_from_what_the_device_has_lost(start)
     first, late = 4 * (1 << 20) / 1e10, weight.nbytes / 1e10  # at the simulation's 10 GB/s
     assert pending.stopwatch.seconds() == pytest.approx(first, rel=0.01)
     assert pending.filled.seconds_at_fence == pytest.approx(late)
-    assert snapshots._snapshot_at >= before + 99 * (pending.filled.seconds_to_launch + late)
+    assert snapshots._snapshot_at >= before + 9 * (pending.filled.seconds_to_launch + late)
 
 
 def test_a_slot_that_is_given_up_is_unpinned(train, monkeypatch):

@@ -118,12 +118,14 @@ def test_the_set_up_runs_once_whatever_ends_the_attempts(lab, driver):
         list(tqdm.trange(3))
         assert torch.ones(1 << 20).sum() and torch.get_num_threads() == 2
         assert source.read(6) == b"import"
+        from onward.worker.run import core_of
+        print("paced for", core_of(run).attempt.resume_point.interruptions.count)
     """
-    launch(lab, body, CALM="1", DRIVER=driver).finish()
+    assert "paced for 0" in launch(lab, body, CALM="1", DRIVER=driver).finish()
     calm = weights(lab)
     output = launch(lab, body, DRIVER=driver).finish()
 
-    assert "with 6 restarts" in output
+    assert "with 6 restarts" in output and "paced for 6" in output
     assert passed(lab) == ["imports", "start", "loop"]
     assert weights(lab) == calm
 

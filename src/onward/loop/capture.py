@@ -105,8 +105,11 @@ class Capture:
             return None
         while self._under_way:  # of a snapshot that was dropped, into what may be the same files
             self._under_way.pop().wait()
-        order = _Order(snapshot, wait, is_extra)
-        files = self._state.files(to_resume_from=snapshot.name is None)
+        with contextlib.nullcontext() if wait else self._store.about_to_claim():
+            return self._take(_Order(snapshot, wait, is_extra), is_solo)
+
+    def _take(self, order: _Order, is_solo: bool) -> Filled | None:
+        files = self._state.files(to_resume_from=order.snapshot.name is None)
         try:
             with self._attempt.status.during(Phase.SAVE):
                 if not is_solo and self._has_large_files():

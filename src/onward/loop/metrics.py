@@ -115,17 +115,22 @@ class MetricLog:
 
     def flush(self, wait: bool = True) -> None:
         """Hand every row of an earlier step to the store or, without `wait`, those at hand."""
+        if rows := self.take_rows(wait):
+            self._attempt.store.log(rows)
+
+    def take_rows(self, wait: bool = True) -> list[Entry]:
+        """Return those rows, for the caller to hand to the store."""
         self._flush_at = time.monotonic() + _FLUSH_EVERY
         if wait:
             self._attempt.backlog.work_off(wait=True)
         if self._row["step"] != self._attempt.position.step:
             self.finish_row()
         ready = self._finished if wait else itertools.takewhile(_has_arrived, self._finished)
-        if rows := list(map(_plain_row, ready)):
-            del self._finished[: len(rows)]
-            for row in rows:
-                self._latest.update(row)
-            self._attempt.store.log(rows)
+        rows = list(map(_plain_row, ready))
+        del self._finished[: len(rows)]
+        for row in rows:
+            self._latest.update(row)
+        return rows
 
     def latest(self) -> Entry:
         """Return the last finite number logged under each name."""

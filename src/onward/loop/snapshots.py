@@ -9,13 +9,13 @@ from onward.errors import INTERRUPTED, CheckpointError
 from onward.loop.attempt import Attempt
 from onward.loop.capture import Capture, Filled
 from onward.loop.metrics import MetricLog
+from onward.loop.pacing import Pacing
 from onward.loop.state import State
 from onward.protocol.status import Phase
-from onward.runs.source_watch import Imports
+from onward.runs.source_watch import IMPORTS
 from onward.store.slots import Snapshot
 from onward.tensors.host_copy import Stopwatch, can_pin
 
-SHARE_OF_TIME = 0.01
 _LOOK_AGAIN = 0.05  # seconds, after finding no free slot
 # A stop waits for a validation that is shorter than this.
 _SHORT_WAIT = 1.0
@@ -42,7 +42,7 @@ class Snapshots:
     """Decides at each safe point whether to take a snapshot, save a checkpoint, or stop.
 
     A snapshot is *filled* (the state is copied into a slot of the store) and then *published*.
-    They are spaced so as to take `SHARE_OF_TIME`. One that is due to be saved waits for a free
+    `Pacing` spaces them. One that is due to be saved waits for a free
     slot; any other is put off. The ranks exchange their wishes, so that all act together.
 
     A snapshot that nothing waits for is an *extra* one. Its copy from a device goes on beside the
@@ -54,12 +54,14 @@ class Snapshots:
         self._attempt, self._state, self._metrics = attempt, state, metrics
         self._store, self._status, self._position = attempt.store, attempt.status, attempt.position
         self._group = attempt.group
-        self._capture, self._imports = Capture(attempt, state), Imports()
+        self._capture = Capture(attempt, state)
+        self._sources_watched = 0
         self._only_at_epochs = attempt.settings.resume_at == "epoch"
         self.save_requested = False  # a checkpoint at the next safe point
         self.stopped_with: int | None = None  # the exit code, once a stop has been carried out
         self._revision = 0  # of the position in the newest snapshot
         self._snapshot_at = 0.0
+        self._pacing, self._pacing_of_tries = Pacing(), Pacing()  # A try finds no free slot.
         self._save_step = self._save_epoch = math.inf
         self._last_chance: int | None = None  # a step
         self._began = time.monotonic()
@@ -76,6 +78,7 @@ class Snapshots:
         self._store.began(self._position.step, 0 if is_restart else self._capture.size())
         self._status.began, self._last_chance = True, self._attempt.resume_point.save_at
         self._revision, self.stopped_with = self._position.revision, None
+        self._pacing, self._pacing_of_tries = Pacing(), Pacing()
         self._plan_next_save()
 
     def at_safe_point(self, pass_ended: bool) -> None:
@@ -241,7 +244,7 @@ class Snapshots:
             return  # It may have waited for the disk, which says nothing about the next one.
         seconds = time.monotonic() - began
         if not filled:
-            self._plan_next_snapshot(seconds, _LOOK_AGAIN)
+            self._plan_next_snapshot(seconds, is_taken=False)
         elif not filled.is_under_way:
             self._plan_next_snapshot(seconds - filled.seconds_pinning)  # That happens only once.
         else:
@@ -260,9 +263,9 @@ class Snapshots:
             cost = pending.cost()
         self._plan_next_snapshot(cost)
 
-    def _plan_next_snapshot(self, cost: float, least_pause: float = 0) -> None:
-        """Leave so much time after a snapshot that its `cost` in seconds is the share allowed."""
-        pause = max(cost * (1 / SHARE_OF_TIME - 1), least_pause)
+    def _plan_next_snapshot(self, cost: float, is_taken: bool = True) -> None:
+        pacing, least = (self._pacing, 0) if is_taken else (self._pacing_of_tries, _LOOK_AGAIN)
+        pause = max(pacing.pause_after(cost, self._attempt.resume_point.interruptions), least)
         longest = self._attempt.settings.save_every.seconds or math.inf
         self._snapshot_at = time.monotonic() + min(pause, longest)
 
@@ -283,15 +286,20 @@ class Snapshots:
         elif self._pending:
             self._publish_pending(wait=True)
         self._reserve = None
-        self._metrics.flush()
-        if files := self._imports.new_files():
+        rows = self._metrics.take_rows()
+        if files := IMPORTS.files()[self._sources_watched :]:
+            self._sources_watched += len(files)
             self._store.watch_sources(files)
         position = self._position
         at_epoch_end = position.step == position.epoch_began_at
         snapshot = Snapshot(
             position.step, position.epoch, time.time(), at_epoch_end, name, self._metrics.latest()
         )
-        return self._capture.take(snapshot, wait, is_extra)
+        try:
+            return self._capture.take(snapshot, wait, is_extra)
+        finally:
+            if rows:  # Only now, or the claim would wait for them to be written.
+                self._store.log(rows)
 
     def _stop_in_epoch(self, code: int) -> None:
         """Stop with the newest snapshot, which under `--resume-at epoch` is of an epoch's top."""

@@ -185,6 +185,14 @@ class Leak:
 
 
 @dataclass(frozen=True)
+class Interruptions:
+    """How often this launch's training has been cut off, in so many seconds."""
+
+    count: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class ResumePoint:
     """What one attempt goes on from."""
 
@@ -199,6 +207,7 @@ class ResumePoint:
     has_moved_on: bool = False  # whether this is of another run than the template has started
     stage_end: int | None = None  # the step at which a fork's workers save and end
     forking: Forking = Forking.WARM  # at the latest, after the failures so far
+    interruptions: Interruptions = Interruptions()
 
 
 @dataclass(frozen=True)

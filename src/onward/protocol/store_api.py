@@ -7,7 +7,9 @@ Training code sees only `Store`. Behind it is one of three things:
 - `NonZeroRankStore`, on ranks other than 0, as rank 0 logs and saves for all.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -56,6 +58,9 @@ class Store(Protocol):
         Without `wait`, returns None unless there is room right now. Without `in_memory`, the
         files are on disk. Raises `Poisoned` if an earlier snapshot held non-finite weights.
         """
+
+    def about_to_claim(self) -> AbstractContextManager[None]:
+        """Hear that this block will likely repeat the last `claim`, once it has done other work."""
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:
         """Hand over the claimed files, now filled. They are checked and written in the background.
@@ -179,6 +184,8 @@ class StoreClient:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.shards = _ShardClient(self._ask, connection.send)
+        self._usual_claim: Claim | None = None  # the last, if a repeat can destroy nothing needed
+        self._sent_ahead: StoreRequest | None = None  # Its answer has not been read.
 
     def newest(self) -> SnapshotFiles | None:
         files: SnapshotFiles | None = self._ask(Newest())
@@ -197,8 +204,20 @@ class StoreClient:
         self._connection.send(WatchSources(files))
 
     def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> ClaimedFiles | None:
-        files: ClaimedFiles | None = self._ask(Claim(sizes, wait, in_memory))
+        request = Claim(sizes, wait, in_memory)
+        files: ClaimedFiles | None = self._ask(request)
+        self._usual_claim = request if files and files.is_spare and not wait else None
         return files
+
+    @contextlib.contextmanager
+    def about_to_claim(self) -> Iterator[None]:
+        """Send the claim now, so that its answer is there by then. A later claim replaces it."""
+        if self._usual_claim:
+            self._send(self._usual_claim)
+        try:
+            yield
+        finally:
+            self._drop_answer()
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:
         self._connection.send(Publish(snapshot, save))
@@ -211,11 +230,23 @@ class StoreClient:
         return trouble
 
     def _ask(self, request: StoreRequest) -> Any:
-        self._connection.send(request)
+        if request != self._sent_ahead:
+            self._send(request)
+        self._sent_ahead = None
         answer = self._connection.recv()
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def _send(self, request: StoreRequest) -> None:
+        self._drop_answer()
+        self._connection.send(request)
+        self._sent_ahead = request
+
+    def _drop_answer(self) -> None:
+        if self._sent_ahead:
+            self._sent_ahead = None
+            self._connection.recv()
 
 
 class _ShardClient:
@@ -262,6 +293,9 @@ class NonZeroRankStore:
 
     def claim(self, sizes: Mapping[str, int], wait: bool, in_memory: bool) -> ClaimedFiles | None:
         return None
+
+    def about_to_claim(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def publish(self, snapshot: Snapshot, save: bool) -> None:
         pass

@@ -35,21 +35,27 @@ class Imports:
     """Finds the files that this process has imported, as they may lie outside the project."""
 
     def __init__(self) -> None:
-        self._known = 0
+        self._known = 0  # modules
+        self._files: list[Path] = []
 
-    def new_files(self) -> list[Path]:
-        """List those that are new since the last call, apart from Python's and installed ones."""
-        if (known := self._known) == len(sys.modules):
-            return []
-        modules = list(sys.modules.values())
-        self._known = len(modules)
-        files = (
-            # Not `getattr`, which would make a lazy module load.
-            object.__getattribute__(module, "__dict__").get("__file__")
-            for module in modules[known:]
-            if issubclass(type(module), ModuleType)
-        )
-        return [Path(f) for f in files if isinstance(f, str) and not f.startswith(_LIBRARIES)]
+    def files(self) -> list[Path]:
+        """List them, apart from Python's and installed ones. New ones are added at the end."""
+        if (known := self._known) != len(sys.modules):
+            modules = list(sys.modules.values())
+            self._known = len(modules)
+            files = (
+                # Not `getattr`, which would make a lazy module load.
+                object.__getattribute__(module, "__dict__").get("__file__")
+                for module in modules[known:]
+                if issubclass(type(module), ModuleType)
+            )
+            self._files += [
+                Path(f) for f in files if isinstance(f, str) and not f.startswith(_LIBRARIES)
+            ]
+        return self._files
+
+
+IMPORTS = Imports()
 
 
 class SourceWatch:

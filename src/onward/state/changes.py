@@ -297,7 +297,7 @@ def is_same(old: Any, new: Any) -> bool:
     if len(old) != len(new):
         return False
     if isinstance(old, dict):
-        return is_same(old.keys(), new.keys()) and is_same(old.values(), new.values())
+        old, new = [*old, *old.values()], [*new, *new.values()]
     return all(map(operator.is_, old, new)) or all(map(is_same_value, old, new))
 
 

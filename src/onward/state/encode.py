@@ -77,6 +77,7 @@ TEXTS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     ),
 }
 
+_UNSHARED = (tuple, frozenset, bytes, numpy.generic)
 _SEQUENCE_KINDS: dict[type, str] = {kind: name for name, kind in SEQUENCES.items()}
 _MAPPING_KINDS: dict[type, str] = {kind: name for name, kind in MAPPINGS.items()}
 
@@ -108,7 +109,7 @@ class Encoder:
         if known := self._seen.get(id(value)):
             return self._share(known[1])
         node: Node = {}
-        if not isinstance(value, tuple | frozenset | bytes | numpy.generic):
+        if not isinstance(value, _UNSHARED):
             # The value is held too, so that no temporary one takes over its identity.
             self._seen[id(value)] = (value, node)
         described = self._describe(value, path)
@@ -197,11 +198,14 @@ class Encoder:
         return [self.encode(value, f"{path}/{index}") for index, value in enumerate(values)]
 
     def _pairs(self, mapping: Any, path: str) -> list[Node]:
-        return [
-            [self.encode(key, path), self.encode(value, f"{path}/{label(key, number)}")]
-            for number, (key, value) in enumerate(mapping.items())
-            if not is_lazy(value)
-        ]
+        pairs = []
+        for number, (key, value) in enumerate(mapping.items()):
+            if type(key) in SCALARS and type(value) in SCALARS:
+                pairs.append([key, value])
+            elif not is_lazy(value):
+                inner = f"{path}/{label(key, number)}"
+                pairs.append([self.encode(key, path), self.encode(value, inner)])
+        return pairs
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
         if type(tensor) is not torch.Tensor and is_sharded(tensor) and is_cut_by_rows(tensor):

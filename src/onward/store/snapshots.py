@@ -221,6 +221,10 @@ class SnapshotStore:
             files = ClaimedFiles({name: draft / name for name in sizes}, in_memory=False)
             return files if in_memory else files.by_name()
 
+    def about_to_claim(self) -> contextlib.AbstractContextManager[None]:
+        """Do nothing: in its own process, a claim has no way to go."""
+        return contextlib.nullcontext()
+
     def publish(self, snapshot: Snapshot, save: bool) -> None:
         """Take over the filled files. With `save` they go to disk, whether that is due or not."""
         with self._changed:

@@ -15,6 +15,7 @@ from onward.format import Event, Fixed, RunState
 from onward.protocol.messages import (
     FIRST_RUN_VARIABLE,
     Forking,
+    Interruptions,
     Leak,
     ResumePoint,
     RunInfo,
@@ -142,6 +143,7 @@ class OpenRun:
         self.suspect_until = 0  # as in `ResumePoint`
         self.save_at: int | None = None  # as in `ResumePoint`
         self.leak: Leak | None = None  # as in `ResumePoint`
+        self.interruptions = Interruptions()
         self.spread: SnapshotFiles | None = None  # as in `SnapshotStore.newest`
         self.safe_forking = Forking.WARM  # as far as the failures tell
         self.full_size = 0  # the ranks of all machines, with those that are away
@@ -269,6 +271,7 @@ class OpenRun:
                 has_moved_on=self.has_moved_on,
                 stage_end=self.folder.stage_end,
                 forking=self.forking,
+                interruptions=self.interruptions,
             )
         return self._resume_point
 

@@ -12,7 +12,7 @@ from onward.config.units import counted, format_duration
 from onward.errors import FAILED, FINISHED, STOPPED, OnwardError
 from onward.format import Event, RunState
 from onward.notify.notifier import Notifier
-from onward.protocol.messages import Forking
+from onward.protocol.messages import Forking, Interruptions
 from onward.runs.folder import RunFolder
 from onward.runs.launch import Launch
 from onward.store.snapshots import Poisoned, SnapshotFiles
@@ -210,6 +210,9 @@ class Supervisor:
         self.open_run.leak = failure.leak or self.open_run.leak
         is_last = failure.training and is_last_try(history, self.folder.settings.max_restarts)
         self.open_run.save_at = failure.step if is_last and not failure.planned else None
+        if failure.training and not failure.planned:
+            count, seconds = self.open_run.interruptions.count, time.monotonic() - self._began_at
+            self.open_run.interruptions = Interruptions(count + 1, seconds)
         self._limit_forking(failure, history)
         if failure.kill and not (failure.from_outside or failure.planned) and failure.training:
             self.open_run.store.keep_one_slot()  # Memory has run out, and no split will help.
