@@ -23,11 +23,12 @@ from onward.tensors.trees import map_tensors
 from onward.tensors.writing import write_into
 
 _MOST_LISTED = 10
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 def is_lazy(value: object) -> bool:
     """Tell whether this is a weight of a lazy layer that has not run, and so has no values."""
-    return isinstance(value, nn.parameter.UninitializedTensorMixin)
+    return issubclass(type(value), _LAZY)  # `isinstance` would call their metaclass.
 
 
 def unwrap(module: Any) -> Any:
