@@ -1,13 +1,15 @@
 """Mirroring 1 GiB of state to SeaweedFS on loopback. An argument is another size, in MiB.
 
-It needs `weed` 4.18 and `rclone`, both on conda-forge, and room for ten times the size.
+It needs `weed` 4.18 and `rclone`, both on conda-forge, and room for twenty times the size.
 
 Both sides move the same run folder, in turns. Ours is timed from taking the lease to letting it go.
 rclone has the quickest settings found for this server, with which it checks nothing. As we check
 every byte, its download is also timed with its checksum on.
 
-Training has one core to itself. The supervisor and the server share the others, since a real server
-would be on another machine. Memory is the supervisor's peak, without the snapshots that it maps.
+Training has one core to itself, and the supervisor the others. Cores share their cache and memory,
+and the server takes ten times the client's processor time. A real one would be on another machine,
+so steps are timed both with the server's work and without it. Memory is the supervisor's peak,
+without the snapshots that it maps.
 """
 
 import contextlib
@@ -23,7 +25,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measuring import heading, launched, median, onward, ratio, row
+from benchmarks.measuring import SCRIPTS, heading, launched, median, onward, ratio, row
 from onward.mirror.mirror import Mirror
 from onward.mirror.transfer import go_on
 from onward.runs.folder import RunFolder
@@ -31,10 +33,11 @@ from onward.runs.launch import Launch
 from onward.runs.record import Command
 from onward.store.checkpoints import CheckpointWriter
 from onward.store.slots import Snapshot
-from tests.faults.s3_server import WEED, S3Server
+from tests.faults.s3_server import WEED, S3Server, client_environment
 
 MEBIBYTES = int(sys.argv[1]) if sys.argv[1:] else 1024
-UPLOADS, DOWNLOADS = 3, 4
+UPLOADS, DOWNLOADS, TRAININGS = 6, 16, 3
+LINK = 128  # MiB/s: a gigabit, and what this server takes on two cores
 TUNED = [
     "--s3-use-unsigned-payload=true",
     "--s3-chunk-size=16M",
@@ -141,20 +144,44 @@ def train(options, core, server_pid=0):
     return report, peak[0] / 1e6
 
 
+def step_times(measure, server, core, pid):
+    """Returns the options of its last run, and the supervisor's peak memory."""
+    during, without, peaks = [], [], []
+    for _ in range(TRAININGS):
+        mirror = ["--mirror", server.new_url()]
+        steps, peak = train(mirror, core, pid)
+        during += steps["uploading"]
+        without += steps["paused"]
+        peaks.append(peak)
+    both = f"{median(during).value * 1000:.2f} against {median(without).value * 1000:.2f} ms"
+    row(measure, f"{ratio(during, without, paired=True):.3f}: {both}")
+    return mirror, max(peaks)
+
+
+@contextlib.contextmanager
+def at_a_distance(server):
+    """Puts `scripts/distant_server.py` before the server, and yields its process id."""
+    port = server.environment["AWS_ENDPOINT_URL"].rpartition(":")[2]
+    command = [sys.executable, SCRIPTS / "distant_server.py", port, str(LINK)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as link:
+        try:
+            os.environ.update(client_environment(int(link.stdout.readline())))
+            yield link.pid
+        finally:
+            os.environ.update(server.environment)
+            link.kill()
+
+
 def training(server):
     # All threads of the server, and what is launched from here on, leave the first core free.
     first, *others = sorted(os.sched_getaffinity(0))
     for thread in (*psutil.Process(server.process.pid).threads(), *psutil.Process().threads()):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, others)
-    mirror = ["--mirror", server.new_url()]
-    steps, uploading = train(mirror, first, server.process.pid)
-    during, without = steps["uploading"], steps["paused"]
-    both = f"{median(during).value * 1000:.2f} against {median(without).value * 1000:.2f} ms"
-    row(
-        "Time per step while uploading, against the upload paused",
-        f"{ratio(during, without, paired=True):.3f}: {both}",
-    )
+    with at_a_distance(server) as pid:
+        step_times(f"Time per step while uploading at {LINK} MiB/s", server, first, pid)
+    measure = "The same with the server's own work on the spare core"
+    mirror, uploading = step_times(measure, server, first, server.process.pid)
     (_, fetching), (_, plain) = train(mirror, first), train([], first)
     row("Memory added by an upload, at its peak", f"{uploading - plain:.0f} MB")
     row("Memory added by a download, at its peak", f"{fetching - plain:.0f} MB")

@@ -6,6 +6,7 @@ trains until its first checkpoint is written, or for one step if it goes on from
 """
 
 import json
+import math
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ import time
 import torch
 
 import onward
+from onward.worker.run import core_of
 
 STRETCH, SETTLING = 0.1, 0.02  # seconds
 mebibytes, core, server = map(int, sys.argv[1:])
@@ -51,6 +53,8 @@ while not has("checkpoint"):
     train(STRETCH)
 times = {"paused": [], "uploading": []}
 if server:
+    # A snapshot takes as long as ten stretches, and would fall into either kind by chance.
+    core_of(run).snapshots._snapshot_at = math.inf
     train(0.5)  # The mirror looks for a new checkpoint that often.
     while not has("mirrored"):
         for kind, number in (("paused", signal.SIGSTOP), ("uploading", signal.SIGCONT)):
