@@ -85,6 +85,13 @@ def announce(text: str) -> None:
         print(f"onward: {printable_lines(text)}", file=sys.stderr, flush=True)
 
 
+def flush_output() -> None:
+    """Write out what the script has printed, before a fork or an exit that would not."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or replaced
+            stream.flush()
+
+
 def script_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """An exception's frames, without Onward's own."""
     ours = os.path.dirname(__file__) + os.sep

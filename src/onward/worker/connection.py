@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from onward.config.tree import Config
-from onward.errors import FAILED, INTERRUPTED
+from onward.errors import FAILED, INTERRUPTED, flush_output
 from onward.format import RunState
 from onward.loop.errors import Diverged
 from onward.protocol.messages import (
@@ -158,9 +158,7 @@ class SupervisorConnection:
         """End a script that has caught a stop, a restart or a failure."""
         if not isinstance(error, SystemExit):
             self.crash(error)
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-            sys.stderr.flush()
+        flush_output()
         os._exit(error.code if isinstance(error.code, int) else FAILED)
 
     def crash(self, error: BaseException) -> NoReturn:
@@ -179,8 +177,7 @@ class SupervisorConnection:
                 core.snapshots.publish_reserve()
             if core and crash.exit_code:
                 core.skips.report()
-            sys.stdout.flush()
-            sys.stderr.flush()
+        flush_output()
         with contextlib.suppress(OSError):
             if core and not core.attempt.ended_by and outcome_of(self.trials) == Outcome.COMPLETE:
                 self.connection.send(RunEnded(RunState.FINISHED))

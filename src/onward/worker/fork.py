@@ -23,6 +23,7 @@ from typing import NoReturn
 import psutil
 import torch
 
+from onward.errors import flush_output
 from onward.importing import import_quickly
 from onward.protocol.messages import RETIRE_SIGNAL, Greeting
 from onward.runs.source_watch import IMPORTS
@@ -116,7 +117,7 @@ def prepare_early_template(framework: Framework) -> str | None:
 
 def become_early_template(supervisor: Connection) -> None:
     """Fork whenever the supervisor asks. This returns only in a fork, connected as an attempt."""
-    _flush_output()
+    flush_output()
     IMPORTS.files()  # A fork would copy a page for each module that it looks at.
     gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
     Inheritance.may_have_pool = has_library_threads([str(os.getpid())])
@@ -145,7 +146,7 @@ def leave_late_template(
     use for. It is no child of this process, so the script does not see it. It joins the early
     template's process group, so as to outlive the attempt and to end with the program.
     """
-    _flush_output()
+    flush_output()
     # It takes none: the script's handlers are for the attempt.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
@@ -247,9 +248,3 @@ def _fork_late_attempts(supervisor: Connection) -> int:
 def _retire(pid: int, descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, True)
     os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _WAITER, str(pid), str(descriptor)])
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()

@@ -1,10 +1,9 @@
 """Ends a fork's workers where its config changes. `runs/stages.py` says why."""
 
-import contextlib
 import os
-import sys
 from typing import NoReturn
 
+from onward.errors import flush_output
 from onward.loop.core import Core, Probe
 from onward.protocol.status import Phase, WorkerStatus
 from onward.worker.open_files import write_out_open_files
@@ -35,8 +34,6 @@ class StageEnd(Probe):
 
 def end_script(status: WorkerStatus) -> NoReturn:
     """Exit, but not by an exception: the script might catch it, and export half-trained weights."""
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-        sys.stderr.flush()
+    flush_output()
     status.alive(Phase.DONE)
     os._exit(0)

@@ -16,7 +16,16 @@ import torch
 
 from onward.config.layers import load_layers
 from onward.config.settings import Settings
-from onward.errors import FAILED, FINISHED, STOPPED, OnwardError, UsageError, announce, describe
+from onward.errors import (
+    FAILED,
+    FINISHED,
+    STOPPED,
+    OnwardError,
+    UsageError,
+    announce,
+    describe,
+    flush_output,
+)
 from onward.format import Event, Fixed, JobKind, RunState
 from onward.loop.core import Core
 from onward.loop.ending import finish_run, leave_run
@@ -325,6 +334,5 @@ def _exit_later(code: int) -> None:
 
 def _exit_now(code: int) -> NoReturn:
     """Exit at once, as an exit handler has no other way to set the exit code."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
     os._exit(code)
