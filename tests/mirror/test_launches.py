@@ -250,8 +250,9 @@ def test_a_script_goes_on_to_the_same_bits_and_is_read_through_its_url(lab, s3_u
     for key in ("state", "metrics", "checkpoints", "warnings"):
         assert there[key] == here[key]
     lab.onward("report", s3_url).finish()
-    assert "0 damaged" in lab.onward("verify", s3_url).finish()
-    lab.onward("export", s3_url, "model.pt").finish()
+    verified = lab.onward("verify", s3_url).finish()
+    assert "0 damaged" in verified and f"{s3_url}: " in verified
+    assert f"in {s3_url}/checkpoints/" in lab.onward("export", s3_url, "model.pt").finish()
     weights = onward.load(plain)["model"]
     torch.testing.assert_close(dict(torch.load(lab.folder / "model.pt")), dict(weights))
     run = start(weights=s3_url)

@@ -9,6 +9,7 @@ from click.shell_completion import CompletionItem
 from onward.cli.looking import LocalPath, complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import UsageError, printable
+from onward.runs.remote import with_urls
 from onward.store.select import Choice, is_checkpoint, locate, split_source
 
 
@@ -68,10 +69,10 @@ def command(
     export(loaded, field, target)
     size = target.stat().st_size
     if as_json:
-        facts = {"file": str(target), "source": str(loaded.path), "field": field or None}
+        facts = {"file": str(target), "source": with_urls(loaded.path), "field": field or None}
         counts = {"step": loaded.step, "epoch": loaded.epoch, "tensors": len(weights)}
         click.echo(json.dumps({**facts, **counts, "bytes": size}, indent=2))
     else:
-        where = origin(loaded.path, field)
+        where = origin(with_urls(loaded.path), field)
         content = f"{len(weights)} tensors, {format_size(size)}, of {where}"
         click.echo(printable(f"Wrote {target}: {content}"))

@@ -10,6 +10,7 @@ import click
 from onward import compat_table
 from onward.errors import INTERRUPTED, OnwardError, printable_lines, suggestion
 from onward.runs.places import path_error
+from onward.runs.remote import with_urls
 
 # Each is a module of this package that defines `command`.
 _COMMANDS = (
@@ -88,5 +89,5 @@ def main() -> None:
 
 
 def _exit_with(error: OnwardError) -> NoReturn:
-    click.echo(f"onward: {printable_lines(str(error))}", err=True)
+    click.echo(f"onward: {printable_lines(with_urls(error))}", err=True)
     sys.exit(error.exit_code)

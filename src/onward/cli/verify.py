@@ -10,6 +10,7 @@ import click
 from onward.cli.looking import complete_run, json_option, root_option
 from onward.config.units import format_size
 from onward.errors import FAILED, FINISHED, UsageError, printable
+from onward.runs.remote import with_urls
 from onward.store.audit import Finding, audit, set_aside
 from onward.store.select import holds_other_files, locate
 
@@ -30,7 +31,7 @@ def command(run: str, root: Path | None, as_json: bool) -> int:
     findings, aside = audit(place), set_aside(place)
     damaged = sum(finding.damage is not None for finding in findings)
     if as_json:
-        report = {"path": str(place), "sound": not damaged, "set_aside": aside}
+        report = {"path": with_urls(place), "sound": not damaged, "set_aside": aside}
         click.echo(json.dumps({**report, "checkpoints": list(map(asdict, findings))}, indent=2))
     else:
         width = max(map(len, [*aside, *(finding.name for finding in findings)]), default=0)
@@ -39,7 +40,7 @@ def command(run: str, root: Path | None, as_json: bool) -> int:
         for name in aside:
             click.echo(printable(f"{name:<{width}}  set aside by a resume, and no longer used"))
         summary = f"{len(findings) - damaged} sound, {damaged} damaged"
-        click.echo(printable(f"{place}: {summary if findings else 'no checkpoint yet'}"))
+        click.echo(printable(f"{with_urls(place)}: {summary if findings else 'no checkpoint yet'}"))
     return FAILED if damaged else FINISHED
 
 

@@ -16,6 +16,7 @@ from onward.config.settings import MIRROR_SCHEMES, mirror_url
 from onward.errors import WRONG_USAGE, OnwardError, UsageError
 
 _copies: dict[Path, tempfile.TemporaryDirectory[str]] = {}
+_urls: dict[Path, str] = {}  # Of discarded copies too, since an error may still name one.
 
 
 class Extent(enum.Enum):
@@ -42,7 +43,7 @@ def local_copy(url: str, extent: Extent, choice: Mapping[str, object] | None = N
         raise UsageError(f"The URL is no mirror's; expected {expected}.") from None
     scratch = tempfile.TemporaryDirectory(prefix="onward-", ignore_cleanup_errors=True)
     folder = Path(scratch.name, "run")
-    _copies[folder] = scratch
+    _copies[folder], _urls[folder] = scratch, str(checked)
     words = [str(checked), str(folder), extent.value, json.dumps(dict(choice or {}), default=int)]
     done = subprocess.run(
         [sys.executable, "-P", "-m", "onward.mirror.copy", *words],
@@ -55,6 +56,14 @@ def local_copy(url: str, extent: Extent, choice: Mapping[str, object] | None = N
         kind = UsageError if done.returncode == WRONG_USAGE else OnwardError
         raise kind(done.stdout.strip() or f"The download of {url} has died.")
     return folder
+
+
+def with_urls(text: object) -> str:
+    """Name each temporary copy in a path or a message by its URL, which is what the user knows."""
+    shown = str(text)
+    for folder, url in _urls.items():
+        shown = shown.replace(str(folder), url)
+    return shown
 
 
 def discard(folder: Path) -> None:
