@@ -187,3 +187,25 @@ def test_a_refusal_leaves_no_folder(parent, tmp_path, prepare, arguments, flags,
     with pytest.raises(OnwardError, match=message):
         fork(parent, *arguments, **flags)
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("script", "is_hydra", "is_named"),
+    [
+        ("lr = args.lr", False, True),
+        ("lr = cfg.lr", True, True),
+        ("lr, width = cfg.lr, model.config.width", True, True),
+        ("trainer.fit(model)", False, True),
+        ("lr = run.config.get('lr', cfg.lr)", True, False),
+        ("lr = job.config.lr", False, False),
+        ("import helper", False, False),
+        ("import onward; Mine(onward.Trainer)", False, False),
+    ],
+)
+def test_a_key_that_the_script_does_not_read_is_named(parent, capsys, script, is_hydra, is_named):
+    (parent.root.parent / "train.py").write_text(script)
+    (parent.root.parent / "helper.py").write_text("lr = run.config.lr")
+    if is_hydra:
+        parent.sweep.write_text(json.dumps({"parameters": {"lr": "1"}}))
+    fork(parent, 6, "lr=5")
+    assert ("never sees lr" in capsys.readouterr().out) == is_named

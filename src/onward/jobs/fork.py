@@ -7,6 +7,7 @@ checkpoint lies before the step, `runs/stages.py` has the steps up to there made
 
 import contextlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,14 +23,14 @@ from onward.config.tree import Tree, changes, dotted, leaves
 from onward.errors import OnwardError, UsageError
 from onward.format import PARENT, Best, Event, Fixed, JobKind, RunState
 from onward.jobs.launches import resumed_launch
-from onward.protocol.target import calls_fit, calls_start
+from onward.protocol.target import calls_fit, calls_start, split_target
 from onward.runs import durable, recovery
 from onward.runs.journal import DECISIONS, Journal, read_journal
 from onward.runs.launch import Launch
 from onward.runs.lines import Entry, row_at
 from onward.runs.lock import RunLock
 from onward.runs.paths import BEST, INCOMING, RunPaths, step_of
-from onward.runs.provenance import changed_since
+from onward.runs.provenance import changed_since, script_texts
 from onward.runs.record import Parent, Record, read_record
 from onward.runs.remote import Extent, discard, is_url, local_copy
 from onward.runs.secrets import References
@@ -45,6 +46,9 @@ _NOT_INHERITED = ("name", "mirror")
 # Seconds within which a live run has rewritten its record, and the pause between two looks.
 _RECORD_LAG, _POLL = 4.0, 0.1
 _MOST_NAMED = 5
+# What may be a script's way to the config, under any name for its run, and what surely is.
+_MAY_READ_CONFIG = re.compile(rb"\.config\b|\bTrainer\b")
+_READS_CONFIG = re.compile(rb"run\.config\b")
 
 
 def check_forkable(run: RunPaths, record: Record, name: str, verb: str) -> None:
@@ -308,7 +312,8 @@ class Fork:
             *self._describe_start(start, step, edited),
             *(f"from step {c['step']}: {c['key']}: {c['old']} -> {c['new']}" for c in own),
             *(f"from step {c['step']}, as in the parent: {c['key']}: {c['new']}" for c in later),
-            *self._describe_files(draft, start, step, own),
+            *self._describe_files(draft, start, step),
+            *self._describe_unread([c["key"] for c in own if not c["key"].startswith(_key(""))]),
         ]
 
     def _history(
@@ -349,9 +354,7 @@ class Fork:
             )
         return lines
 
-    def _describe_files(
-        self, draft: RunPaths, start: Manifest | None, step: int, own: Sequence[Entry]
-    ) -> list[str]:
+    def _describe_files(self, draft: RunPaths, start: Manifest | None, step: int) -> list[str]:
         lines, script = [], self.launch.script
         best = self.record.best
         if best and best.get(Best.STEP, 0) > step > 0 and start:
@@ -369,12 +372,31 @@ class Fork:
             )
         if script and calls_fit(script) and not calls_start(script):
             lines.append("what the script saves under a fixed path replaces the parent's files")
-            if unread := [c["key"] for c in own if not c["key"].startswith(_key(""))]:
-                lines.append(
-                    f"{script.name} does not call onward.start, so it never sees "
-                    f"{', '.join(unread)}. Change the value in the script."
-                )
         return lines
+
+    def _describe_unread(self, keys: Sequence[str]) -> list[str]:
+        """Name the changed keys that, by its text, do not reach the script."""
+        script, command = self.launch.script, self.launch.command
+        is_plain = command.kind == JobKind.SCRIPT and not split_target(command.words[0])[1]
+        if not (keys and script and is_plain):  # A function or a pipeline is handed the config.
+            return []
+        if calls_fit(script) and not calls_start(script):
+            return [
+                f"{script.name} does not call onward.start, so it never sees "
+                f"{', '.join(keys)}. Change the value in the script."
+            ]
+        text = b"\n".join(script_texts(script, Path(command.cwd)))
+        if _MAY_READ_CONFIG.search(text):
+            # That may be a model's. Hydra's keys are unlikely to be read from both configs.
+            found = None if _READS_CONFIG.search(text) else read_membership(self.run.root)
+            keys = [key for key in keys if found and key in found.parameters]
+        if not keys:
+            return []
+        return [
+            f"{script.name} does not seem to read run.config, so it never sees {', '.join(keys)}: "
+            "--set changes neither its flags nor Hydra's config. "
+            f"Have it read run.config.get({keys[0]!r}, ...), and fork again."
+        ]
 
 
 def _modified(path: Path) -> float:

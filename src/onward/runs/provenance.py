@@ -255,6 +255,12 @@ def changed_since(paths: RunPaths, launch: int) -> str | None:
     return None
 
 
+def script_texts(script: Path, cwd: Path) -> list[bytes]:
+    """Return the present text of a script, and of the project's modules that it imports."""
+    files = _imported_from(script, _project_folder(script, cwd))
+    return [text for file in files if (text := read_source(file)) is not None]
+
+
 def _write_blanked(path: Path, content: bytes, blanker: Blanker) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(blanker.blank(content, by_name=path.suffix in _NAME_THEIR_VALUES))
