@@ -18,6 +18,7 @@ from onward.runs.lines import Entry, row_at
 from onward.runs.paths import RunPaths
 from onward.runs.record import Parent, Record, read_record
 from onward.runs.recovery import saved_config
+from onward.runs.remote import with_urls
 from onward.runs.secrets import check_variables, with_secrets
 from onward.runs.stages import changes_in, config_at
 from onward.store.copying import copy_state, redirect_paths
@@ -81,7 +82,7 @@ def replay(run: RunPaths, step: int, debug: bool, display: Display) -> int:
                 "If room is short there, set TMPDIR to another folder."
             ) from None
         source = f"the checkpoint of step {start.step}" if start else "the beginning"
-        announce(f"replaying step {step} from {source}, in a copy of {run.root}")
+        announce(f"replaying step {step} from {source}, in a copy of {with_urls(run.root)}")
         launch = Launch(command, script, tree).with_flags({**_SETTINGS, "dir": copy.root})
         return _conclude(scratch_run(launch, orders, display), run, copy, step, raised)
 
