@@ -12,6 +12,7 @@ from onward.errors import OnwardError, UsageError
 from onward.jobs.fork import fork_launch
 from onward.runs.folder import RunFolder
 from onward.runs.paths import RunPaths
+from onward.runs.provenance import record_launch
 from onward.runs.record import Command, read_record
 from onward.runs.stages import stage_at
 from onward.store.checkpoints import Checkpoints, Manifest, verify
@@ -209,3 +210,29 @@ def test_a_key_that_the_script_does_not_read_is_named(parent, capsys, script, is
         parent.sweep.write_text(json.dumps({"parameters": {"lr": "1"}}))
     fork(parent, 6, "lr=5")
     assert ("never sees lr" in capsys.readouterr().out) == is_named
+
+
+@pytest.mark.parametrize(("text", "skipped"), [("", [3, 15]), ("edited = True", [3])])
+def test_where_the_parents_project_is_gone_it_runs_in_the_present_folder(
+    parent, tmp_path, monkeypatch, capsys, text, skipped
+):
+    there, here = tmp_path / "there", tmp_path / "here"
+    there.mkdir()
+    monkeypatch.chdir(there)
+    (there / "train.py").touch()
+    record = replace(
+        read_record(parent.record), command=Command("script", ["train.py"], str(there))
+    )
+    parent.record.write_bytes(record.render())
+    record_launch(parent, record.launches, there / "train.py", [], "")
+    there.rename(here)
+    (here / "train.py").write_text(text)
+
+    run, _ = fork(parent, 6)
+    assert read_record(run.record).command.cwd == str(here)
+    assert f"the script runs in {here}" in capsys.readouterr().out
+    assert [entry["step"] for entry in events(run.root, "poisonous_step")] == skipped
+
+    (here / "train.py").unlink()
+    with pytest.raises(UsageError, match=r"there, which is not there.*train\.py does not exist"):
+        fork(parent, 6)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError
 from onward.mirror.connect import folder_of, open_bucket
 from onward.mirror.lease import parse_head
 from tests.adapters.trials import lay_out
@@ -255,6 +255,9 @@ def test_a_script_goes_on_to_the_same_bits_and_is_read_through_its_url(lab, s3_u
     assert f"in {s3_url}/checkpoints/" in lab.onward("export", s3_url, "model.pt").finish()
     weights = onward.load(plain)["model"]
     torch.testing.assert_close(dict(torch.load(lab.folder / "model.pt")), dict(weights))
+    with pytest.raises(OnwardError, match=s3_url) as refusal:
+        onward.load(s3_url, name="absent")
+    assert "onward-" not in str(refusal.value)
     run = start(weights=s3_url)
     model = run.prepare(torch.nn.Sequential(torch.nn.Linear(4, 8)))
     assert torch.equal(model[0].weight, weights["0.weight"])

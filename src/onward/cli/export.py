@@ -73,6 +73,6 @@ def command(
         counts = {"step": loaded.step, "epoch": loaded.epoch, "tensors": len(weights)}
         click.echo(json.dumps({**facts, **counts, "bytes": size}, indent=2))
     else:
-        where = origin(with_urls(loaded.path), field)
+        where = origin(loaded.path, field)
         content = f"{len(weights)} tensors, {format_size(size)}, of {where}"
         click.echo(printable(f"Wrote {target}: {content}"))

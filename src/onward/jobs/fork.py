@@ -22,6 +22,7 @@ from onward.config.settings import Settings, flag, tidy
 from onward.config.tree import Tree, changes, dotted, leaves
 from onward.errors import OnwardError, UsageError
 from onward.format import PARENT, Best, Event, Fixed, JobKind, RunState
+from onward.jobs.kinds import job_for
 from onward.jobs.launches import resumed_launch
 from onward.protocol.target import calls_fit, calls_start, split_target
 from onward.runs import durable, recovery
@@ -31,9 +32,9 @@ from onward.runs.lines import Entry, row_at
 from onward.runs.lock import RunLock
 from onward.runs.paths import BEST, INCOMING, RunPaths, step_of
 from onward.runs.provenance import changed_since, script_texts
-from onward.runs.record import Parent, Record, read_record
+from onward.runs.record import Command, Parent, Record, read_record
 from onward.runs.remote import Extent, discard, is_url, local_copy
-from onward.runs.secrets import References
+from onward.runs.secrets import References, with_secrets
 from onward.runs.series import losses_in
 from onward.runs.stages import changes_in, config_at, is_staged
 from onward.runs.status import read_status
@@ -136,7 +137,7 @@ def fork_launch(
     """Check all that can be known beforehand, and return the launch of a fork. It makes no folder.
 
     `name` is the parent's path, or its URL if `run` is a download. Like `resumed_launch`, this
-    enters the folder that the parent was launched from.
+    enters the folder that the parent was launched from, unless this machine lacks it.
     """
     record = read_record(run.record)
     check_forkable(run, record, name, "fork")
@@ -144,7 +145,7 @@ def fork_launch(
         raise several_runs(name, "fork")
     _check_step(run, name, step)
     files = [file.expanduser().absolute() for file in files]
-    launch = resumed_launch(run, files, overrides)
+    launch = resumed_launch(run, files, overrides, _project_for(record.command, name))
     saved = run.config_copy if recovery.config_as_written(run) else run.config
     before = load_saved(saved, script=launch.script).tree
     named = {dotted(parse_override(text).names) for text in overrides}
@@ -159,6 +160,20 @@ def fork_launch(
     if (url := Settings.of(launch.given({})).mirror) and (mirrored := _outline_of(url)):
         fork.check_holds_fork(RunPaths(mirrored), url)
     return replace(launch, origin=fork.fill)
+
+
+def _project_for(command: Command, name: str) -> str:
+    """Return the folder that the parent was launched from, or else this one if it can stand in."""
+    if os.path.isdir(command.cwd):
+        return command.cwd
+    try:
+        job_for(command).script_of(replace(with_secrets(command), cwd=os.getcwd()))
+    except UsageError as error:
+        raise UsageError(
+            f"{name} was launched from {command.cwd}, which is not there. "
+            f"Fork it from the folder that has taken that one's place. Here: {error}"
+        ) from None
+    return os.getcwd()
 
 
 def _outline_of(url: str) -> Path | None:
@@ -299,7 +314,8 @@ class Fork:
         for path in (draft.config_copy, draft.config):
             durable.replace_file(path, dump(tree).encode())
         earlier, own, later = self._history(events, references, tree, step)
-        edited = changed_since(run, self.record.launches)
+        then, now = self.record.command.cwd, self.launch.command.cwd
+        edited = changed_since(run, self.record.launches, moved=(then, now))
         # What was skipped or split further on has its cause in the parent's course.
         follows = not (own or edited or self._overrules(events, later, step))
         follows &= self.record.state != RunState.FAILED
@@ -310,6 +326,7 @@ class Fork:
         write_fork(draft, like, parent, start, [*first, *decisions, *earlier, *own, *later])
         return [
             *self._describe_start(start, step, edited),
+            *([] if now == then else [f"the script runs in {now}, as {then} is not there"]),
             *(f"from step {c['step']}: {c['key']}: {c['old']} -> {c['new']}" for c in own),
             *(f"from step {c['step']}, as in the parent: {c['key']}: {c['new']}" for c in later),
             *self._describe_files(draft, start, step),

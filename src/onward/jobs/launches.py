@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onward.config.layers import load_files, load_layers, load_saved, resolve
@@ -64,12 +65,16 @@ def program_launch(
     return Launch(command, script, layers.tree)
 
 
-def resumed_launch(paths: RunPaths, files: Sequence[Path], overrides: Sequence[str]) -> Launch:
+def resumed_launch(
+    paths: RunPaths, files: Sequence[Path], overrides: Sequence[str], cwd: str | None = None
+) -> Launch:
     """Return a launch of a run's saved command and config, and enter the folder it was typed in.
 
     Relative paths in the command and the config, and the project's source, start from there.
+    `cwd` takes that folder's place.
     """
     command = with_secrets(read_record(paths.record).command)
+    command = replace(command, cwd=cwd or command.cwd)
     job = job_for(command)
     files = [file.expanduser().absolute() for file in files]
     try:

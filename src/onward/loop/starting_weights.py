@@ -20,7 +20,7 @@ from onward.protocol.status import Phase
 from onward.runs.find import LATEST, all_runs, runs_root
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
-from onward.runs.remote import discard, is_url
+from onward.runs.remote import is_url, read_once
 from onward.store import starting_copy
 from onward.store.checkpoints import Checkpoints
 from onward.store.select import Choice, holds_other_files, locate, split_source
@@ -96,10 +96,8 @@ class StartingWeights:
     def _read_source(self, asked: str) -> None:
         spec, choice = split_source(asked, Choice())
         place = locate(spec, choice=choice) if is_url(spec) else _locate(spec, self._attempt)
-        try:
+        with read_once(place):
             loaded = read_source(place, choice, only_modules)
-        finally:
-            discard(place)
         self._fields = weights_of(loaded)
         self._path = (
             f"{spec}/{loaded.path.relative_to(place)}" if is_url(spec) else str(loaded.path)

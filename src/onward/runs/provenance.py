@@ -235,14 +235,20 @@ def record_edits(target: Path, project: Path, files: Sequence[Path]) -> None:
                 _write_blanked(copy, content, Blanker())
 
 
-def changed_since(paths: RunPaths, launch: int) -> str | None:
-    """Name a source file, a library or the hardware that now differs from that launch's record."""
+def changed_since(paths: RunPaths, launch: int, moved: tuple[str, str] | None = None) -> str | None:
+    """Name a source file, a library or the hardware that now differs from that launch's record.
+
+    `moved` is the folder that it was typed in, and the one that stands for that now.
+    """
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         stored = json.loads(LaunchPaths.of(paths, launch).record.read_bytes())
         record = _LaunchRecord(**LAUNCH_RECORD.load(stored))
         sources = _Sources(**SOURCES.load(record.source))
+        project = sources.folder
+        if moved and moved[0] != moved[1]:
+            project = os.path.join(moved[1], os.path.relpath(project, moved[0]))
         for name, checksum in sources.checksums.items():
-            content = read_source(Path(sources.folder, name))
+            content = read_source(Path(project, name))
             if content is None or xxhash.xxh3_64_hexdigest(content) != checksum:
                 return name
         packages = package_versions()

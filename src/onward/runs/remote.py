@@ -4,12 +4,13 @@ Another process downloads it, `onward.mirror.copy`. The client of the object sto
 and does not survive a fork, and a training script is forked for every restart.
 """
 
+import contextlib
 import enum
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from onward.config.settings import MIRROR_SCHEMES, mirror_url
@@ -64,6 +65,19 @@ def with_urls(text: object) -> str:
     for folder, url in _urls.items():
         shown = shown.replace(str(folder), url)
     return shown
+
+
+@contextlib.contextmanager
+def read_once(folder: Path) -> Iterator[None]:
+    """Discard a folder after the block. An error from within names its URL in its place."""
+    try:
+        yield
+    except OnwardError as error:
+        if folder in _urls:
+            error.args = (with_urls(error),)
+        raise
+    finally:
+        discard(folder)
 
 
 def discard(folder: Path) -> None:

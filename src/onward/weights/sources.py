@@ -9,6 +9,7 @@ from onward.errors import CheckpointError, UsageError, announce, suggestion
 from onward.format import Extras, Tree
 from onward.runs.find import LATEST
 from onward.runs.paths import STATE_FILE
+from onward.runs.remote import with_urls
 from onward.state.constructors import from_pytracking
 from onward.state.decode import Decoder
 from onward.state.encode import Encoder
@@ -212,4 +213,4 @@ def main_field(loaded: Loaded, asked: str | None) -> str:
 
 def origin(path: Path | str, field: str) -> str:
     """Name a module's weights for a message."""
-    return str(path) if field == WHOLE_FILE else f"{field!r} in {path}"
+    return with_urls(path if field == WHOLE_FILE else f"{field!r} in {path}")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from onward.errors import CheckpointError, UsageError, announce, suggestion
-from onward.runs.remote import discard
+from onward.runs.remote import read_once
 from onward.store.select import Choice, Source, locate, split_source
 from onward.weights.constructors import rebuild, registered_for
 from onward.weights.fit import Weights, in_layout_of, misfit, put_weights
@@ -51,10 +51,8 @@ def read(source: Source, choice: Choice, select: Select) -> Loaded:
     flush_current_run()
     spec, choice = split_source(source, choice)
     place = locate(spec, choice=choice)
-    try:
+    with read_once(place):
         return read_source(place, choice, select)
-    finally:
-        discard(place)
 
 
 def _names(label: str, given: str | Iterable[str]) -> list[str]:
