@@ -182,6 +182,13 @@ def median(samples, scale=1):
     return Estimate(statistics.median(ordered), *ends)
 
 
+def mean(samples):
+    """Return the mean of two samples or more, with Student's interval."""
+    middle, count = statistics.fmean(samples), len(samples)
+    reach = _student(count - 1) * statistics.stdev(samples) / math.sqrt(count)
+    return Estimate(middle, middle - reach, middle + reach)
+
+
 def ratio(above, below, paired=False):
     """Return the ratio of two lists' geometric means. Its interval takes two samples of each.
 

@@ -13,15 +13,14 @@ import os
 import signal
 import sys
 import time
-from dataclasses import astuple
 
 from benchmarks.measuring import (
     SWAP_EVERY,
-    Estimate,
     Progress,
     heading,
     last_report,
     launched,
+    mean,
     median,
     onward,
     ratio,
@@ -112,7 +111,7 @@ def share_kept(launcher, arguments, periods):
             os.kill(killed.pid, signal.SIGKILL)
         steps = [[run.step_at(moment) for moment in moments] for run in runs]
     gains = ([b - a for a, b in itertools.pairwise(marks)] for marks in steps)
-    return Estimate(*astuple(ratio(*gains, paired=True)))
+    return mean([kept / whole for kept, whole in zip(*gains, strict=True)])
 
 
 def throughput():
