@@ -66,3 +66,8 @@ def test_launches_that_die_with_their_container_learn(tmp_path, monkeypatch, use
     assert [decision["step"] for decision in folder.journal.decisions] == ([7] if learns else [])
     assert "memory.oom.group" in said[0]
     assert not paths.in_flight.exists()
+
+
+@pytest.mark.parametrize(("gibibytes", "seconds"), [(0, 0.1), (1, 0.1), (10, 0.5), (500, 1)])
+def test_memory_is_looked_at_the_more_often_the_less_is_free(gibibytes, seconds):
+    assert free_memory.pause_for(gibibytes << 30) == seconds

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import psutil
 
 _ROOT = Path("/sys/fs/cgroup")
+SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0  # seconds between two looks at the memory
+_FASTEST_FILLING = 20 << 30  # bytes a second, by all of a machine's processes
 
 
 class _Files(NamedTuple):
@@ -61,6 +63,11 @@ def _rooms() -> list[tuple[int, int]]:
 def available_memory() -> int:
     """Return the bytes that are free under the tightest limit."""
     return max(min(free for free, _ in _rooms()), 0)
+
+
+def pause_for(free: int) -> float:
+    """Return the seconds until the next look at the memory, in which so much cannot run out."""
+    return min(max(free / _FASTEST_FILLING, SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 def is_memory_short(share: float = 0.1) -> bool:

@@ -21,7 +21,7 @@ from onward.protocol.messages import REGROUP, ConfigRequest, Forking, ForkOffer,
 from onward.protocol.status import Phase, shared_file
 from onward.protocol.store_api import Began
 from onward.protocol.target import split_target
-from onward.store.free_memory import available_memory
+from onward.store.free_memory import available_memory, pause_for
 from onward.supervisor.agent import RendezvousAgent
 from onward.supervisor.diagnosis import Ending, outcome_of
 from onward.supervisor.failures import AttemptOutcome, Failure, MemoryEvidence
@@ -229,7 +229,8 @@ class WorkerGroup:
     def _free_templates_if_memory_is_short(self) -> None:
         if (now := time.monotonic()) < self._weigh_templates_at:
             return
-        self._weigh_templates_at, free = now + _TICK, available_memory() // len(self.workers)
+        free = available_memory() // len(self.workers)
+        self._weigh_templates_at = now + pause_for(free)
         if any(w.template and w.template.is_too_large(free) for w in self.workers):
             for worker in self.workers:
                 worker.retire_template("memory is too short to keep a copy of the set-up")

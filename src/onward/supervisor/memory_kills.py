@@ -11,10 +11,15 @@ from dataclasses import replace
 from onward.format import Event
 from onward.protocol.messages import Leak
 from onward.runs.journal import Journal
-from onward.store.free_memory import is_memory_short, kernel_kills
+from onward.store.free_memory import (
+    SHORTEST_PAUSE,
+    available_memory,
+    is_memory_short,
+    kernel_kills,
+    pause_for,
+)
 from onward.supervisor.failures import Failure, MemoryEvidence
 
-_LOOK_EVERY = 0.1  # seconds
 _RECENT = 15.0  # seconds; a large process takes a while to die
 
 
@@ -23,13 +28,13 @@ class MemoryWatch:
 
     def __init__(self) -> None:
         self._kills = kernel_kills()
-        self._look_at = time.monotonic() + _LOOK_EVERY
+        self._look_at = time.monotonic() + SHORTEST_PAUSE
         self._counted_at = self._short_at = -math.inf
 
     def tick(self) -> None:
         """Look at the memory, if that is due."""
         if (now := time.monotonic()) >= self._look_at:
-            self._look_at = now + _LOOK_EVERY
+            self._look_at = now + pause_for(available_memory())
             self._count_kills()
             if is_memory_short():
                 self._short_at = now

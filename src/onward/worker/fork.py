@@ -27,7 +27,7 @@ from onward.errors import flush_output
 from onward.importing import import_quickly
 from onward.protocol.messages import RETIRE_SIGNAL, Greeting
 from onward.runs.source_watch import IMPORTS
-from onward.store.free_memory import available_memory
+from onward.store.free_memory import SHORTEST_PAUSE, available_memory, pause_for
 from onward.worker.fork_obstacles import (
     Mapping,
     has_library_threads,
@@ -48,7 +48,6 @@ _PRELOADED = (
 )
 _SET_CHILD_SUBREAPER = 36  # of `prctl`
 _SEMAPHORE_SIZE = 32  # bytes
-_TICK = 0.1  # seconds between a late template's looks at the memory, while its fork runs
 _PAUSES_OF_SPARE = (0.1, 10.0)  # seconds before it looks at the pages of the running attempt
 _ROOM_FOR_SPARE = 4  # times the template's size, in free memory
 # What a retired template becomes: it gives back its memory, and still reports its fork's end.
@@ -230,13 +229,15 @@ def _fork_late_attempts(supervisor: Connection) -> int:
         if not (pid := spare.pid if spare and spare.start(descriptor) else os.fork()):
             return descriptor
         os.close(descriptor)
-        spare = None
+        spare, pause = None, SHORTEST_PAUSE
         while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            heard = signal.sigtimedwait({signal.SIGCHLD, RETIRE_SIGNAL}, _TICK)
+            heard = signal.sigtimedwait({signal.SIGCHLD, RETIRE_SIGNAL}, pause)
             if heard and heard.si_signo == RETIRE_SIGNAL:
                 _retire(pid, supervisor.fileno())
             # A spare would hide from the supervisor how much memory this template holds.
-            has_room = available_memory() > _ROOM_FOR_SPARE * psutil.Process().memory_info().rss
+            free = available_memory()
+            has_room = free > _ROOM_FOR_SPARE * psutil.Process().memory_info().rss
+            pause = SHORTEST_PAUSE if heard else pause_for(free)
             if spare and not has_room:
                 spare.close()
                 spare = None
