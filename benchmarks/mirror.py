@@ -37,7 +37,7 @@ from tests.faults.s3_server import WEED, S3Server, client_environment
 
 MEBIBYTES = int(sys.argv[1]) if sys.argv[1:] else 1024
 UPLOADS, DOWNLOADS, TRAININGS = 6, 16, 3
-LINK = 128  # MiB/s: a gigabit, and what this server takes on two cores
+LINK = 128  # MiB/s: about a gigabit
 TUNED = [
     "--s3-use-unsigned-payload=true",
     "--s3-chunk-size=16M",
