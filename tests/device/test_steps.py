@@ -142,6 +142,8 @@ def test_a_skip_is_journalled_before_a_checkpoint_holds_it_and_a_resume_replays_
 
         fused = torch.optim.AdamW(model.parameters(), fused=True)
         run.track(fused=fused)
+        from onward.worker.run import core_of
+        core_of(run).snapshots._snapshot_at = float("inf")  # So the resume is from step 4.
         for _ in run.epochs(2):
             for batch in train:
                 fault(run.step)
