@@ -157,9 +157,9 @@ class Splitter:
                     pieces = self._unread_pieces(issued, limit.bound, lost, cost_each)
                 else:
                     pieces = self._pieces(issued, limit.bound, lost, is_retry)
-                usable = self._usable(pieces)
+                self._refuse_uncollated(pieces)
                 has_begun = True
-                result = compute(usable)
+                result = compute(with_data(pieces))
                 break
             except Exception as error:
                 if not (is_out_of_memory(error) and self._in_flight):
@@ -268,16 +268,11 @@ class Splitter:
             cause = f"memory ran out for a batch of size {failure['size']:,.0f}"
             raise self._attempt.end_with(Restart(cause))
 
-    def _usable(self, pieces: list[Piece]) -> list[Piece]:
-        """Do as `with_data`, but fail for a piece that was too large even to be collated."""
-        usable = []
+    def _refuse_uncollated(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             if piece.data is TooLarge:
                 self._begin(piece)
                 raise MemoryError
-            if piece.data is not None:
-                usable.append(piece)
-        return usable
 
     def _pieces(
         self, issued: IssuedBatch, bound: float, lost: Mapping[int, bool], is_retry: bool
