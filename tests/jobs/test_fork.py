@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -236,3 +237,12 @@ def test_where_the_parents_project_is_gone_it_runs_in_the_present_folder(
     (here / "train.py").unlink()
     with pytest.raises(UsageError, match=r"there, which is not there.*train\.py does not exist"):
         fork(parent, 6)
+
+
+def test_an_unread_key_is_named_for_a_trainer_behind_a_command_line_too(parent, capsys):
+    project = parent.root.parent
+    (project / "train.py").write_text("trainer.fit(model)")
+    command = Command("program", [sys.executable, "train.py"], str(project))
+    parent.record.write_bytes(replace(read_record(parent.record), command=command).render())
+    fork(parent, 6, "lr=5")
+    assert "never sees lr" in capsys.readouterr().out

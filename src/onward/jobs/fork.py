@@ -394,14 +394,15 @@ class Fork:
     def _describe_unread(self, keys: Sequence[str]) -> list[str]:
         """Name the changed keys that, by its text, do not reach the script."""
         script, command = self.launch.script, self.launch.command
-        is_plain = command.kind == JobKind.SCRIPT and not split_target(command.words[0])[1]
-        if not (keys and script and is_plain):  # A function or a pipeline is handed the config.
+        if not (keys and script):
             return []
         if calls_fit(script) and not calls_start(script):
             return [
                 f"{script.name} does not call onward.start, so it never sees "
                 f"{', '.join(keys)}. Change the value in the script."
             ]
+        if command.kind != JobKind.SCRIPT or split_target(command.words[0])[1]:
+            return []  # A function or a pipeline is handed the config.
         text = b"\n".join(script_texts(script, Path(command.cwd)))
         if _MAY_READ_CONFIG.search(text):
             # That may be a model's. Hydra's keys are unlikely to be read from both configs.
