@@ -25,7 +25,7 @@ from onward.runs.remote import Extent
 from onward.store.checkpoints import Checkpoints, CheckpointWriter, Damaged, verify
 from onward.store.select import Choice, choose_checkpoint
 from onward.store.slots import Snapshot
-from tests.faults.harness import events, read_lines
+from tests.faults.harness import events, read_lines, wait_for
 
 
 class Machine:
@@ -379,6 +379,27 @@ def test_a_mirror_that_is_emptied_under_a_live_run_is_filled_again(machine, url)
     first.upload()
 
     assert machine("b").steps == [1]
+
+
+@pytest.mark.parametrize("url", ["folder_url"], indirect=True)
+def test_an_outage_that_ends_with_the_launch_is_over_in_the_mirror_too(
+    machine, url, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(lease, "RENEW_EVERY", 0.01)
+    first, disk, away = machine("a"), tmp_path / "disk", tmp_path / "away"
+    first.mirror.follow(first.folder)
+    first.mirror.flush(True, lambda outage: False)
+    # The next renewal fails, and no other is due before the end.
+    first.during("swap", lambda: (setattr(lease, "RENEW_EVERY", 3600), disk.rename(away)))
+    wait_for(lambda: first.said)
+    away.rename(disk)
+    first.save(1)
+
+    assert first.mirror.flush(True, lambda outage: False) is None
+    first.end()
+
+    assert [line[:13] for line in first.said] == ["cannot update", "the mirror wo"]
+    assert events(machine("b").root, "mirror_restored")
 
 
 def test_a_programs_checkpoints_come_back_whole_with_their_dates(machine, url):

@@ -67,7 +67,7 @@ class Mirror:
         """Take the lease, and read what the mirror holds."""
         with explained(self.url):
             self._lease.take(self._say, self._check)
-            threading.Thread(target=self._renew, name="onward-lease", daemon=True).start()
+            threading.Thread(target=self._keep_lease, name="onward-lease", daemon=True).start()
             self._indexes = read_indexes(self._bucket, self._lease.head, self.url, self._say)
 
     # Before the folder is opened
@@ -146,16 +146,21 @@ class Mirror:
             self._uploading.join()
             self._indexes = [uploader.index] if uploader.index.has_state else []
 
-    def _renew(self) -> None:
+    def _keep_lease(self) -> None:
         while not self._closed.wait(lease.RENEW_EVERY) and not self.lost:
-            with self._watching("lease"):
-                self._lease.renew()
+            self._renew()
+
+    def _renew(self) -> None:
+        with self._watching("lease"):
+            self._lease.renew()
 
     def _upload(self, uploader: Uploader) -> None:
         due_at, pause, has_more = 0.0, _LOOK_EVERY, False
         while uploader is self._uploader and not self.lost and not self._closed.is_set():
             self._wake.clear()
             asked, had_more, has_more = self._asked, has_more, False
+            with self._noting:  # The end of an outage is journalled, which takes one more upload.
+                is_well = not self._failing
             with self._watching("upload"), contextlib.suppress(Overtaken):
                 is_due = asked > self._done or time.monotonic() >= due_at
                 if is_due or had_more or uploader.has_news or "upload" in self._failing:
@@ -163,8 +168,10 @@ class Mirror:
                     self._announce(uploader.index)
                     if is_due:
                         due_at = time.monotonic() + _REFRESH_EVERY
-                    if asked > self._done and not has_more and not uploader.has_news:
+                    if asked > self._done and is_well and not has_more and not uploader.has_news:
                         self._done = asked
+            if asked > self._done and self._failing.keys() == {"lease"}:
+                self._renew()  # `flush` is not to wait until the next renewal is due.
             pause = min(2 * pause, _LONGEST_PAUSE) if "upload" in self._failing else _LOOK_EVERY
             if not has_more:
                 self._wake.wait(pause)
