@@ -4,7 +4,6 @@ A state file is one rank's part of a snapshot or a checkpoint, laid out as safet
 """
 
 import contextlib
-import ctypes
 import errno
 import gc
 import json
@@ -25,6 +24,7 @@ from onward.runs.paths import rank_file
 from onward.store.layout import TREE, Layout, Spec, lay_out, read_header
 from onward.tensors.distributed.sharding import Sharder, rows_of
 from onward.tensors.host_copy import HostCopy, Pair, can_be_late, pin, unpin
+from onward.tensors.pages import fault_in
 
 # Tensors of any other type are stored as their bytes.
 DTYPE_NAMES = {
@@ -43,7 +43,6 @@ DTYPE_NAMES = {
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
-_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, from Linux 5.14 on
 _CHUNK = 16 << 20
 
 
@@ -181,13 +180,11 @@ class Buffer:
 
     def _warm(self) -> None:
         """Fault the pages in. A first touch takes many times as long as the copy itself."""
-        madvise = ctypes.CDLL(None, use_errno=True).madvise
         address, size = self._bytes.data_ptr(), len(self._mapping)
         # In chunks, since the call holds a lock that the training thread needs to allocate.
         for start in range(0, size, _CHUNK):
-            length = ctypes.c_size_t(min(_CHUNK, size - start))
-            if madvise(ctypes.c_void_p(address + start), length, _POPULATE_WRITE) != 0:
-                if ctypes.get_errno() != errno.EINVAL:  # which an older kernel gives
+            if error := fault_in(address + start, min(_CHUNK, size - start), for_writing=True):
+                if error != errno.EINVAL:  # which an older kernel gives
                     return  # The store has shrunk the file, and a touch would be a SIGBUS.
                 self._bytes.numpy()[start : start + _CHUNK : mmap.PAGESIZE] = 0
 

@@ -28,8 +28,8 @@ from onward.importing import import_quickly
 from onward.protocol.messages import RETIRE_SIGNAL, Greeting
 from onward.runs.source_watch import IMPORTS
 from onward.store.free_memory import SHORTEST_PAUSE, available_memory, pause_for
+from onward.tensors.pages import Mapping
 from onward.worker.fork_obstacles import (
-    Mapping,
     has_library_threads,
     obstacle_by_trial,
     obstacle_to_any_fork,
@@ -75,7 +75,7 @@ class Inheritance:
 
     def __init__(self, semaphores: Iterable[Mapping] = ()) -> None:
         self._offsets = _read_offsets()
-        self._locks = {s.address: ctypes.string_at(s.address, _SEMAPHORE_SIZE) for s in semaphores}
+        self._locks = {s.start: ctypes.string_at(s.start, _SEMAPHORE_SIZE) for s in semaphores}
         self._draws = random.getstate()  # Python seeds it anew in a fork.
         self._threads = torch.get_num_threads()  # LLVM's and Intel's OpenMP forget it there.
 

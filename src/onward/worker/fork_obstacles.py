@@ -16,12 +16,13 @@ import threading
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import psutil
 import torch
 
 from onward.tensors import openmp, torch_private
+from onward.tensors.pages import Mapping, mappings
 from onward.worker.frameworks import frameworks
 
 _PROBE_SECONDS = 5
@@ -32,29 +33,18 @@ _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
 
-class Mapping(NamedTuple):
-    """Writable memory that a fork would share with its parent, instead of getting a copy."""
-
-    address: int
-    file: str
-
-    @property
-    def is_semaphore(self) -> bool:
-        """Whether it is a lock of `multiprocessing`'s, which no stranger can open."""
-        return self.file.startswith("/dev/shm/sem.") and self.file.endswith("(deleted)")
-
-
 @dataclass(frozen=True)
 class Holdings:
     """What this process has of the kernel's at one moment, and a fork cannot have a copy of."""
 
     files: frozenset[tuple[int, str]]  # descriptors, each with what it refers to
-    mappings: frozenset[Mapping]
+    mappings: frozenset[Mapping]  # those that are writable and shared
     threads: frozenset[str]
 
     @classmethod
     def now(cls) -> Self:
-        return cls(frozenset(open_files()), frozenset(_mappings()), frozenset(threads()))
+        shared = frozenset(mapping for mapping in mappings() if mapping.mode == "rw-s")
+        return cls(frozenset(open_files()), shared, frozenset(threads()))
 
 
 def open_files() -> list[tuple[int, str]]:
@@ -66,10 +56,9 @@ def open_files() -> list[tuple[int, str]]:
     return files
 
 
-def _mappings() -> list[Mapping]:
-    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    shared = (line.split(maxsplit=5) for line in lines if " rw-s " in line)
-    return [Mapping(int(words[0].partition("-")[0], 16), words[-1]) for words in shared]
+def _is_semaphore(mapping: Mapping) -> bool:
+    """Tell whether it is a lock of `multiprocessing`'s, which no stranger can open."""
+    return mapping.file.startswith("/dev/shm/sem.") and mapping.file.endswith("(deleted)")
 
 
 def threads() -> list[str]:
@@ -146,7 +135,7 @@ def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
         if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
             return f"opens {name} for writing"
     for mapping in sorted(now.mappings - before.mappings):
-        if not mapping.is_semaphore:
+        if not _is_semaphore(mapping):
             return f"maps {mapping.file} as shared memory"
     if any(type(each) is psutil.Process and each.pid == os.getpid() for each in gc.get_objects()):
         return "keeps a psutil.Process of itself"

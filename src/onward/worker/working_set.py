@@ -6,15 +6,14 @@ need are much those that the running one has, and Linux lists them in `/proc/PID
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy
 
-_POPULATE_READ, _POPULATE_WRITE = 22, 23  # of `madvise`, from Linux 5.14 on
+from onward.tensors.pages import fault_in, mappings
+
 _ENTRY = numpy.dtype(numpy.uint64)  # one for each page, with these bits:
 _PRESENT, _OF_FILE, _EXCLUSIVE = (numpy.uint64(1 << bit) for bit in (63, 61, 56))
 _LARGEST_MAPPING = 1 << 30  # bytes; a larger one is data
@@ -23,8 +22,7 @@ _LONGEST_COPY, _MOST_COPIED = 1 << 20, 1 << 26  # bytes in a row, and in all: te
 
 def fault_in_like(pid: int) -> Iterator[None]:
     """Give this process the pages that its sibling has taken. It yields, so as to be cut short."""
-    madvise, copied = ctypes.CDLL(None).madvise, 0
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    copied = 0
     with contextlib.suppress(OSError), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for start, end, is_code in _private_mappings():
             offset, size = (n // mmap.PAGESIZE * _ENTRY.itemsize for n in (start, end - start))
@@ -34,18 +32,16 @@ def fault_in_like(pid: int) -> Iterator[None]:
             edges = numpy.flatnonzero(numpy.diff(is_taken, prepend=False, append=False))
             for first, last in (edges * mmap.PAGESIZE).reshape(-1, 2).tolist():
                 if is_code:
-                    madvise(start + first, last - first, _POPULATE_READ)
+                    fault_in(start + first, last - first, for_writing=False)
                 elif last - first <= min(_LONGEST_COPY, _MOST_COPIED - copied):
-                    madvise(start + first, last - first, _POPULATE_WRITE)
+                    fault_in(start + first, last - first, for_writing=True)
                     copied += last - first
                 yield
 
 
 def _private_mappings() -> Iterator[tuple[int, int, bool]]:
     """Yield the bounds of this process's writable memory, and of its libraries' constant parts."""
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        bounds, mode, *_, name = line.split()
-        start, end = (int(address, 16) for address in bounds.split(b"-"))
-        is_code = mode in (b"r--p", b"r-xp") and b".so" in name
-        if (is_code or mode == b"rw-p") and end - start <= _LARGEST_MAPPING:
+    for start, end, mode, file in mappings():
+        is_code = mode in ("r--p", "r-xp") and ".so" in file
+        if (is_code or mode == "rw-p") and end - start <= _LARGEST_MAPPING:
             yield start, end, is_code
