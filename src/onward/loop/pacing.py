@@ -5,12 +5,12 @@ import time
 
 from onward.protocol.messages import Interruptions
 
-SHARE_OF_TIME = 0.01
+_USUAL_SHARE = 0.01  # of the time
 _MOST_SHARE = 0.1  # however often the run is interrupted
 
 
 class Pacing:
-    """Spaces snapshots so that they take `SHARE_OF_TIME`, or more if the run keeps being killed.
+    """Spaces snapshots to take 1% of the time, or more if the run keeps being killed.
 
     Each interruption loses half a pause on average. That loss and the snapshots' own time are
     least in sum at a pause of `sqrt(2 * cost * time between interruptions)` (Young, 1974).
@@ -32,7 +32,7 @@ class Pacing:
         if earlier.count:
             between = (earlier.seconds + time.monotonic() - self._began) / earlier.count
             best = math.sqrt(2 * cost * between)
-        return max(min(best, _pause_for(cost, SHARE_OF_TIME)), _pause_for(cost, _MOST_SHARE))
+        return max(min(best, _pause_for(cost, _USUAL_SHARE)), _pause_for(cost, _MOST_SHARE))
 
 
 def _pause_for(cost: float, share: float) -> float:

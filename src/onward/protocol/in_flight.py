@@ -11,7 +11,7 @@ from typing import Any
 from onward.format import DECISION_FACTS, Event
 from onward.protocol.status import WorkerStatus
 from onward.runs.folder import RunFolder
-from onward.store.free_memory import is_killed_as_a_group, is_memory_short
+from onward.store.free_memory import free_memory, is_killed_as_a_group
 
 _TIGHT = 0.5  # of the memory; with more of it free, the piece in flight is under no suspicion
 _FACTS = {"step", *DECISION_FACTS[Event.OUT_OF_MEMORY]}
@@ -49,7 +49,7 @@ class InFlightNote:
                 "memory.oom.group is set, so a kill for memory ends the whole container, and the "
                 "steps since the last checkpoint are lost. Have the job launched again on failure."
             )
-        piece = status.piece_in_flight() if is_memory_short(_TIGHT) else None
+        piece = status.piece_in_flight() if free_memory().share < _TIGHT else None
         if piece != self._noted:
             self._noted = piece
             self._write()

@@ -60,19 +60,27 @@ def _rooms() -> list[tuple[int, int]]:
     return rooms
 
 
+class FreeMemory(NamedTuple):
+    """What is free at one moment, each under the limit that leaves the least."""
+
+    size: int  # bytes
+    share: float
+
+
+def free_memory() -> FreeMemory:
+    rooms = _rooms()
+    size = max(min(free for free, _ in rooms), 0)
+    return FreeMemory(size, min(free / max(limit, 1) for free, limit in rooms))
+
+
 def available_memory() -> int:
     """Return the bytes that are free under the tightest limit."""
-    return max(min(free for free, _ in _rooms()), 0)
+    return free_memory().size
 
 
 def pause_for(free: int) -> float:
     """Return the seconds until the next look at the memory, in which so much cannot run out."""
     return min(max(free / _FASTEST_FILLING, SHORTEST_PAUSE), _LONGEST_PAUSE)
-
-
-def is_memory_short(share: float = 0.1) -> bool:
-    """Tell whether less than this share of the memory is free, under any limit."""
-    return any(free < share * limit for free, limit in _rooms())
 
 
 def is_killed_as_a_group() -> bool:

@@ -11,16 +11,11 @@ from dataclasses import replace
 from onward.format import Event
 from onward.protocol.messages import Leak
 from onward.runs.journal import Journal
-from onward.store.free_memory import (
-    SHORTEST_PAUSE,
-    available_memory,
-    is_memory_short,
-    kernel_kills,
-    pause_for,
-)
+from onward.store.free_memory import SHORTEST_PAUSE, free_memory, kernel_kills, pause_for
 from onward.supervisor.failures import Failure, MemoryEvidence
 
 _RECENT = 15.0  # seconds; a large process takes a while to die
+_SHORT = 0.1  # the share of the memory that is free
 
 
 class MemoryWatch:
@@ -34,9 +29,10 @@ class MemoryWatch:
     def tick(self) -> None:
         """Look at the memory, if that is due."""
         if (now := time.monotonic()) >= self._look_at:
-            self._look_at = now + pause_for(available_memory())
+            free = free_memory()
+            self._look_at = now + pause_for(free.size)
             self._count_kills()
-            if is_memory_short():
+            if free.share < _SHORT:
                 self._short_at = now
 
     def evidence(self) -> MemoryEvidence:
