@@ -30,6 +30,7 @@ def watch():
     [
         lambda: torch.ones(1, device="cuda"),
         lambda: torch.nn.Linear(1, 1).cuda(),
+        lambda: torch.ones(1).pin_memory(),
         lambda: torch.cuda.current_device(),
         lambda: torch.cuda.get_rng_state(),
         lambda: torch.cuda.mem_get_info(0),
@@ -44,6 +45,7 @@ def test_any_use_of_cuda_is_noticed_but_no_question(watch, use):
     with pytest.raises(Used):
         use()
     assert not torch.cuda.memory_stats(0)  # The watch has ended.
+    assert "pin_memory" not in vars(torch.Tensor)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from onward.tensors import torch_private
@@ -45,6 +46,8 @@ class FirstUse:
         """Watch a type of device, given its module, such as `torch.cuda`."""
         for holder, name in torch_private.device_entry_points(module):
             self._patch(holder, name, self._announcing(getattr(holder, name)))
+        # This passes those by, and would start the driver with the first GPU as the current one.
+        self._patch(torch.Tensor, "pin_memory", self._announcing(torch.Tensor.pin_memory))
 
     def _announcing(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def announced(*arguments: Any, **keywords: Any) -> Any:
@@ -78,7 +81,10 @@ class FirstUse:
             self._promised = promised
 
     def _patch(self, holder: object, name: str, value: object) -> None:
-        self._patches.callback(setattr, holder, name, vars(holder)[name])
+        if name in vars(holder):
+            self._patches.callback(setattr, holder, name, vars(holder)[name])
+        else:  # It is inherited.
+            self._patches.callback(delattr, holder, name)
         setattr(holder, name, value)
 
     def close(self) -> None:
