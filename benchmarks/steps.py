@@ -44,12 +44,13 @@ class Workload(NamedTuple):
     ranks: int
     arguments: list
     report_every: int  # steps
+    pairs: int  # of launches
 
 
 WORKLOADS = {
-    "small": Workload("Time per small step", 1, ["--width", 112, "--batch", 40], 100),
-    "large": Workload("Time per large step", 1, ["--width", 1024, "--batch", 416], 2),
-    "ranks": Workload("Samples per second on two ranks", 2, ["--width", 1024, "--batch", 640], 1),
+    "small": Workload("Time per small step", 1, ["--width", 112, "--batch", 40], 100, 8),
+    "large": Workload("Time per large step", 1, ["--width", 1024, "--batch", 416], 2, 8),
+    "ranks": Workload("Samples a second on two ranks", 2, ["--width", 1024, "--batch", 640], 1, 12),
 }
 
 
@@ -115,11 +116,11 @@ def compare(measure, above, below, scale, unit):
     row(measure, f"{ratio(above, below, paired=True):.3f}; {ours} against {theirs}")
 
 
-def main(names=BY_DEFAULT, pairs=5):
+def main(names=BY_DEFAULT, pairs=None):
     heading()
     launches = []
     for workload in (WORKLOADS[name] for name in names if name in WORKLOADS):
-        steps, begins = zip(*(pair(workload) for _ in range(pairs)), strict=True)
+        steps, begins = zip(*(pair(workload) for _ in range(pairs or workload.pairs)), strict=True)
         if workload.ranks > 1:
             rates = zip(
                 *([workload.arguments[-1] / s for s in both] for both in steps), strict=True
@@ -141,6 +142,6 @@ def main(names=BY_DEFAULT, pairs=5):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "counts"])
-    parser.add_argument("--pairs", type=int, default=5, help="of launches, for each comparison")
+    parser.add_argument("--pairs", type=int, help="of launches, for each comparison")
     args = parser.parse_args()
     main(args.only or BY_DEFAULT, args.pairs)
