@@ -245,6 +245,7 @@ def test_a_script_goes_on_to_the_same_bits_and_is_read_through_its_url(lab, s3_u
     for choice in ("", ":best", ":step-39"):
         ours, theirs = onward.load(s3_url + choice), onward.load(f"{plain}{choice}")
         torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
+        assert ours.path == f"{s3_url}/checkpoints/{theirs.path.name}"
     here, there = shown(lab, resumed), shown(lab, s3_url)
     assert here["mirror"]["step"] == 40
     for key in ("state", "metrics", "checkpoints", "warnings"):

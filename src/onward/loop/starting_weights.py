@@ -20,7 +20,7 @@ from onward.protocol.status import Phase
 from onward.runs.find import LATEST, all_runs, runs_root
 from onward.runs.paths import RunPaths
 from onward.runs.record import read_record
-from onward.runs.remote import is_url, read_once
+from onward.runs.remote import is_url, read_once, with_urls
 from onward.store import starting_copy
 from onward.store.checkpoints import Checkpoints
 from onward.store.select import Choice, holds_other_files, locate, split_source
@@ -98,10 +98,7 @@ class StartingWeights:
         place = locate(spec, choice=choice) if is_url(spec) else _locate(spec, self._attempt)
         with read_once(place):
             loaded = read_source(place, choice, only_modules)
-        self._fields = weights_of(loaded)
-        self._path = (
-            f"{spec}/{loaded.path.relative_to(place)}" if is_url(spec) else str(loaded.path)
-        )
+        self._fields, self._path = weights_of(loaded), with_urls(loaded.path)
 
     def _read_copy(self) -> None:
         assert self._beginning

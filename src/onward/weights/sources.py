@@ -40,7 +40,7 @@ class Loaded(dict[str, Any]):
     state: dict[Any, Any]  # `run.state`
     step: int  # 0 where another tool's file does not say, and so is `epoch`
     epoch: int
-    path: Path
+    path: Path | str  # a URL, for a run that was read from its mirror
     _modules: list[str]  # the fields that are a module's weights
     _constructors: dict[str, dict[str, Any] | None]  # by field
     _classes: dict[str, Any]  # the name of each field's class, where the source has it

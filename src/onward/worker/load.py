@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from onward.errors import CheckpointError, UsageError, announce, suggestion
-from onward.runs.remote import read_once
+from onward.runs.remote import is_url, read_once, with_urls
 from onward.store.select import Choice, Source, locate, split_source
 from onward.weights.constructors import rebuild, registered_for
 from onward.weights.fit import Weights, in_layout_of, misfit, put_weights
@@ -52,7 +52,10 @@ def read(source: Source, choice: Choice, select: Select) -> Loaded:
     spec, choice = split_source(source, choice)
     place = locate(spec, choice=choice)
     with read_once(place):
-        return read_source(place, choice, select)
+        loaded = read_source(place, choice, select)
+    if is_url(spec):
+        loaded.path = with_urls(loaded.path)
+    return loaded
 
 
 def _names(label: str, given: str | Iterable[str]) -> list[str]:
