@@ -4,20 +4,24 @@ BIN := $(VENV)/bin
 # Packages are installed with no bytecode, since few of their modules are ever imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-system test-gpu test-pythons lint bench install
+.PHONY: demo test test-slow test-system test-rest test-gpu test-pythons lint bench install
 
 demo: install
 	$(BIN)/onward demo
 
+# Many tests only wait, for a process or for a timeout, so there are more workers than cores.
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow and not system"
+	$(BIN)/pytest -n 3 --dist worksteal -q -m "not slow and not system"
 
 test-slow: install
 	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not system"
 
-# Many of these only wait, for Slurm or for a timeout, so there is a worker more than cores.
 test-system: install $(VENV)/open3d
 	$(BIN)/pytest -n 3 --dist loadfile -q -m system
+
+# Both in one, so that no core is idle while the last few of the first kind end.
+test-rest: install $(VENV)/open3d
+	$(BIN)/pytest -n 4 --dist loadfile -q -m "slow or system"
 
 # Installs nothing: it takes torch from $(PYTHON), and Onward from src/. See docs/gpu.md.
 test-gpu:
