@@ -5,12 +5,14 @@ its turns is a step. Otherwise it only follows, as the second loader in a `zip` 
 read within `run.steps`. Either way its cursor is part of the position.
 """
 
+import atexit
 import collections
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -26,13 +28,24 @@ from onward.introspect.unwinding import Caller, Cause
 from onward.loop.core import Core, Scope
 from onward.loop.killed_workers import end_attempt_if_worker_is_killed
 from onward.loop.position import Cursor
-from onward.protocol.status import Phase
+from onward.protocol.status import Phase, WorkerStatus
 from onward.state.members import is_own_module
 from onward.tensors.memory import is_out_of_memory
 from onward.tensors.seeds import stream
 from onward.tensors.trees import Fingerprint, to_device
 
 _MOST_AHEAD = 64  # batches that a script may have fetched before it uses the first
+_PASSES: MutableMapping[Generator[Any, None, None], WorkerStatus] = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _close_passes() -> None:
+    """End the passes that the script still holds, before Python takes the modules apart."""
+    for turns, status in list(_PASSES.items()):
+        phase = status.phase  # It tells the supervisor that the last save is made.
+        with suppress(ValueError):  # Another thread is in the pass.
+            turns.close()
+        status.phase = phase
 
 
 class Loader:
@@ -49,7 +62,9 @@ class Loader:
         return self._state.issued.batch.number if self._state.issued else 0
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._state).turns() if self.training else self._state.look()
+        turns = Pass(self._state).turns() if self.training else self._state.look()
+        _PASSES[turns] = self._state.core.attempt.status
+        return turns
 
     def __len__(self) -> int:
         if (count := self._state.source.batch_count()) is None:
@@ -90,7 +105,7 @@ class Pass:
         if self._core.scope == Scope.EPOCH and self._core.step_owner is None:
             self._core.drop_unread_cursors(loader.name)
 
-    def turns(self) -> Iterator[Any]:
+    def turns(self) -> Generator[Any, None, None]:
         """Yield the batches. Each turn of this loop is one whole step, if the pass drives."""
         core, loader, status = self._core, self._loader, self._attempt.status
         caller = Caller()
@@ -270,7 +285,7 @@ class LoaderState:
         batch = issued.for_script(self._attempt.device, several_lanes)
         return self._convert(batch) if self._convert else batch
 
-    def look(self) -> Iterator[Any]:
+    def look(self) -> Generator[Any, None, None]:
         """Yield the batches of the script's own pass over a loader that is not for training."""
         with closing(self.validate(each_once=False)) as batches:
             for issued in batches:

@@ -10,6 +10,7 @@ from onward.errors import OnwardError, announce
 from onward.format import Event
 from onward.loop.attempt import Attempt
 from onward.loop.errors import Diverged
+from onward.protocol.messages import REGROUP
 
 _MOST_LISTED = 8
 # Non-finite updates that do not come in a row are fatal at so many times the limit in this window.
@@ -51,6 +52,9 @@ class Skips:
         known = self._places(pass_name, batch.number)
         for place, key, cause in batch.unreadable:
             is_news = place not in known
+            if is_news and (stop := self._attempt.status.stop) not in (0, REGROUP):
+                # The signal may have ended a process that the data set reads from.
+                raise self._attempt.end_with(SystemExit(stop))
             if is_news:
                 where: dict[str, Any] = {"pass": pass_name, "batch": batch.number, "place": place}
                 self._attempt.record_decision(

@@ -8,6 +8,7 @@ from typing import Any
 
 from onward.errors import INTERRUPTED
 from onward.loop.attempt import Attempt
+from onward.loop.signal_handlers import install, is_onwards
 from onward.protocol.messages import (
     STOP_SIGNALS,
     WARNING_SIGNALS,
@@ -38,6 +39,7 @@ class StopSignals:
 
     def listen(self) -> None:
         """Get a pipe of this process's own, in place of any that a fork has inherited."""
+        self._pid = os.getpid()
         for descriptor in self._pipe or ():
             os.close(descriptor)
         self._pipe = _listen() if self._attempt.host and _is_main_thread() else None
@@ -50,7 +52,7 @@ class StopSignals:
         others = [] if self._attempt.supervised else [signal.SIGHUP, signal.SIGXCPU]
         for number in stop_signals_with([*WARNING_SIGNALS, *others]) if on else ():
             if signal.getsignal(number) != self._ask_to_stop:
-                self._earlier[number] = signal.signal(number, self._ask_to_stop)
+                self._earlier[number] = install(number, self._ask_to_stop)
         while self._earlier and not on:
             number, handler = self._earlier.popitem()
             if signal.getsignal(number) == self._ask_to_stop:
@@ -72,7 +74,7 @@ class StopSignals:
             numbers = os.read(self._pipe[0], 1 << 16) if self._pipe else b""
         for number in set(numbers):
             is_stop = number in STOP_SIGNALS or (is_leaving and number in _HINTS)
-            if is_stop and not _is_onwards(signal.getsignal(number)):
+            if is_stop and not is_onwards(signal.getsignal(number)):
                 self._code = self._status.stop = exit_code_after(number)
         return self._code
 
@@ -86,22 +88,20 @@ class StopSignals:
             self._pipe = None
 
     def _ask_to_stop(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid:
+            return
         named = signal.Signals(number)
         is_second = named == signal.SIGINT and self._status.stop == INTERRUPTED
         if is_second and not self._attempt.supervised:  # A supervisor counts them itself.
             raise KeyboardInterrupt
         earlier = self._earlier.get(named)
-        if callable(earlier) and earlier != signal.default_int_handler and not _is_onwards(earlier):
+        if callable(earlier) and earlier != signal.default_int_handler and not is_onwards(earlier):
             self._passed_over = named
         self._status.stop = max(self._status.stop, exit_code_after(number))
 
 
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _is_onwards(handler: object) -> bool:
-    return str(getattr(handler, "__module__", "")).startswith("onward.")
 
 
 def _listen() -> tuple[int, int] | None:

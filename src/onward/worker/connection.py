@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import io
 import os
-import signal
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -15,6 +14,7 @@ from onward.config.tree import Config
 from onward.errors import FAILED, INTERRUPTED, flush_output
 from onward.format import RunState
 from onward.loop.errors import Diverged
+from onward.loop.signal_handlers import install
 from onward.protocol.messages import (
     LAST_STACKS_SIGNAL,
     STACKS_SIGNAL,
@@ -77,9 +77,10 @@ class SupervisorConnection:
         """Turn the stop signals into a request to stop, and return their earlier handlers."""
 
         def ask_to_stop(number: int, frame: object) -> None:
-            self.status.stop = self.status.stop or exit_code_after(number)
+            if self.is_this_process:
+                self.status.stop = self.status.stop or exit_code_after(number)
 
-        return {n: signal.signal(n, ask_to_stop) for n in stop_signals_with(WARNING_SIGNALS)}
+        return {n: install(n, ask_to_stop) for n in stop_signals_with(WARNING_SIGNALS)}
 
     def run(self, script: Callable[[], object]) -> None:
         """Call the script, then make the last save or report why not."""

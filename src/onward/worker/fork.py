@@ -15,7 +15,7 @@ import selectors
 import signal
 import stat
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import NoReturn
@@ -30,7 +30,10 @@ from onward.runs.source_watch import IMPORTS
 from onward.store.free_memory import SHORTEST_PAUSE, available_memory, pause_for
 from onward.tensors.pages import Mapping
 from onward.worker.fork_obstacles import (
+    Holdings,
+    has_child,
     has_library_threads,
+    is_semaphore,
     obstacle_by_trial,
     obstacle_to_any_fork,
     open_files,
@@ -72,10 +75,14 @@ class Inheritance:
     """
 
     may_have_pool = False
+    # The mappings that a child of the early template has too. It lives on, and goes on using them.
+    left_alone: frozenset[Mapping] = frozenset()
 
-    def __init__(self, semaphores: Iterable[Mapping] = ()) -> None:
+    def __init__(self, shared: frozenset[Mapping]) -> None:
         self._offsets = _read_offsets()
+        semaphores = filter(is_semaphore, shared - self.left_alone)
         self._locks = {s.start: ctypes.string_at(s.start, _SEMAPHORE_SIZE) for s in semaphores}
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)  # A fork is rid of Onward's.
         self._draws = random.getstate()  # Python seeds it anew in a fork.
         self._threads = torch.get_num_threads()  # LLVM's and Intel's OpenMP forget it there.
 
@@ -85,6 +92,8 @@ class Inheritance:
                 os.lseek(number, offset, os.SEEK_SET)
         for address, value in self._locks.items():
             ctypes.memmove(address, value, _SEMAPHORE_SIZE)
+        if self._on_sigterm is not None:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
         random.setstate(self._draws)
         if self.may_have_pool or self._threads == 1 or self._threads != torch.get_num_threads():
             torch.set_num_threads(self._threads)
@@ -120,7 +129,9 @@ def become_early_template(supervisor: Connection) -> None:
     IMPORTS.files()  # A fork would copy a page for each module that it looks at.
     gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
     Inheritance.may_have_pool = has_library_threads([str(os.getpid())])
-    inheritance, handler = Inheritance(), signal.getsignal(signal.SIGCHLD)
+    shared = Holdings.now().mappings
+    Inheritance.left_alone = shared if has_child() else frozenset()
+    inheritance, handler = Inheritance(shared), signal.getsignal(signal.SIGCHLD)
     # Late templates become its children, and so stay among the supervisor's descendants.
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with contextlib.suppress(EOFError, OSError):

@@ -56,9 +56,16 @@ def open_files() -> list[tuple[int, str]]:
     return files
 
 
-def _is_semaphore(mapping: Mapping) -> bool:
+def is_semaphore(mapping: Mapping) -> bool:
     """Tell whether it is a lock of `multiprocessing`'s, which no stranger can open."""
     return mapping.file.startswith("/dev/shm/sem.") and mapping.file.endswith("(deleted)")
+
+
+def has_child() -> bool:
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
 
 
 def threads() -> list[str]:
@@ -117,8 +124,7 @@ def obstacle_by_trial() -> str | None:
 
 def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
     """Name something that the set-up has made, and that each attempt needs one of its own of."""
-    with contextlib.suppress(ChildProcessError):
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if has_child():
         return "starts a child process"
     if any(signal.getitimer(timer)[0] for timer in _TIMERS):
         return "sets a timer"
@@ -135,7 +141,7 @@ def obstacle_in_set_up(before: Holdings, now: Holdings) -> str | None:
         if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
             return f"opens {name} for writing"
     for mapping in sorted(now.mappings - before.mappings):
-        if not _is_semaphore(mapping):
+        if not is_semaphore(mapping):
             return f"maps {mapping.file} as shared memory"
     if any(type(each) is psutil.Process and each.pid == os.getpid() for each in gc.get_objects()):
         return "keeps a psutil.Process of itself"

@@ -175,7 +175,7 @@ class LateTemplates(SetUp):
             return
         self._has_template, self._is_hindered = True, False
         status = supervisor.status.copy()
-        inheritance = fork.Inheritance(now.mappings - before.mappings)
+        inheritance = fork.Inheritance(now.mappings)
         let_go = core.state.forget_files if core else lambda: None
         ours, its = Pipe()
         with ours, its, contextlib.suppress(BlockingIOError, MemoryError):  # no room for a process
