@@ -135,6 +135,8 @@ class Event:
     UNSEEN_TRAINING: Final = "unseen_training"
     KEPT: Final = "kept"
     NOT_KEPT: Final = "not_kept"
+    SCRIPT_PATHS: Final = "script_paths"
+    SCRIPT_FILES_LOST: Final = "script_files_lost"
     INEXACT_DATA: Final = "inexact_data"
 
     # Decisions: they change the result, so a restart replays each at its step.
@@ -512,6 +514,7 @@ class NodeKey:
     REQUIRES_GRAD: Final = "requires_grad"
     ITEMS: Final = "items"
     HEX: Final = "hex"
+    ONLY_WHOLE: Final = "only_whole"  # of an object that is not to be built without some member
 
 
 class NodeKind:
@@ -541,6 +544,7 @@ class NodeKind:
     # Only under `Tree.SCRIPT`.
     KNOWN: Final = "known"  # an object that the script had built when the loop began, by its path
     VIEW: Final = "view"  # of such a tensor
+    MAPPED: Final = "mapped"  # an array in a file, by its place there
     OBJECT: Final = "object"
     NAME: Final = "name"  # of a module, a class or a function
     METHOD: Final = "method"

@@ -11,7 +11,7 @@ from onward.errors import describe
 from onward.format import EditKey, Event, NodeKey, NodeKind
 from onward.loop.attempt import Attempt
 from onward.state.encode import Node
-from onward.state.encode_changes import LARGE_DATA
+from onward.state.encode_changes import LARGE_DATA, LARGE_FILE
 
 _MOST_LISTED = 100
 # In a path, torch's own table between a module and its child or weight.
@@ -25,6 +25,7 @@ _REMEDIES = {
     "an iterator of a plain DataLoader": "Make the loader with run.loader.",
     "zip with the loader after another member": "Put the loader first, or use enumerate.",
     LARGE_DATA: "If it is more than a cache, pass it to run.track.",
+    LARGE_FILE: "If the loop also reads it, pass it to run.track.",
 }
 
 
@@ -37,9 +38,11 @@ class ScriptMessages:
         self._kept: dict[str, None] = {}
         self._graph_hooks: list[RemovableHandle] = []
 
-    def not_saved(self, path: str, what: str, is_within_epoch: bool) -> None:
+    def not_saved(self, path: str, what: str, is_within_epoch: bool, is_data: bool = False) -> None:
         """Name something that cannot be stored, with the remedy for its kind."""
         remedy = _REMEDIES.get(what, "Keep its state in plain variables, or in run.state.")
+        if is_data and what not in _REMEDIES:
+            remedy = f"If the data set makes it whenever it has none, that does no harm. {remedy}"
         if is_within_epoch:
             remedy = f"{remedy.removesuffix('.')}, or use --resume-at epoch."
         self._name(path, what, remedy)
@@ -103,6 +106,11 @@ class ScriptMessages:
             others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
             name = _readable(paths[0])
             self._attempt.say(f"the script has changed, so the saved {name}{others} is left out")
+
+    def unmapped(self, files: list[str]) -> None:
+        """Name the files that the saved state had mapped, and that are no longer whole."""
+        for file in dict.fromkeys(files):
+            self._attempt.say(f"{file} is gone or has shrunk, so a memmap of it is not restored")
 
 
 def _readable(path: str) -> str:

@@ -19,6 +19,7 @@ from onward.introspect.iterators import Chain, Counts, is_supported
 from onward.introspect.variables import Site, Variables
 from onward.loop.attempt import Attempt
 from onward.loop.position import Position
+from onward.loop.script_files import check_files
 from onward.loop.script_messages import ScriptMessages
 from onward.state.changes import Baseline, Copies, is_same_value
 from onward.state.decode import Decoder
@@ -116,6 +117,8 @@ class ScriptState:
             variables.code_digest() if self._variables else 0,
         )
         self._given = zlib.crc32(repr(given).encode(errors="replace"))
+        if number == 0 and self._baseline:
+            check_files(self._attempt, self._initial, self._baseline, self._given)
 
     def begin_epoch(self) -> None:
         self.recall(Moment.TOP_OF_EPOCH)
@@ -263,9 +266,8 @@ class ScriptState:
             if is_made_again or is_twice:
                 continue
             is_within_epoch = path in now.lost or any(_is_within(path, name) for name in remade)
-            self._messages.not_saved(
-                path, what, is_within_epoch and bool(self._attempt.position.within)
-            )
+            is_within_epoch &= bool(self._attempt.position.within)
+            self._messages.not_saved(path, what, is_within_epoch, path.startswith(tuple(self.data)))
 
     # Restoring
 
@@ -343,6 +345,7 @@ class ScriptState:
                 now = self._first_values(node[ScriptKey.MARKS][Moment.NOW], node[ScriptKey.EDITS])
                 self._messages.overruled(node[ScriptKey.FIRST_VALUES], now)
             self._messages.left_out(changes.missing)
+            self._messages.unmapped(changes.unmapped)
         self._saved = self.recalled_step = None
         self._is_rewinding = False
 

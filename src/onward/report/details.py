@@ -387,7 +387,7 @@ def _classify(entry: Entry) -> tuple[str, str] | None:
             return "not saved", fact("cause", "")
         case Event.NOT_KEPT:
             return "not saved", f"{fact('name')} ({fact('cause')}). {fact('remedy')}"
-        case Event.INEXACT_DATA:
+        case Event.INEXACT_DATA | Event.SCRIPT_FILES_LOST:
             return "not saved", fact("cause", "")
         case Event.SAVE_FAILED:
             return "failed save", fact("cause", "")

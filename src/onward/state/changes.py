@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from onward.introspect.iterators import is_iterator
-from onward.state import members
+from onward.state import mapped, members
 from onward.state.encode import SCALARS
 from onward.state.members import Kind, kind_of
 from onward.tensors.modules import unwrap
@@ -81,6 +81,8 @@ class Baseline:
         self.by_path: dict[str, Entry] = {}
         self.by_storage: dict[int, Entry] = {}
         self.iterators: list[Entry] = []
+        self.mapped: list[Entry] = []  # arrays that are too large to be read from their files
+        self.made_at = time.time()
         self._ignored, self._without = ignored, without or {}
         self._objects: list[Entry] = []
         self._empty: list[Entry] = []  # Most are a module's tables of hooks, and stay empty.
@@ -225,6 +227,8 @@ class Baseline:
             entry.digest = members.digest(entry.value) if size <= _HUGE else None
             entry.outline = members.outline(entry.value) if size > _LARGE else None
             self._arrays.append(entry)
+        elif mapped.place_of(entry.value):
+            self.mapped.append(entry)
 
     def _enter_object(self, entry: Entry, is_watched: bool) -> list[tuple[str, Any]]:
         value, path = entry.value, entry.path

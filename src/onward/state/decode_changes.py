@@ -14,7 +14,7 @@ import torch
 
 from onward.format import EditKey, NodeKey, NodeKind
 from onward.introspect.iterators import Chain, is_iterator
-from onward.state import members
+from onward.state import mapped, members
 from onward.state.changes import Baseline, Entry, differing
 from onward.state.decode import Decoder, copy_generator
 from onward.state.encode import MAPPINGS, Node
@@ -41,6 +41,7 @@ class ChangeDecoder(Decoder):
         """What an `earlier` decoder of the same file has built is filled again, not made anew."""
         vars(self).update(vars(decoder))  # The two share what they have built.
         self.missing: list[str] = []  # the paths of changed objects that the script no longer has
+        self.unmapped: list[str] = []  # the files of mapped arrays that are gone or too short
         self._baseline = baseline
         self._live: dict[int, Any] = {}  # by node: what now stands in its place
         self._earlier: dict[int, Any] = earlier._earlier | earlier._built if earlier else {}
@@ -51,7 +52,7 @@ class ChangeDecoder(Decoder):
     def again(self) -> "ChangeDecoder":
         """Return a decoder that reads the file once more, into the same objects."""
         decoder = ChangeDecoder(self, self._baseline, earlier=self)
-        decoder._built, decoder.missing = {}, self.missing
+        decoder._built, decoder.missing, decoder.unmapped = {}, self.missing, self.unmapped
         return decoder
 
     def pair(self, node: Node, live: Any, may_fill: bool = True) -> None:
@@ -239,18 +240,32 @@ class ChangeDecoder(Decoder):
             return ABSENT
         return view.requires_grad_(node[NodeKey.REQUIRES_GRAD])
 
+    def _mapped(self, node: Node) -> Any:
+        place, dtype = node[NodeKey.VALUE], self.decode(node[NodeKey.DTYPE])
+        values = self.decode(node[NodeKey.ITEMS])
+        try:
+            array = mapped.map_again(place, dtype, node[NodeKey.SHAPE])
+        except (OSError, ValueError):
+            self.unmapped.append(place[0])
+            return ABSENT if values is None else values
+        if values is not None and array.tobytes() != values.tobytes():
+            array[...] = values
+        return array
+
     def _target(self, node: Node, otherwise: Any) -> Any:
         return self._live.get(id(node), self._earlier.get(id(node), otherwise))
 
     def _object(self, node: Node) -> Any:
         value = self._target(node, ABSENT)
-        if value is ABSENT:
+        if is_new := value is ABSENT:
             kind = self.decode(node[NodeKey.CLASS])
             if not isinstance(kind, type) or members.kind_of_type(kind) is not Kind.OBJECT:
                 return ABSENT
             value = members.new_instance(kind)
         self._built[id(node)] = value  # Known before it is filled, as it may contain itself.
         wanted = self._decode_pairs(node[NodeKey.VALUE])
+        if is_new and node.get(NodeKey.ONLY_WHOLE) and len(wanted) < len(node[NodeKey.VALUE]):
+            return ABSENT
         present = members.attributes_of(value)
         # What was not stored stays as it is, if the object has it.
         kept = {name: present[name] for name, _ in node[NodeKey.VALUE] if name in present}
@@ -270,6 +285,7 @@ _BUILDERS = {
     NodeKind.METHOD: ChangeDecoder._method,
     NodeKind.ITERATOR: ChangeDecoder._items_left,
     NodeKind.VIEW: ChangeDecoder._view,
+    NodeKind.MAPPED: ChangeDecoder._mapped,
     NodeKind.OBJECT: ChangeDecoder._object,
 }
 

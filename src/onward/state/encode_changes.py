@@ -8,6 +8,7 @@ import types
 import weakref
 from typing import Any
 
+import numpy
 import torch
 from torch.nn.utils import parametrize
 
@@ -15,7 +16,7 @@ from onward.errors import CheckpointError
 from onward.format import EditKey, NodeKey, NodeKind
 from onward.introspect.frames import is_own_file
 from onward.introspect.iterators import Chain, is_iterator, remaining_items
-from onward.state import members
+from onward.state import mapped, members
 from onward.state.changes import Baseline, Copies, Entry, differing, is_same, join
 from onward.state.encode import MAPPINGS, SCALARS, SEQUENCES, Encoder, Node
 from onward.state.members import Kind, kind_of
@@ -51,6 +52,8 @@ class ChangeEncoder(Encoder):
         for entry in self._baseline.iterators:
             if counts := self._counts(entry.value, entry.path, is_replayed=False):
                 edits.append({EditKey.PATH: entry.path, EditKey.COUNTS: counts})
+        for entry in self._baseline.mapped:
+            self._note_writes(entry.value, entry.path)
         return [edit for edit in edits if edit]
 
     def edits_back_to(self, copies: Copies) -> list[Node]:
@@ -137,6 +140,8 @@ class ChangeEncoder(Encoder):
         self._note_graph(value, path)
         if isinstance(value, torch.Tensor) and (view := self._view(value)):
             return view
+        if node := self._mapped(value, path):
+            return node
         if isinstance(value, type | types.ModuleType | types.FunctionType):
             return self._name(value) or self._unnamed_code(value, path)
         if isinstance(value, types.MethodType):
@@ -155,6 +160,26 @@ class ChangeEncoder(Encoder):
             with contextlib.suppress(RuntimeError):
                 if value.grad_fn is not None:
                     self.graphs[path] = value.grad_fn
+
+    def _mapped(self, array: Any, path: str) -> Node:
+        """Describe a mapped array that is large, or that the script may go on writing through."""
+        if not (place := mapped.place_of(array)):
+            return None
+        if is_large := mapped.is_large(array):
+            self._note_writes(array, path)
+        elif isinstance(array.base, numpy.ndarray) or not array.flags.writeable:
+            return None
+        return {
+            NodeKey.KIND: NodeKind.MAPPED,
+            NodeKey.VALUE: list(place),
+            NodeKey.DTYPE: self.encode(array.dtype, path),
+            NodeKey.SHAPE: list(array.shape),
+            NodeKey.ITEMS: None if is_large else self._describe_data(array, path),
+        }
+
+    def _note_writes(self, array: object, path: str) -> None:
+        if mapped.is_written_since(array, self._baseline.made_at):
+            self.lost[path] = LARGE_FILE
 
     def _is_stored(self, value: object) -> bool:
         return id(value) in self._baseline.by_id or id(value) in self._seen
@@ -178,12 +203,27 @@ class ChangeEncoder(Encoder):
         found, items = members.attributes_of(value), members.items_of(value)
         if isinstance(value, collections.defaultdict):
             found[DEFAULT_FACTORY] = value.default_factory
-        return {
+        lost = len(self.lost)
+        node = {
             NodeKey.KIND: NodeKind.OBJECT,
             NodeKey.CLASS: self._class_of(value, path),
             NodeKey.VALUE: self._attributes(found, path),
             NodeKey.ITEMS: None if items is None else self._describe_data(items, path),
         }
+        if isinstance(value, _TORCH_OBJECTS):
+            return node
+        kind, inner = type(value), list(self.lost)[lost:] if len(self.lost) > lost else []
+        if inner and not members.is_own_module(kind.__module__) and _lacks_member(node):
+            node[NodeKey.ONLY_WHOLE] = True
+            for name in inner:  # The user knows the object, and not its parts.
+                del self.lost[name]
+            self.lost[path] = f"a {kind.__module__}.{kind.__qualname__}"
+        # A data set that lacks its reader makes another. It would not mend a hollow one.
+        if path.startswith(self._data):
+            node[NodeKey.ONLY_WHOLE] = True
+            if not inner and _lacks_member(node):
+                self.lost[path] = "an object that holds a file or a connection"
+        return node
 
     def _view(self, tensor: torch.Tensor) -> Node:
         """Describe a tensor that shares its memory with one of the baseline, and so needs none."""
@@ -250,7 +290,14 @@ class ChangeEncoder(Encoder):
 
 
 LARGE_DATA = "a large part of a data set"
+LARGE_FILE = "a large memmap that the loop writes to"
 _TORCH_OBJECTS = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.CellType)
+
+
+def _lacks_member(node: Node) -> bool:
+    """Tell whether an attribute of an object is not stored."""
+    kinds = (inner.get(NodeKey.KIND) for _, inner in node[NodeKey.VALUE] if isinstance(inner, dict))
+    return NodeKind.NOT_STORED in kinds
 
 
 def find_by_name(parts: list[str]) -> Any:

@@ -18,6 +18,7 @@ import xxhash
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from onward.introspect.frames import is_own_file
+from onward.state import mapped
 from onward.state.encode import SCALARS, TEXTS, attributes
 from onward.tensors.modules import unwrap
 from onward.tensors.seeds import GENERATORS
@@ -222,8 +223,8 @@ def size_of(array: Any) -> int:
         is_real = not array.is_meta and not torch.nn.parameter.is_lazy(array)
         return array.nbytes if is_plain and is_dense and is_real else -1
     if isinstance(array, numpy.ndarray):
-        is_memory = array.flags.writeable and not isinstance(array, numpy.memmap)
-        return array.nbytes if is_memory else -1
+        is_large_file = isinstance(array, numpy.memmap) and mapped.is_large(array)
+        return array.nbytes if array.flags.writeable and not is_large_file else -1
     return len(array) if isinstance(array, bytearray) else 0
 
 

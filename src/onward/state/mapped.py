@@ -1,0 +1,46 @@
+"""Arrays that NumPy maps from files. A snapshot holds their place, and never reads a large one."""
+
+import contextlib
+import mmap
+import os
+from typing import Any
+
+import numpy
+
+_LARGEST_COPIED = 16 << 20  # bytes; up to this size, a snapshot also holds the values
+
+Place = tuple[str, int, bool]  # the file, the offset in it, and whether it is mapped for writing
+
+
+def place_of(array: object) -> Place | None:
+    """Tell where an array's values lie, if it is one stretch of a mapped file."""
+    if not isinstance(array, numpy.ndarray):
+        return None
+    whole: Any = array
+    while isinstance(whole.base, numpy.ndarray):
+        whole = whole.base
+    is_mapped = isinstance(whole, numpy.memmap) and isinstance(whole.base, mmap.mmap)
+    # In mode `c`, what is written stays in memory.
+    if not (is_mapped and whole.filename and whole.mode != "c" and array.flags.c_contiguous):
+        return None
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    return os.fspath(whole.filename), offset, array.flags.writeable
+
+
+def is_large(array: Any) -> bool:
+    return bool(array.nbytes > _LARGEST_COPIED)
+
+
+def is_written_since(array: object, moment: float) -> bool:
+    """Tell whether this is such an array, and has been written to since a reading of the clock."""
+    with contextlib.suppress(OSError):
+        file, _, is_writable = place_of(array) or ("", 0, False)
+        return is_writable and os.stat(file).st_mtime > moment
+    return False
+
+
+def map_again(place: Place, dtype: Any, shape: list[int]) -> Any:
+    """Map the array that `place_of` has told of. Raises if its file is gone or too short."""
+    file, offset, is_writable = place
+    array = numpy.memmap(file, dtype, "r", offset, tuple(shape))  # Mode `r+` would lengthen it.
+    return numpy.memmap(file, dtype, "r+", offset, array.shape) if is_writable else array
