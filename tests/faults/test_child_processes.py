@@ -8,8 +8,9 @@ from tests.faults.test_restart_points import launch, weights
 
 def test_a_script_ends_its_children_and_its_iterators_without_ending_the_run(lab):
     body = """
-        import multiprocessing
+        import library, multiprocessing
         start()
+        unclosed = library.Pool()
 
         def end_a_child():
             is_up = multiprocessing.Event()
@@ -30,8 +31,11 @@ def test_a_script_ends_its_children_and_its_iterators_without_ending_the_run(lab
         held = [iter(run.loader(range(8), 2, num_workers=1, training=t)) for t in (True, False)]
         list(map(next, held))
     """
+    lab.write("library.py", "import os\nclass Pool:\n def __del__(self): os.write(1, b'closed')")
+
     output = launch(lab, body).finish()
 
+    assert "closed" in output
     assert output.count(f"ended with {-signal.SIGTERM}") == output.count("ended with") >= 2
     assert "stopping" not in output and "Traceback" not in output
 
@@ -91,3 +95,18 @@ def test_a_lock_from_before_the_start_is_free_again_after_a_kill(lab):
         launch(lab, body, "--restart", restart, "--dir", restart).finish()
 
         assert [e["kind"] for e in events(lab.folder / restart, "failure")] == ["killed"] * 2
+
+
+def test_a_stop_waits_only_so_long_for_what_the_script_ends_after_its_loop(lab):
+    body = """
+        import atexit, multiprocessing
+        start()
+        atexit.register(print, "cleaned up")
+        multiprocessing.Process(target=signal.pause).start()
+        threading.Thread(target=threading.Event().wait, name="writer").start()
+        build()
+        train({3: lambda: os.kill(os.getpid(), signal.SIGTERM)})
+    """
+    output = launch(lab, body, "--grace", "0.5s", "--hang-timeout", "1h").finish(75)
+
+    assert "the script's writer goes on" in output and output.count("cleaned up") == 1

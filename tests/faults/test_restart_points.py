@@ -363,3 +363,16 @@ def test_a_template_gives_way_when_the_run_needs_its_memory(control_group, lab):
 
     assert "restart at step 3: exit code 3" in output and "with 2 restarts" in output
     assert passed(lab).count("start") == 2
+
+
+def test_a_folder_that_is_in_the_way_of_a_resume_is_explained(lab):
+    body = """
+        start()
+        build()
+        for epoch in run.epochs(1):
+            os.mkdir("epoch")
+            for index in run.steps(9):
+                if index == 3 and once("killed"):
+                    kill()
+    """
+    assert "exist_ok=True" in launch(lab, body, "--max-restarts", "1").finish(1)

@@ -28,6 +28,7 @@ def main() -> None:
     assert supervisor
     supervisor.booted = True
     # These come first, so that they run after the script's own.
+    atexit.register(_free_script_first)
     atexit.register(_free_for_leak_check, supervisor)
     atexit.register(_write_out_if_forked, supervisor)
     del sys.argv[0]
@@ -45,6 +46,15 @@ def main() -> None:
 def _write_out_if_forked(supervisor: SupervisorConnection) -> None:
     if (supervisor.core or supervisor.is_fork) and supervisor.is_this_process:
         write_out_open_files()
+
+
+def _free_script_first() -> None:
+    """Have the script's objects freed while the modules that their `__del__` uses are whole.
+
+    A template's frozen objects are never collected. So Python frees them only as it empties the
+    modules, from the last in `sys.modules` to the first.
+    """
+    sys.modules["__main__"] = sys.modules.pop("__main__")
 
 
 def _free_for_leak_check(supervisor: SupervisorConnection) -> None:

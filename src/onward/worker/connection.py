@@ -26,6 +26,7 @@ from onward.protocol.messages import (
 )
 from onward.protocol.status import Phase, WorkerStatus
 from onward.worker.crash import explain
+from onward.worker.lingering import limit_wait_at_exit
 from onward.worker.trials import Outcome, Trial, outcome_of
 
 if TYPE_CHECKING:
@@ -112,6 +113,8 @@ class SupervisorConnection:
                 self.crash(ended_by)
             core.close()
             core.attempt.group.close()
+            if isinstance(ended_by, SystemExit) and isinstance(ended_by.code, int):
+                limit_wait_at_exit(core.attempt.settings.grace, ended_by.code)
             if ended_by:  # even if the script has caught the exit
                 raise ended_by
 

@@ -48,6 +48,10 @@ _RESUMING = """\
 The script was on its way back to the saved position, where finished passes yield nothing and
 what Onward has not saved stays unset. Keep what the code after a pass needs in run.state."""
 
+_RUNS_AGAIN = """\
+On its way back to the saved position, the script runs its set-up and the top of the interrupted
+epoch again. Let them accept what is there already, as with os.makedirs(path, exist_ok=True)."""
+
 
 def explain(error: BaseException, training: bool, resuming: bool) -> Crash:
     """Describe an exception for the supervisor: its cause, its report, and what may cure it."""
@@ -155,6 +159,8 @@ def _hint(error: BaseException, training: bool, resuming: bool) -> str | None:
         return _NOT_REPEATABLE
     if resuming and isinstance(error, NameError | ZeroDivisionError | StopIteration):
         return _RESUMING
+    if resuming and isinstance(error, FileExistsError):
+        return _RUNS_AGAIN
     if not training:
         return None
     from onward.worker.frameworks import frameworks
