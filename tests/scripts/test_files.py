@@ -20,15 +20,21 @@ LAZY = """
 
     class Lazy(torch.utils.data.Dataset):
         def __init__(self):
-            self.source, self.scale = None, 1
+            self.source, self.shard, self.shards, self.scale, self.reads = None, -1, {{}}, 1, 0
+
+        def open(self, shard):
+            self.source = {source}
+            self.shards[shard] = {source}
 
         def __len__(self):
             return 16
 
         def __getitem__(self, index):
-            if self.source is None:
-                self.source = {source}
-            row = self.source[index] * self.scale
+            if index // 12 != self.shard:
+                self.open(index // 12)
+                self.shard = index // 12
+            self.reads += 1
+            row = self.source[index] * self.scale + self.reads / 100
             return row[:4], row[4:]
 
     lazy = run.loader(Lazy(), 4, shuffle=True)
@@ -43,13 +49,20 @@ LAZY = """
 @pytest.mark.parametrize("source", ['h5py.File("rows.h5")["rows"]', "Reader()"])
 def test_a_data_set_opens_its_handle_again(scripts, source):
     pytest.importorskip("h5py")
-    body = LAZY.format(source=source)
 
-    calm, killed = scripts.run(body), scripts.run(body, kills=(2, 7))
+    scripts.assert_exact(LAZY.format(source=source))
 
-    assert killed.report == calm.report and "skipped" not in killed.output
-    [warning] = calm.warnings
-    assert "dataset.source" in warning and "does no harm" in warning
+
+def test_a_handle_that_the_loop_gives_to_a_data_set_is_named_and_never_hollow(scripts):
+    pytest.importorskip("h5py")
+    body = LAZY.format(source="rows").replace(
+        "lazy.dataset.scale += 1", 'lazy.dataset.extra = h5py.File("rows.h5")["rows"]'
+    )
+    body = body.replace("step(batch)", 'step(batch, len(getattr(lazy.dataset, "extra", rows)))')
+
+    killed = scripts.run(body, kills=[6])
+
+    assert "dataset.extra (a h5py._hl.dataset.Dataset) is not saved" in killed.warnings[0]
 
 
 def test_a_memmap_that_the_loop_writes_to_is_put_back(scripts):

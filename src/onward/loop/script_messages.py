@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from onward.errors import describe
 from onward.format import EditKey, Event, NodeKey, NodeKind
 from onward.loop.attempt import Attempt
+from onward.state.elsewhere import ENVIRONMENTS, FULL_QUEUE, MANAGED
 from onward.state.encode import Node
 from onward.state.encode_changes import LARGE_DATA, LARGE_FILE
 
@@ -25,6 +26,12 @@ _REMEDIES = {
     "an iterator of a plain DataLoader": "Make the loader with run.loader.",
     "zip with the loader after another member": "Put the loader first, or use enumerate.",
     LARGE_DATA: "If it is more than a cache, pass it to run.track.",
+    FULL_QUEUE: "If it holds batches, read them with run.loader and num_workers.",
+    MANAGED: "If the loop changes it, use a plain container, or multiprocessing.Value.",
+    ENVIRONMENTS: (
+        "Use SyncVectorEnv and run.track; or reset them with a seed at the top of each epoch, and "
+        "run with --resume-at epoch."
+    ),
     LARGE_FILE: "If the loop also reads it, pass it to run.track.",
 }
 
@@ -38,11 +45,9 @@ class ScriptMessages:
         self._kept: dict[str, None] = {}
         self._graph_hooks: list[RemovableHandle] = []
 
-    def not_saved(self, path: str, what: str, is_within_epoch: bool, is_data: bool = False) -> None:
+    def not_saved(self, path: str, what: str, is_within_epoch: bool) -> None:
         """Name something that cannot be stored, with the remedy for its kind."""
         remedy = _REMEDIES.get(what, "Keep its state in plain variables, or in run.state.")
-        if is_data and what not in _REMEDIES:
-            remedy = f"If the data set makes it whenever it has none, that does no harm. {remedy}"
         if is_within_epoch:
             remedy = f"{remedy.removesuffix('.')}, or use --resume-at epoch."
         self._name(path, what, remedy)

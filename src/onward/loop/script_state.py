@@ -21,9 +21,10 @@ from onward.loop.attempt import Attempt
 from onward.loop.position import Position
 from onward.loop.script_files import check_files
 from onward.loop.script_messages import ScriptMessages
-from onward.state.changes import Baseline, Copies, is_same_value
+from onward.state.changes import Baseline, Copies, is_same_value, is_within
 from onward.state.decode import Decoder
 from onward.state.decode_changes import ABSENT, ChangeDecoder
+from onward.state.elsewhere import ENVIRONMENTS, FULL_QUEUE
 from onward.state.encode import Encoder, Node
 from onward.state.encode_changes import ChangeEncoder
 from onward.state.members import Kind, kind_of
@@ -194,6 +195,7 @@ class ScriptState:
         edits = changes.edits()
         remade = [name for name, value in now.values.items() if self._remade.get(name) == id(value)]
         self._name_the_lost(changes.lost, now, remade)
+        self._name_what_is_elsewhere(self._baseline)
         self._messages.watch_graphs(changes.graphs)
         self._messages.list_kept(encoded[Moment.NOW][ScriptKey.VALUES], edits)
         for moment, mark in self._marks.items() if position.within or position.cut else ():
@@ -261,13 +263,26 @@ class ScriptState:
         # What the top of the epoch makes is made again, but an iterator would start over.
         again = [name for name in remade if kind_of(now.values[name]) is not Kind.ITERATOR]
         for path, what in {**lost, **now.lost}.items():
-            is_made_again = any(_is_within(path.removeprefix("the class of "), n) for n in again)
+            is_made_again = any(is_within(path.removeprefix("the class of "), n) for n in again)
             is_twice = path in now.lost and what in lost.values()
             if is_made_again or is_twice:
                 continue
-            is_within_epoch = path in now.lost or any(_is_within(path, name) for name in remade)
-            is_within_epoch &= bool(self._attempt.position.within)
-            self._messages.not_saved(path, what, is_within_epoch, path.startswith(tuple(self.data)))
+            is_within_epoch = path in now.lost or any(is_within(path, name) for name in remade)
+            self._messages.not_saved(
+                path, what, is_within_epoch and bool(self._attempt.position.within)
+            )
+
+    def _name_what_is_elsewhere(self, baseline: Baseline) -> None:
+        """Name state in other threads and processes. In a data set, that is taken for a cache."""
+        for entry, what in baseline.elsewhere.items():
+            if what == FULL_QUEUE:  # One that the script hands work to, such as saves, seldom is.
+                is_state = entry.value.full()
+            elif what == ENVIRONMENTS:  # There, the top of an epoch can reset them.
+                is_state = self._attempt.settings.resume_at != "epoch"
+            else:
+                is_state = not entry.path.startswith(tuple(self.data))
+            if is_state:
+                self._messages.not_saved(entry.path, what, is_within_epoch=False)
 
     # Restoring
 
@@ -285,7 +300,7 @@ class ScriptState:
         changes = ChangeDecoder(decoder, self._baseline, earlier)
         if self._is_rewinding and self.only_tracked:
             names, edits = self._tracked.objects, node[ScriptKey.EDITS]
-            edits = [e for e in edits if any(_is_within(e[EditKey.PATH], name) for name in names)]
+            edits = [e for e in edits if any(is_within(e[EditKey.PATH], name) for name in names)]
             changes.apply(edits, undo_others=False)
             return
         self._saved = node, changes
@@ -317,7 +332,7 @@ class ScriptState:
             for name, first in self._initial.items()
             if name not in node[ScriptKey.MARKS][Moment.NOW][ScriptKey.VALUES]
             and id(present.get(name)) not in tracked
-            and any(_is_within(path, name) for path in paths)
+            and any(is_within(path, name) for path in paths)
         }
 
     def recall(self, moment: str) -> None:
@@ -435,7 +450,3 @@ def _is_setting(value: object) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(kind_of(item) is Kind.VALUE for item in value)
     return kind_of(value) is Kind.VALUE
-
-
-def _is_within(path: str, name: str) -> bool:
-    return path == name or (path.startswith(name) and path[len(name)] in "./[")

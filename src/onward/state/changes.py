@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from onward.introspect.iterators import is_iterator
-from onward.state import mapped, members
+from onward.state import elsewhere, mapped, members
 from onward.state.encode import SCALARS
 from onward.state.members import Kind, kind_of
 from onward.tensors.modules import unwrap
@@ -82,11 +82,13 @@ class Baseline:
         self.by_storage: dict[int, Entry] = {}
         self.iterators: list[Entry] = []
         self.mapped: list[Entry] = []  # arrays that are too large to be read from their files
+        self.elsewhere: dict[Entry, str] = {}  # what each is; see `held_elsewhere`
         self.made_at = time.time()
         self._ignored, self._without = ignored, without or {}
         self._objects: list[Entry] = []
         self._empty: list[Entry] = []  # Most are a module's tables of hooks, and stay empty.
         self._arrays: list[Entry] = []
+        self._classes: dict[tuple[str, ...], frozenset[type]] = {}
         self._read_large_at = 0.0
         for is_watched, group in ((False, stored or {}), (True, roots)):
             for path, root in group.items():
@@ -139,6 +141,14 @@ class Baseline:
             if not is_same(attributes, self.attributes_of(entry))
             or (items is not None and not is_same(items, self.items_of(entry)))
         }
+
+    def own_classes(self, roots: tuple[str, ...]) -> frozenset[type]:
+        """Return the script's classes of the objects under these paths, with their bases."""
+        if roots not in self._classes:
+            kinds = {entry.type for entry in self._objects if entry.path.startswith(roots)}
+            bases = {base for kind in kinds for base in kind.__mro__}
+            self._classes[roots] = frozenset(filter(members.is_looked_into, bases))
+        return self._classes[roots]
 
     def attributes_of(self, entry: Entry) -> dict[str, Any]:
         """Return the attributes that are watched, as they are now."""
@@ -211,6 +221,10 @@ class Baseline:
         is_wrapper = isinstance(value, torch.nn.Module) and unwrap(value) is not value
         if id(value) in self._ignored:
             return []
+        if (memory := elsewhere.shared_bytes(value)) is not None:
+            return [(f"{path}.value", memory)]
+        if is_watched and (what := elsewhere.held_elsewhere(value)):
+            self.elsewhere[entry] = what
         if entry.kind is Kind.FIXED or is_wrapper:
             return [(path + name, item) for name, item in members.references_of(value).items()]
         if entry.kind is Kind.ITERATOR and is_iterator(value):
@@ -269,6 +283,11 @@ class Baseline:
 def join(path: str, attribute: str) -> str:
     """Return an attribute's path. A closure's variable is named like its cell."""
     return path if attribute == members.CELL_CONTENTS else f"{path}.{attribute}"
+
+
+def is_within(path: str, name: str) -> bool:
+    """Tell whether a path leads to the object of this name, or into it."""
+    return path == name or (path.startswith(name) and path[len(name)] in "./[")
 
 
 def _item_path(path: str, key: object, index: int) -> str:

@@ -16,8 +16,9 @@ from onward.errors import CheckpointError
 from onward.format import EditKey, NodeKey, NodeKind
 from onward.introspect.frames import is_own_file
 from onward.introspect.iterators import Chain, is_iterator, remaining_items
+from onward.introspect.reading import assigned_by_reading
 from onward.state import mapped, members
-from onward.state.changes import Baseline, Copies, Entry, differing, is_same, join
+from onward.state.changes import Baseline, Copies, Entry, differing, is_same, is_within, join
 from onward.state.encode import MAPPINGS, SCALARS, SEQUENCES, Encoder, Node
 from onward.state.members import Kind, kind_of
 from onward.tensors.trees import byte_size
@@ -97,16 +98,44 @@ class ChangeEncoder(Encoder):
             edit[EditKey.CLASS] = self._class_of(value, path)
         if entry.attributes is not None:
             names = differing(entry.attributes, now)
-            edit[EditKey.ATTRIBUTES] = self._attributes(
-                {n: now[n] for n in names if n in now}, path
-            )
+            pairs = self._attributes({n: now[n] for n in names if n in now}, path)
+            is_data = pairs and path.startswith(self._data)
+            edit[EditKey.ATTRIBUTES] = self._leave_handles(pairs, now, path) if is_data else pairs
             edit[EditKey.REMOVED_ATTRIBUTES] = [name for name in names if name not in now]
         if entry.items is not None:
             edit |= self._edit_items(entry, items)
+            if path.startswith(self._data) and path.rpartition(".")[2] in self._read_into:
+                self._excuse(path)
         # Half of a library's object is worse than none.
         is_library = entry.items is None and not members.is_own_module(entry.type.__module__)
         is_whole = len(self.lost) == lost or not is_library or isinstance(value, _TORCH_OBJECTS)
         return edit if is_whole else None
+
+    @functools.cached_property
+    def _read_into(self) -> frozenset[str]:
+        """The attributes that the data sets assign as they are read."""
+        return assigned_by_reading(self._baseline.own_classes(self._data))
+
+    def _leave_handles(self, pairs: list[Node], now: dict[str, Any], path: str) -> list[Node]:
+        """Leave it to a data set to open again what it opens as it is read, such as a shard.
+
+        What it assigns beside a handle says which one is open, and so is left to it as well.
+        """
+        handles = [
+            name
+            for name, node in pairs
+            if name in self._read_into and (self._excuse(join(path, name)) or _is_not_stored(node))
+        ]
+        marks = [n for n in now if n in self._read_into and kind_of(now[n]) is Kind.VALUE]
+        left = {name: {NodeKey.KIND: NodeKind.NOT_STORED} for name in handles + marks}
+        return [list(pair) for pair in (dict(pairs) | left).items()] if handles else pairs
+
+    def _excuse(self, path: str) -> bool:
+        """Take back the notes of what is lost within this path, and tell whether there were any."""
+        inner = [name for name in self.lost if is_within(name, path)]
+        for name in inner:
+            del self.lost[name]
+        return bool(inner)
 
     def _edit_items(self, entry: Entry, now: Any) -> Node:
         before, path = entry.items, entry.path
@@ -294,10 +323,13 @@ LARGE_FILE = "a large memmap that the loop writes to"
 _TORCH_OBJECTS = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.CellType)
 
 
+def _is_not_stored(node: Node) -> bool:
+    return isinstance(node, dict) and node.get(NodeKey.KIND) == NodeKind.NOT_STORED
+
+
 def _lacks_member(node: Node) -> bool:
     """Tell whether an attribute of an object is not stored."""
-    kinds = (inner.get(NodeKey.KIND) for _, inner in node[NodeKey.VALUE] if isinstance(inner, dict))
-    return NodeKind.NOT_STORED in kinds
+    return any(_is_not_stored(inner) for _, inner in node[NodeKey.VALUE])
 
 
 def find_by_name(parts: list[str]) -> Any:
