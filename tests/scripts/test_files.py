@@ -53,6 +53,14 @@ def test_a_data_set_opens_its_handle_again(scripts, source):
     scripts.assert_exact(LAZY.format(source=source))
 
 
+def test_so_does_one_whose_loader_is_made_in_each_epoch(scripts):
+    pytest.importorskip("h5py")
+    body = LAZY.format(source="Reader()").replace("lazy.dataset", "dataset")
+    body = body.replace("lazy = run.loader(Lazy(), 4, shuffle=True)", "dataset = Lazy()")
+
+    scripts.assert_exact(body.replace("in lazy:", "in run.loader(dataset, 4, shuffle=True):"))
+
+
 def test_a_handle_that_the_loop_gives_to_a_data_set_is_named_and_never_hollow(scripts):
     pytest.importorskip("h5py")
     body = LAZY.format(source="rows").replace(
@@ -78,6 +86,25 @@ def test_a_memmap_that_the_loop_writes_to_is_put_back(scripts):
         report(model, *(numpy.fromfile(name) for name in ["sums", "losses-0", "losses-1"]))
     """
     scripts.assert_exact(body)
+
+
+def test_a_copy_of_a_run_writes_to_its_own_memmap(scripts):
+    body = """
+        for index in run.steps(8):
+            if index == 0:
+                losses = numpy.memmap(run.dir / "losses", "d", "w+", shape=8)
+            losses[index] = step(data[:4])
+    """
+    first, second = scripts.write(body, kills=[4]), scripts.write(body)
+    first.launch()
+    before = (first.folder / "run/losses").read_bytes()
+    shutil.copytree(first.folder / "run", second.folder / "run")
+
+    second.finish()
+
+    assert (first.folder / "run/losses").read_bytes() == before
+    after = (first.finish().folder / "run/losses").read_bytes()
+    assert (second.folder / "run/losses").read_bytes() == after != before
 
 
 LARGE = """

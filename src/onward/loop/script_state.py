@@ -409,7 +409,8 @@ class ScriptState:
         roots = {**self.data, **self._initial, **(found.modules if found else {}), **prepared}
         roots |= self.roots if found else {}
         stored = {**tracked.objects, "run.state": self._values}
-        return Baseline(roots, stored=stored, ignored=ignored, without=without)
+        folder = self._attempt.folder.path
+        return Baseline(roots, stored=stored, ignored=ignored, without=without, folder=folder)
 
 
 def _leave_out_state_dict(

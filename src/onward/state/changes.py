@@ -5,18 +5,22 @@ it is enough to name each by the path that leads to it, and to store what differ
 """
 
 import collections
+import functools
 import marshal
 import operator
+import re
 import time
 import types
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
 from onward.introspect.iterators import is_iterator
+from onward.introspect.reading import assigned_by_reading
 from onward.state import elsewhere, mapped, members
 from onward.state.encode import SCALARS
 from onward.state.members import Kind, kind_of
@@ -29,6 +33,7 @@ from onward.tensors.torch_private import version_of
 _WIDE, _NARROW, _MANY, _SAMPLED = 1000, 64, 50_000, 32
 _MOST_HASHED = 100_000  # members of bulk data
 _MOST_COPIED = 5000
+_END_OF_NAME = re.compile(r"[./[]|$")  # in a path
 _ALWAYS_WALKED = (torch.nn.Parameter, torch.nn.Module, *GENERATORS)
 # An array over `_LARGE` bytes has an outline that is compared first. Where reading all of those
 # takes longer than `_QUICK` seconds, it is done in a small share of the time, and over `_HUGE`
@@ -71,11 +76,13 @@ class Baseline:
         stored: Mapping[str, object] | None = None,
         ignored: Collection[int] = (),
         without: Mapping[int, Collection[object]] | None = None,
+        folder: Path = Path(),
     ) -> None:
         """Walk the roots, in order, so that the same script gives each object the same path.
 
         The data in `stored` is saved by someone else, and only gets paths. Objects whose `id` is in
         `ignored` are not looked into, nor the attributes or keys that `without` lists for an `id`.
+        `folder` is the run's. A mapped file in there is named by its place within it.
         """
         self.by_id: dict[int, Entry] = {}
         self.by_path: dict[str, Entry] = {}
@@ -83,12 +90,12 @@ class Baseline:
         self.iterators: list[Entry] = []
         self.mapped: list[Entry] = []  # arrays that are too large to be read from their files
         self.elsewhere: dict[Entry, str] = {}  # what each is; see `held_elsewhere`
-        self.made_at = time.time()
+        self.made_at, self.folder = time.time(), folder
         self._ignored, self._without = ignored, without or {}
         self._objects: list[Entry] = []
         self._empty: list[Entry] = []  # Most are a module's tables of hooks, and stay empty.
         self._arrays: list[Entry] = []
-        self._classes: dict[tuple[str, ...], frozenset[type]] = {}
+        self._data_sets: set[str] = set()
         self._read_large_at = 0.0
         for is_watched, group in ((False, stored or {}), (True, roots)):
             for path, root in group.items():
@@ -142,13 +149,17 @@ class Baseline:
             or (items is not None and not is_same(items, self.items_of(entry)))
         }
 
-    def own_classes(self, roots: tuple[str, ...]) -> frozenset[type]:
-        """Return the script's classes of the objects under these paths, with their bases."""
-        if roots not in self._classes:
-            kinds = {entry.type for entry in self._objects if entry.path.startswith(roots)}
-            bases = {base for kind in kinds for base in kind.__mro__}
-            self._classes[roots] = frozenset(filter(members.is_looked_into, bases))
-        return self._classes[roots]
+    def is_in_data_set(self, path: str) -> bool:
+        """Tell whether a path leads to a data set of the script's own class, or into one."""
+        ends = (found.start() for found in _END_OF_NAME.finditer(path))
+        return any(path[:end] in self._data_sets for end in ends)
+
+    @functools.cached_property
+    def read_into(self) -> frozenset[str]:
+        """The attributes that those data sets, and their parts, assign as they are read."""
+        kinds = {entry.type for entry in self._objects if self.is_in_data_set(entry.path)}
+        bases = {base for kind in kinds for base in kind.__mro__}
+        return assigned_by_reading(frozenset(filter(members.is_looked_into, bases)))
 
     def attributes_of(self, entry: Entry) -> dict[str, Any]:
         """Return the attributes that are watched, as they are now."""
@@ -257,6 +268,8 @@ class Baseline:
             return []
         if is_watched:
             self._objects.append(entry)
+        if not is_plain_container and _is_data_set(entry.type) and not entry.bulk:
+            self._data_sets.add(path)
         if isinstance(value, types.ModuleType):
             path = value.__name__
         inner = [(join(path, name), item) for name, item in (entry.attributes or {}).items()]
@@ -292,6 +305,11 @@ def is_within(path: str, name: str) -> bool:
 
 def _item_path(path: str, key: object, index: int) -> str:
     return f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[#{index}]"
+
+
+def _is_data_set(kind: type) -> bool:
+    reader = next((base for base in kind.__mro__ if "__getitem__" in vars(base)), None)
+    return reader is not None and members.is_looked_into(reader)
 
 
 def _is_trained(value: object) -> bool:

@@ -244,7 +244,7 @@ class ChangeDecoder(Decoder):
         place, dtype = node[NodeKey.VALUE], self.decode(node[NodeKey.DTYPE])
         values = self.decode(node[NodeKey.ITEMS])
         try:
-            array = mapped.map_again(place, dtype, node[NodeKey.SHAPE])
+            array = mapped.map_again(self._baseline.folder, place, dtype, node[NodeKey.SHAPE])
         except (OSError, ValueError):
             self.unmapped.append(place[0])
             return ABSENT if values is None else values

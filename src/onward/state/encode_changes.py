@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import sys
 import types
 import weakref
@@ -16,7 +17,6 @@ from onward.errors import CheckpointError
 from onward.format import EditKey, NodeKey, NodeKind
 from onward.introspect.frames import is_own_file
 from onward.introspect.iterators import Chain, is_iterator, remaining_items
-from onward.introspect.reading import assigned_by_reading
 from onward.state import mapped, members
 from onward.state.changes import Baseline, Copies, Entry, differing, is_same, is_within, join
 from onward.state.encode import MAPPINGS, SCALARS, SEQUENCES, Encoder, Node
@@ -99,34 +99,31 @@ class ChangeEncoder(Encoder):
         if entry.attributes is not None:
             names = differing(entry.attributes, now)
             pairs = self._attributes({n: now[n] for n in names if n in now}, path)
-            is_data = pairs and path.startswith(self._data)
+            is_data = pairs and self._baseline.is_in_data_set(path)
             edit[EditKey.ATTRIBUTES] = self._leave_handles(pairs, now, path) if is_data else pairs
             edit[EditKey.REMOVED_ATTRIBUTES] = [name for name in names if name not in now]
         if entry.items is not None:
             edit |= self._edit_items(entry, items)
-            if path.startswith(self._data) and path.rpartition(".")[2] in self._read_into:
+            lacks_data = len(self.lost) > lost and self._baseline.is_in_data_set(path)
+            if lacks_data and path.rpartition(".")[2] in self._baseline.read_into:
                 self._excuse(path)
         # Half of a library's object is worse than none.
         is_library = entry.items is None and not members.is_own_module(entry.type.__module__)
         is_whole = len(self.lost) == lost or not is_library or isinstance(value, _TORCH_OBJECTS)
         return edit if is_whole else None
 
-    @functools.cached_property
-    def _read_into(self) -> frozenset[str]:
-        """The attributes that the data sets assign as they are read."""
-        return assigned_by_reading(self._baseline.own_classes(self._data))
-
     def _leave_handles(self, pairs: list[Node], now: dict[str, Any], path: str) -> list[Node]:
         """Leave it to a data set to open again what it opens as it is read, such as a shard.
 
         What it assigns beside a handle says which one is open, and so is left to it as well.
         """
+        read_into = self._baseline.read_into
         handles = [
             name
             for name, node in pairs
-            if name in self._read_into and (self._excuse(join(path, name)) or _is_not_stored(node))
+            if name in read_into and (self._excuse(join(path, name)) or _is_not_stored(node))
         ]
-        marks = [n for n in now if n in self._read_into and kind_of(now[n]) is Kind.VALUE]
+        marks = [n for n in now if n in read_into and kind_of(now[n]) is Kind.VALUE]
         left = {name: {NodeKey.KIND: NodeKind.NOT_STORED} for name in handles + marks}
         return [list(pair) for pair in (dict(pairs) | left).items()] if handles else pairs
 
@@ -200,7 +197,7 @@ class ChangeEncoder(Encoder):
             return None
         return {
             NodeKey.KIND: NodeKind.MAPPED,
-            NodeKey.VALUE: list(place),
+            NodeKey.VALUE: list(mapped.within(self._baseline.folder, place)),
             NodeKey.DTYPE: self.encode(array.dtype, path),
             NodeKey.SHAPE: list(array.shape),
             NodeKey.ITEMS: None if is_large else self._describe_data(array, path),
@@ -241,14 +238,14 @@ class ChangeEncoder(Encoder):
         }
         if isinstance(value, _TORCH_OBJECTS):
             return node
-        kind, inner = type(value), list(self.lost)[lost:] if len(self.lost) > lost else []
+        kind, inner = type(value), list(itertools.islice(self.lost, lost, None))
         if inner and not members.is_own_module(kind.__module__) and _lacks_member(node):
             node[NodeKey.ONLY_WHOLE] = True
             for name in inner:  # The user knows the object, and not its parts.
                 del self.lost[name]
             self.lost[path] = f"a {kind.__module__}.{kind.__qualname__}"
         # A data set that lacks its reader makes another. It would not mend a hollow one.
-        if path.startswith(self._data):
+        if self._baseline.is_in_data_set(path):
             node[NodeKey.ONLY_WHOLE] = True
             if not inner and _lacks_member(node):
                 self.lost[path] = "an object that holds a file or a connection"

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -39,8 +40,16 @@ def is_written_since(array: object, moment: float) -> bool:
     return False
 
 
-def map_again(place: Place, dtype: Any, shape: list[int]) -> Any:
-    """Map the array that `place_of` has told of. Raises if its file is gone or too short."""
+def within(folder: Path, place: Place) -> Place:
+    """Make the name of a file in the run's folder relative, so that no fork writes to it."""
     file, offset, is_writable = place
+    real, root = Path(file).resolve(), folder.resolve()
+    return str(real.relative_to(root) if real.is_relative_to(root) else file), offset, is_writable
+
+
+def map_again(folder: Path, place: Place, dtype: Any, shape: list[int]) -> Any:
+    """Map the array that `place_of` has told of. Raises if its file is gone or too short."""
+    name, offset, is_writable = place
+    file = folder / name
     array = numpy.memmap(file, dtype, "r", offset, tuple(shape))  # Mode `r+` would lengthen it.
     return numpy.memmap(file, dtype, "r+", offset, array.shape) if is_writable else array
