@@ -9,13 +9,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: install
 	$(BIN)/onward demo
 
-# Many tests only wait, for a process or for a timeout, so there are more workers than cores.
 test: install
-	$(BIN)/pytest -n 3 --dist worksteal -q -m "not slow and not system"
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow and not system"
 
 test-slow: install
 	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not system"
 
+# Many of these only wait, for Slurm or for a timeout, so there is a worker more than cores.
 test-system: install $(VENV)/open3d
 	$(BIN)/pytest -n 3 --dist loadfile -q -m system
 

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.faults.harness import events
 from tests.faults.test_restart_points import launch, weights
 
@@ -40,6 +42,7 @@ def test_a_script_ends_its_children_and_its_iterators_without_ending_the_run(lab
     assert "stopping" not in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_stop_that_takes_a_data_sets_server_away_skips_no_sample(lab):
     body = """
         import multiprocessing
@@ -74,6 +77,7 @@ def test_a_stop_that_takes_a_data_sets_server_away_skips_no_sample(lab):
     assert weights(lab) == expected and not events(lab.folder / "run", "unreadable_sample")
 
 
+@pytest.mark.slow
 def test_a_lock_from_before_the_start_is_free_again_after_a_kill(lab):
     body = """
         import multiprocessing

@@ -68,6 +68,7 @@ def test_each_kind_of_crash_is_named_and_leaves_no_trace(victim, undisturbed):
     assert steps_begun(logs).count(11) == 1
 
 
+@pytest.mark.slow
 def test_where_a_fork_is_unsafe_restarts_are_cold_and_say_why(victim, undisturbed):
     thread = "threading.Thread(target=time.sleep, args=[999], name='uploader', daemon=True).start()"
     output = victim.run(
@@ -236,6 +237,7 @@ def test_the_script_sees_what_it_would_under_python(lab):
     assert expected in (lab.folder / "runs/look/000/logs/attempt-001.log").read_text()
 
 
+@pytest.mark.slow
 def test_on_a_terminal_there_is_a_bar_and_a_debugger_is_no_hang(lab):
     script = """
         import time, onward

@@ -84,6 +84,7 @@ def driver(tmp_path_factory):
     return str(built)
 
 
+@pytest.mark.slow
 def test_the_set_up_runs_once_whatever_ends_the_attempts(lab, driver):
     body = """
         import tqdm
@@ -134,6 +135,7 @@ def test_the_set_up_runs_once_whatever_ends_the_attempts(lab, driver):
     ("mode", "places"),
     [("early", "imports start loop start loop"), ("cold", "imports start loop imports start loop")],
 )
+@pytest.mark.slow
 def test_the_setting_limits_how_late_a_restart_is_forked(lab, mode, places):
     output = launch(lab, "start(); build(); train({2: kill})", "--restart", mode).finish()
 
@@ -268,6 +270,7 @@ def test_a_script_that_has_come_to_no_loop_reads_its_own_checkpoint_again(lab):
     assert passed(lab) == ["imports", "start", "False", "start", "True"]
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_started_before_the_run_rules_out_forks(lab, driver):
     body = """
         driver = ctypes.CDLL(os.environ["DRIVER"])

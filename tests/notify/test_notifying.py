@@ -49,6 +49,7 @@ def test_restarts_make_one_call_and_the_finish_another(lab):
     assert "ignores" not in output and "will need" not in output
 
 
+@pytest.mark.slow
 def test_the_last_call_outlives_the_exit_and_a_signal_to_every_process(lab):
     launched = run(lab, HELD, *WAITING)
     launched.wait_for_output("began")

@@ -60,6 +60,7 @@ def test_a_batch_too_large_to_hold_is_read_in_pieces(scripts, case):
     assert any(decision.get("read_in_pieces") for decision in calm.events("out_of_memory"))
 
 
+@pytest.mark.slow
 def test_reading_in_pieces_is_replayed_where_the_batch_would_now_fit(scripts):
     body = VOLUMES.format(**USUAL | {"loader": "Indexed(), 6"})
     body = body.replace("fault(run.step)", "fault(int(batch[1][-1]))")
