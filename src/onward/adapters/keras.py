@@ -169,6 +169,7 @@ class KerasFit(Fit):
             self._return_to(progress, feed)
         self._track()
         data = {key: v for key, v in self._given.items() if isinstance(v, keras.utils.PyDataset)}
+        self.core.state.script.kept_files |= {os.path.realpath(t.filename) for t in self._tables()}
         self.begin({}, {"callbacks": list(self._callbacks.callbacks), **data}, [])
         self._warn(feed.inexactness(is_read_once=not self.core.position.loop))
 

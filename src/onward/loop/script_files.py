@@ -17,12 +17,16 @@ _MOST_LOOKED_AT = 1000  # texts that may be paths; files in a folder; members of
 
 
 def check_files(
-    attempt: Attempt, variables: Mapping[str, object], baseline: Baseline, given: int
+    attempt: Attempt,
+    variables: Mapping[str, object],
+    baseline: Baseline,
+    given: int,
+    kept: set[str],
 ) -> None:
     """Look at what the set-up has opened and named, as the first loop begins.
 
     `given` is a digest of the config, the arguments and the code. If that has changed, another
-    folder may be what the user wants.
+    folder may be what the user wants. The files in `kept` are seen to by a trainer's adapter.
     """
     if not attempt.group.is_rank_zero:
         return
@@ -30,7 +34,7 @@ def check_files(
     if attempt.is_resuming:
         warnings = list(_left_behind(attempt, paths, given))
     else:
-        warnings = list(_emptied())
+        warnings = list(_emptied(kept))
         if paths:
             attempt.log_event(Event.SCRIPT_PATHS, paths=paths, given=given)
     for text in warnings:
@@ -38,12 +42,12 @@ def check_files(
         attempt.store.log_event(Event.SCRIPT_FILES_LOST, {"cause": text})
 
 
-def _emptied() -> Iterator[str]:
+def _emptied(kept: set[str]) -> Iterator[str]:
     """Warn of each file that the script holds open in mode `w`."""
     files = psutil.Process().open_files()
     # What the shell has opened for it is inheritable, and is not opened again.
-    inherited = {file.path for file in files if _is_inheritable(file.fd)}
-    for path in sorted({f.path for f in files if getattr(f, "mode", "") == "w"} - inherited):
+    safe = kept | {file.path for file in files if _is_inheritable(file.fd)}
+    for path in sorted({f.path for f in files if getattr(f, "mode", "") == "w"} - safe):
         yield (
             f"a resume opens {path} anew, and so loses what the loop has written to it. "
             'Open it in mode "a".'

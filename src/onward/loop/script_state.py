@@ -68,6 +68,7 @@ class ScriptState:
         self.roots: dict[str, object] = {}  # what to watch beside the variables, by name
         self.data: dict[str, object] = {}  # the same for data sets
         self.ignored: dict[str, list[object]] = {}  # by loader: what it saves in its own way
+        self.kept_files: set[str] = set()  # that an adapter has a resume write on in
         self._is_on = attempt.settings.variables == "auto"
         self._baseline: Baseline | None = None
         self._variables: Variables | None = None
@@ -119,7 +120,7 @@ class ScriptState:
         )
         self._given = zlib.crc32(repr(given).encode(errors="replace"))
         if number == 0 and self._baseline:
-            check_files(self._attempt, self._initial, self._baseline, self._given)
+            check_files(self._attempt, self._initial, self._baseline, self._given, self.kept_files)
 
     def begin_epoch(self) -> None:
         self.recall(Moment.TOP_OF_EPOCH)
