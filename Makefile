@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Packages are installed with no bytecode, since few of their modules are ever imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-system test-rest test-gpu test-pythons lint bench install
+.PHONY: demo test test-slow test-system test-gpu test-pythons lint bench install
 
 demo: install
 	$(BIN)/onward demo
@@ -18,10 +18,6 @@ test-slow: install
 # Many of these only wait, for Slurm or for a timeout, so there is a worker more than cores.
 test-system: install $(VENV)/open3d
 	$(BIN)/pytest -n 3 --dist loadfile -q -m system
-
-# Both in one, so that no core is idle while the last few of the first kind end.
-test-rest: install $(VENV)/open3d
-	$(BIN)/pytest -n 4 --dist loadfile -q -m "slow or system"
 
 # Installs nothing: it takes torch from $(PYTHON), and Onward from src/. See docs/gpu.md.
 test-gpu:
