@@ -7,8 +7,9 @@ from tests.scripts.forks import Scripts
 SCRIPT = """
 import ctypes, mmap, multiprocessing, signal, socket, subprocess, threading
 from onward.worker import fork_obstacles as obstacles
+from onward.worker.start import end_current_run
 
-run._core.close()
+end_current_run()  # With no supervisor, its threads write files in this process.
 kept, before = [], obstacles.Holdings.now()
 {set_up}
 found = obstacles.obstacle_in_set_up(before, obstacles.Holdings.now())
