@@ -8,9 +8,8 @@ from types import CodeType, FunctionType
 _ENTRIES = ("__getitem__", "__getitems__")
 
 
-@functools.lru_cache(maxsize=64)
 def assigned_by_reading(classes: frozenset[type]) -> frozenset[str]:
-    """Name them for a data set that is made of these classes. Counters are left out.
+    """Name the attributes that `__getitem__` assigns in these classes, apart from counters.
 
     Methods are followed by name, whichever of the classes has them.
     """

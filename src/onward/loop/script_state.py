@@ -68,7 +68,7 @@ class ScriptState:
         self.roots: dict[str, object] = {}  # what to watch beside the variables, by name
         self.data: dict[str, object] = {}  # the same for data sets
         self.ignored: dict[str, list[object]] = {}  # by loader: what it saves in its own way
-        self.kept_files: set[str] = set()  # that an adapter has a resume write on in
+        self.kept_files: set[str] = set()  # the script's files that an adapter itself resumes
         self._is_on = attempt.settings.variables == "auto"
         self._baseline: Baseline | None = None
         self._variables: Variables | None = None

@@ -52,10 +52,10 @@ class Skips:
         known = self._places(pass_name, batch.number)
         for place, key, cause in batch.unreadable:
             is_news = place not in known
-            if is_news and (stop := self._attempt.status.stop) not in (0, REGROUP):
-                # The signal may have ended a process that the data set reads from.
-                raise self._attempt.end_with(SystemExit(stop))
             if is_news:
+                if (stop := self._attempt.status.stop) not in (0, REGROUP):
+                    # The signal may have ended a process that the data set reads from.
+                    raise self._attempt.end_with(SystemExit(stop))
                 where: dict[str, Any] = {"pass": pass_name, "batch": batch.number, "place": place}
                 self._attempt.record_decision(
                     Event.UNREADABLE_SAMPLE, loader=loader, index=str(key), cause=cause, **where

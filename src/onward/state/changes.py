@@ -151,6 +151,8 @@ class Baseline:
 
     def is_in_data_set(self, path: str) -> bool:
         """Tell whether a path leads to a data set of the script's own class, or into one."""
+        if not self._data_sets:
+            return False
         ends = (found.start() for found in _END_OF_NAME.finditer(path))
         return any(path[:end] in self._data_sets for end in ends)
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import multiprocessing.managers
-import multiprocessing.process
 import multiprocessing.queues
 import multiprocessing.sharedctypes
 import queue

@@ -33,9 +33,11 @@ def is_large(array: Any) -> bool:
 
 
 def is_written_since(array: object, moment: float) -> bool:
-    """Tell whether this is such an array, and has been written to since a reading of the clock."""
+    """Tell whether an array is mapped for writing, and its file has changed since `moment`."""
+    if not (place := place_of(array)):
+        return False
+    file, _, is_writable = place
     with contextlib.suppress(OSError):
-        file, _, is_writable = place_of(array) or ("", 0, False)
         return is_writable and os.stat(file).st_mtime > moment
     return False
 

@@ -46,7 +46,7 @@ class FirstUse:
         """Watch a type of device, given its module, such as `torch.cuda`."""
         for holder, name in torch_private.device_entry_points(module):
             self._patch(holder, name, self._announcing(getattr(holder, name)))
-        # This passes those by, and would start the driver with the first GPU as the current one.
+        # Pinning calls none of those, yet starts the driver, and would do so on the first GPU.
         self._patch(torch.Tensor, "pin_memory", self._announcing(torch.Tensor.pin_memory))
 
     def _announcing(self, function: Callable[..., Any]) -> Callable[..., Any]:
